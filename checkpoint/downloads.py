@@ -1,0 +1,48 @@
+"""Turn a folder or a Hub id into a local folder."""
+
+import os
+import re
+from pathlib import Path
+
+from .errors import Refusal, brief
+from .folders import LocalFolder, Location, public_name
+
+_HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
+
+
+def is_hub_id(location: Location) -> bool:
+    """A name such as `org/model`, unless it starts with something that exists here."""
+    return (
+        isinstance(location, str)
+        and bool(_HUB_ID.fullmatch(location))
+        and not os.path.exists(location.partition("/")[0])
+    )
+
+
+def local_or_hub(
+    location: Location, patterns: list[str], revision: str | None = None
+) -> LocalFolder:
+    """A Hub repo's files that match `patterns` are fetched into the Hugging Face cache."""
+    if not is_hub_id(location):
+        if revision is not None:
+            raise Refusal(
+                f"--revision is for Hub ids, not for {public_name(location)}. Leave it out."
+            )
+        if not Path(location).expanduser().is_dir():
+            raise Refusal(f"{public_name(location)} is not a folder. Pass a folder or a Hub id.")
+        return LocalFolder(location)
+
+    from httpx import HTTPError
+    from huggingface_hub import snapshot_download
+
+    try:
+        return LocalFolder(
+            snapshot_download(str(location), revision=revision, allow_patterns=patterns)
+        )
+    except (OSError, ValueError, HTTPError) as error:
+        status = getattr(getattr(error, "response", None), "status_code", None)
+        raise Refusal(
+            f"'{brief(location)}' is not a folder here and could not be fetched from the Hub "
+            f"({f'HTTP {status}' if status else type(error).__name__}). Check the name, the "
+            "revision, your login and the network, or pass a local folder."
+        ) from None

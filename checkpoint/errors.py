@@ -1,0 +1,32 @@
+"""The one exception that bad input raises, and helpers to word it."""
+
+from collections.abc import Iterable
+from itertools import groupby
+
+
+class Refusal(Exception):
+    """Bad input, or work that cannot be done right. The message names the cause and next step."""
+
+
+def listed(names: Iterable[str], most: int = 6) -> str:
+    """Join names for a message, cutting a long list short."""
+    every = list(names)
+    rest = f" and {len(every) - most} more" if len(every) > most else ""
+    return ", ".join(every[:most]) + rest
+
+
+def layer_list(layers: Iterable[int]) -> str:
+    """Write layer indices as 'layers 0-2, 4'."""
+    indices = sorted(set(layers))
+    runs = [
+        [index for _, index in run]
+        for _, run in groupby(enumerate(indices), key=lambda pair: pair[1] - pair[0])
+    ]
+    text = ", ".join(str(run[0]) if len(run) == 1 else f"{run[0]}-{run[-1]}" for run in runs)
+    return f"layer {text}" if len(indices) == 1 else f"layers {text}"
+
+
+def brief(value: object, most: int = 200) -> str:
+    """Quote outside text on one line of bounded length."""
+    text = " ".join(str(value).split())
+    return text if len(text) <= most else text[: most - 3] + "..."

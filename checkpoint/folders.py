@@ -1,0 +1,140 @@
+"""A folder of files that are read by byte range, and the local kind of it."""
+
+import os
+from abc import ABC, abstractmethod
+from pathlib import Path
+
+import numpy as np
+
+from .errors import Refusal
+
+Location = str | os.PathLike[str]
+
+
+class Folder(ABC):
+    """Printing a folder never shows credentials."""
+
+    piece_bytes: int
+    """How much one read should take."""
+    workers: int
+    """How many reads should be under way at once."""
+
+    @abstractmethod
+    def __truediv__(self, name: str) -> "Folder": ...
+
+    @property
+    @abstractmethod
+    def parent(self) -> "Folder": ...
+
+    @property
+    @abstractmethod
+    def name(self) -> str: ...
+
+    @abstractmethod
+    def size(self, file: str) -> int | None:
+        """The size of a file, or None if there is no such file."""
+
+    @abstractmethod
+    def read(self, file: str, offset: int, length: int) -> np.ndarray:
+        """Exactly `length` bytes, as uint8."""
+
+    def has(self, file: str) -> bool:
+        return self.size(file) is not None
+
+    def read_whole(self, file: str, limit: int) -> bytes:
+        size = self.size(file)
+        if size is None:
+            raise self.missing(file)
+        if size > limit:
+            raise too_large(f"{self}/{file}", limit)
+        return self.read(file, 0, size).tobytes() if size else b""
+
+    def missing(self, file: str) -> Refusal:
+        return Refusal(f"{self}/{file} is missing. Check the path, or copy the folder again.")
+
+    def truncated(self, file: str, needed: int) -> Refusal:
+        return Refusal(
+            f"{self}/{file} is truncated: it should hold at least {needed:,} bytes. Copy it again."
+        )
+
+
+class LocalFolder(Folder):
+    # A piece of this size is checksummed, cast and written while it is still in the CPU's cache.
+    piece_bytes = 1 << 20
+
+    def __init__(self, path: Location) -> None:
+        self.path = Path(os.path.abspath(os.path.expanduser(path)))
+        self.workers = cores()
+
+    def __str__(self) -> str:
+        return str(self.path)
+
+    def __truediv__(self, name: str) -> "LocalFolder":
+        return LocalFolder(self.path / name)
+
+    @property
+    def parent(self) -> "LocalFolder":
+        # Through a link such as `latest`, the neighbours are those of the real folder.
+        return LocalFolder(self.path.resolve().parent)
+
+    @property
+    def name(self) -> str:
+        return self.path.resolve().name
+
+    def size(self, file: str) -> int | None:
+        path = self.path / file
+        try:
+            return path.stat().st_size if path.is_file() else None
+        except OSError as error:
+            raise unreadable(path, error) from None
+
+    def read(self, file: str, offset: int, length: int) -> np.ndarray:
+        data = np.empty(length, np.uint8)
+        try:
+            # Opened for each read, so thousands of shards never meet the open-file limit.
+            with open(os.path.join(self.path, file), "rb") as stream:
+                stream.seek(offset)
+                count = stream.readinto(data.data)
+        except FileNotFoundError:
+            raise self.missing(file) from None
+        except OSError as error:
+            raise unreadable(self.path / file, error) from None
+        if count != length:
+            raise self.truncated(file, offset + length)
+        return data
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def is_url(location: Location) -> bool:
+    return "://" in os.fspath(location)
+
+
+def open_folder(location: Location) -> Folder:
+    if is_url(location):
+        from .remote import RemoteFolder
+
+        return RemoteFolder(os.fspath(location))
+    return LocalFolder(location)
+
+
+def public_name(location: Location) -> str:
+    """A path or URL as it may be shown: without user, password, query or fragment."""
+    text = os.fspath(location)
+    if not is_url(text):
+        return text
+    scheme, rest = text.split("://", 1)
+    host, slash, path = rest.split("?")[0].split("#")[0].partition("/")
+    return f"{scheme}://{host.rpartition('@')[2]}{slash}{path}".rstrip("/")
+
+
+def unreadable(path: Location, error: OSError) -> Refusal:
+    return Refusal(f"Cannot read {path}: {error.strerror}. Check the path and its permissions.")
+
+
+def too_large(name: str, limit: int) -> Refusal:
+    return Refusal(
+        f"{name} is over the limit of {limit >> 20} MiB. Check that it is the right file."
+    )

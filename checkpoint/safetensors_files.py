@@ -1,0 +1,133 @@
+"""Read the tensors of safetensors files, and lay out new files to be filled in any order."""
+
+import json
+import math
+import struct
+from functools import partial
+from itertools import pairwise
+from pathlib import Path
+
+import numpy as np
+
+from .archives import MALFORMED, counts
+from .blobs import Blob, View, dense_strides
+from .dcp import check_relative
+from .documents import MAX_BYTES, parse_object, read_object, to_json
+from .dtypes import DTYPES, SAFETENSORS_NAMES
+from .errors import Refusal, brief
+from .folders import Folder
+from .sinks import Sink, create_file, write_at
+from .tensors import Shape, StoredTensor, whole_tensor
+
+SINGLE = "model.safetensors"
+SHARD_INDEX = "model.safetensors.index.json"
+
+_DTYPES = {stored: DTYPES[name] for name, stored in SAFETENSORS_NAMES.items()}
+
+
+def read_safetensors(folder: Folder, file: str) -> dict[str, StoredTensor]:
+    where, size = f"{folder}/{file}", folder.size(file)
+    if size is None:
+        raise folder.missing(file)
+    damaged = Refusal(f"{where} is damaged, or is not a safetensors file. Copy it again.")
+    (length,) = struct.unpack("<Q", folder.read(file, 0, 8).tobytes())
+    if not 0 < length <= min(size - 8, MAX_BYTES):
+        raise damaged
+    header = parse_object(folder.read(file, 8, length).tobytes(), f"The header of {where}")
+    header.pop("__metadata__", None)
+    tensors, extents = {}, [(0, 0)]
+    try:
+        for name, entry in header.items():
+            if entry["dtype"] not in _DTYPES:
+                raise Refusal(
+                    f"{name} in {where} is {brief(entry['dtype'])}. "
+                    f"Save the weights unquantised, as {', '.join(DTYPES)}."
+                )
+            dtype, shape = _DTYPES[entry["dtype"]], counts(entry["shape"])
+            start, stop = counts(entry["data_offsets"])
+            if stop - start != math.prod(shape) * dtype.itemsize:
+                raise damaged
+            extents.append((start, stop))
+            blob = Blob(partial(folder.read, file), 8 + length + start, stop - start, 0, where)
+            view = View(blob, dtype, shape, 0, dense_strides(shape))
+            tensors[name] = whole_tensor(name, view, folder, file)
+    except MALFORMED:
+        raise damaged from None
+    extents.sort()
+    if any(earlier[1] != later[0] for earlier, later in pairwise(extents)):
+        raise damaged
+    if size < 8 + length + extents[-1][1]:
+        raise folder.truncated(file, 8 + length + extents[-1][1])
+    return tensors
+
+
+def read_model_files(folder: Folder) -> dict[str, StoredTensor]:
+    """The tensors of one file or of indexed shards, chosen as transformers chooses."""
+    if folder.has(SINGLE) or not folder.has(SHARD_INDEX):
+        return read_safetensors(folder, SINGLE)
+    where = f"{folder}/{SHARD_INDEX}"
+    files = read_object(folder, SHARD_INDEX).get("weight_map")
+    if not isinstance(files, dict) or not all(isinstance(file, str) for file in files.values()):
+        raise Refusal(f"{where} has no usable weight_map. Copy it again.")
+    tensors: dict[str, StoredTensor] = {}
+    for file in sorted(set(files.values())):
+        check_relative(file, where)
+        shard = read_safetensors(folder, file)
+        if repeated := shard.keys() & tensors.keys():
+            raise Refusal(f"{min(repeated)} is in two shards of {folder}. Copy the model again.")
+        tensors |= shard
+    return tensors
+
+
+class SafetensorsSink(Sink):
+    def __init__(self, shapes: dict[str, Shape], dtype: np.dtype, max_shard_bytes: int) -> None:
+        self._shapes, self._dtype = shapes, dtype
+        self._sizes = {name: math.prod(shape) * dtype.itemsize for name, shape in shapes.items()}
+        self.nbytes = sum(self._sizes.values())
+        shards: list[list[str]] = [[]]
+        filled = 0
+        for name, size in self._sizes.items():
+            if shards[-1] and filled + size > max_shard_bytes:
+                shards.append([])
+                filled = 0
+            shards[-1].append(name)
+            filled += size
+        count = len(shards)
+        self._shards = {
+            SINGLE if count == 1 else f"model-{number:05}-of-{count:05}.safetensors": names
+            for number, names in enumerate(shards, 1)
+        }
+        self.files = [*self._shards, *([SHARD_INDEX] if count > 1 else [])]
+        self._places: dict[str, tuple[Path, int]] = {}
+
+    def create(self, folder: Path) -> None:
+        for file, names in self._shards.items():
+            header: dict = {"__metadata__": {"format": "pt"}}
+            size = 0
+            for name in names:
+                header[name] = {
+                    "dtype": SAFETENSORS_NAMES[self._dtype.name],
+                    "shape": self._shapes[name],
+                    "data_offsets": [size, size := size + self._sizes[name]],
+                }
+            text = json.dumps(header, separators=(",", ":")).encode()
+            text += b" " * (-(8 + len(text)) % 64)
+            start = 8 + len(text)
+            create_file(folder / file, start + size)
+            write_at(folder / file, 0, struct.pack("<Q", len(text)) + text)
+            for name in names:
+                self._places[name] = (folder / file, start + header[name]["data_offsets"][0])
+        if len(self._shards) > 1:
+            totals = {
+                "total_size": self.nbytes,
+                "total_parameters": self.nbytes // self._dtype.itemsize,
+            }
+            files = {name: path.name for name, (path, _) in self._places.items()}
+            (folder / SHARD_INDEX).write_bytes(to_json({"metadata": totals, "weight_map": files}))
+
+    def write(self, name: str, offset: int, data: memoryview) -> None:
+        path, start = self._places[name]
+        write_at(path, start + offset, data)
+
+    def finish(self) -> None:
+        """Nothing is left: the format has no checksums."""

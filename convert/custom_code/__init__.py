@@ -1,0 +1,1 @@
+"""Model code that is copied into exports made with --custom-code."""

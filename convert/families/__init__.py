@@ -1,0 +1,32 @@
+"""The Hugging Face families, and the choice among them."""
+
+from olmo_hybrid.checkpoint.errors import Refusal, brief
+
+from ..architecture import Architecture
+from ..family import Family
+from .flex_olmo import FlexOlmo
+from .llama import Llama
+from .olmo2 import Olmo2
+from .olmo3 import Olmo3
+from .olmo_hybrid import OlmoHybrid
+from .olmo_hybrid_custom import OlmoHybridCustom
+from .qwen3 import Qwen3
+from .qwen3_5 import Qwen35
+
+CUSTOM = OlmoHybridCustom()
+# The first to claim a model gets it, so the more particular come first.
+FAMILIES = (FlexOlmo(), Qwen35(), OlmoHybrid(), Olmo3(), Olmo2(), Qwen3(), Llama(), CUSTOM)
+
+
+def family_for(arch: Architecture) -> Family:
+    return next(family for family in FAMILIES if family.claims(arch))
+
+
+def family_named(model_type: object) -> Family:
+    for family in FAMILIES:
+        if family.model_type == model_type:
+            return family
+    known = ", ".join(family.model_type for family in FAMILIES)
+    raise Refusal(
+        f"The model_type '{brief(model_type)}' is not supported. Use a model of type {known}."
+    )

@@ -1,0 +1,90 @@
+"""`inspect`: what a native checkpoint is, and whether it converts."""
+
+import math
+from collections import defaultdict
+from dataclasses import dataclass
+
+from olmo_hybrid.checkpoint.errors import layer_list
+from olmo_hybrid.checkpoint.folders import Location
+from olmo_hybrid.checkpoint.source import open_checkpoint
+
+from .architecture import Architecture, DeltaNet, Experts, Layer
+from .exporting import checked_links
+from .support import assess
+
+
+@dataclass(frozen=True)
+class Inspection:
+    source: str
+    form: str
+    model_type: str
+    verdict: str
+    """'converts', 'needs --custom-code' or 'refused'."""
+    reasons: list[str]
+    notes: list[str]
+    width: int
+    vocab: int
+    tied: bool
+    layers: dict[str, str]
+    """Groups of like layers, such as 'layers 0-2', each with its description."""
+    tensors: int
+    chunks: int
+    parameters: int
+    nbytes: int
+    dtypes: list[str]
+
+
+def inspect(source: Location, *, config: Location | None = None) -> Inspection:
+    """Describe a checkpoint from its metadata. A damaged one raises `Refusal`."""
+    checkpoint = open_checkpoint(source, config)
+    checkpoint.check_files()
+    support = assess(checkpoint.model)
+    arch, verdict, notes = support.architecture, "refused", []
+    if not support.reasons or support.custom_code_helps:
+        family = support.family(custom_code=True)
+        checked_links(checkpoint, family, arch)
+        verdict, notes = (
+            "needs --custom-code" if support.reasons else "converts",
+            family.notes(arch),
+        )
+    tensors = checkpoint.tensors.values()
+    counted = [t for t in tensors if not (arch.tied and t.name == "lm_head.w_out.weight")]
+    return Inspection(
+        source=str(checkpoint.step),
+        form=checkpoint.form,
+        model_type=support.stock.model_type,
+        verdict=verdict,
+        reasons=support.reasons,
+        notes=notes,
+        width=arch.width,
+        vocab=arch.vocab,
+        tied=arch.tied,
+        layers=describe_layers(arch),
+        tensors=len(tensors),
+        chunks=sum(len(tensor.chunks) for tensor in tensors),
+        parameters=sum(math.prod(tensor.shape) for tensor in counted),
+        nbytes=sum(tensor.nbytes for tensor in tensors),
+        dtypes=sorted({tensor.dtype.name for tensor in tensors}),
+    )
+
+
+def describe_layers(arch: Architecture) -> dict[str, str]:
+    groups = defaultdict(list)
+    for index, layer in enumerate(arch.layers):
+        groups[_describe(layer)].append(index)
+    return {layer_list(indices): text for text, indices in groups.items()}
+
+
+def _describe(layer: Layer) -> str:
+    mixer, mlp = layer.mixer, layer.mlp
+    if isinstance(mixer, DeltaNet):
+        text = (
+            f"GatedDeltaNet, {mixer.key_heads} key heads of {mixer.key_dim}, "
+            f"{mixer.value_heads} value heads of {mixer.value_dim}"
+        )
+    else:
+        text = f"attention, {mixer.heads} heads of {mixer.head_dim}, {mixer.kv_heads} KV heads"
+        text += f", window {mixer.window}" if mixer.window else ""
+        text += f", RoPE {mixer.rope.summary}" if mixer.rope else ", no RoPE"
+    tail = f"{mlp.top_k} of {mlp.count} experts" if isinstance(mlp, Experts) else "MLP"
+    return f"{'post' if layer.post_norm else 'pre'}-norm {text}; {tail} of width {mlp.width}"

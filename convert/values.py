@@ -1,0 +1,47 @@
+"""The kinds of value that config fields hold, with their limits."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+
+class Kind(NamedTuple):
+    wanted: str
+    accepts: Callable[[Any], bool]
+
+
+def whole(most: int, least: int = 1) -> Kind:
+    return Kind(
+        f"a whole number from {least} to {most:,}",
+        lambda value: type(value) is int and least <= value <= most,
+    )
+
+
+def number(wanted: str, accepts: Callable[[float], bool]) -> Kind:
+    return Kind(wanted, lambda value: type(value) in (int, float) and accepts(value))
+
+
+def list_of(kind: Kind) -> Kind:
+    return Kind(
+        f"a list, each item {kind.wanted}",
+        lambda value: isinstance(value, list) and bool(value) and all(map(kind.accepts, value)),
+    )
+
+
+def one_of(*names: str) -> Kind:
+    return Kind(f"one of {', '.join(names)}", lambda value: value in names)
+
+
+SIZE = whole(1 << 24)
+LENGTH = whole(1 << 40)
+HEADS = whole(1024)
+HEAD_DIM = whole(4096)
+EXPERTS = whole(1024)
+TOKEN_ID = whole(1 << 24, least=0)
+FLAG = Kind("true or false", lambda value: type(value) is bool)
+OBJECT = Kind("an object", lambda value: isinstance(value, dict))
+POSITIVE = number("a positive number", lambda value: 1e-30 < value < 1e30)
+THETA = number("a number above 1", lambda value: 1 < value < 1e30)
+EPSILON = number("a number from 0 to 1", lambda value: 0 <= value <= 1)
+FRACTION = number("a number above 0, up to 1", lambda value: 1e-30 < value <= 1)
+PROPORTION = number("a number from 0 to below 1", lambda value: 0 <= value < 1)
+WINDOW = Kind("a window size or -1", lambda value: value == -1 or LENGTH.accepts(value))
