@@ -132,6 +132,20 @@ class Destination:
                 shutil.copy2(path, new / file, follow_symlinks=False)
 
 
+def remove_output(folder: Path, also: list[str]) -> None:
+    """Delete an output of ours, and its folder unless the user keeps other files there."""
+    manifest = read_versioned(LocalFolder(folder), MANIFEST, MANIFEST_VERSION) or {}
+    ours = {*manifest.get("files", []), *also}
+    with writing(folder):
+        for path in sorted(folder.rglob("*"), reverse=True):
+            if path.relative_to(folder).as_posix() in ours:
+                path.unlink()
+            elif path.is_dir() and not any(path.iterdir()):
+                path.rmdir()
+        if os.listdir(folder) == [MANIFEST]:
+            shutil.rmtree(folder)
+
+
 def local_output(location: Location) -> Path:
     if is_url(location):
         raise Refusal(f"Cannot write to {public_name(location)}. Give a local path as the output.")
@@ -149,14 +163,15 @@ def writing(path: Location) -> Iterator[None]:
         ) from None
 
 
-def write_file(location: Location, data: bytes) -> None:
-    """Replace one file in a single step."""
+def write_file(location: Location, data: bytes, *, follow_link: bool = True) -> None:
+    """Replace one file in a single step. Follow a link only where the user named the file."""
     path = Path(location).expanduser()
     with writing(location):
-        if path.is_char_device() or path.is_fifo():
-            path.write_bytes(data)
-            return
-        path = local_output(location)
+        if follow_link:
+            if path.is_char_device() or path.is_fifo():
+                path.write_bytes(data)
+                return
+            path = local_output(location)
         partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
         try:
             path.parent.mkdir(parents=True, exist_ok=True)

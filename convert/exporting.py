@@ -74,18 +74,22 @@ def convert(
     """
     chosen = ConvertOptions(**options)
     checkpoint = open_checkpoint(source, chosen.config)
-    destination = Destination(
+    destination = export_destination(out, checkpoint, overwrite=overwrite)
+    plan = plan_export(checkpoint, chosen)
+    if not dry_run:
+        checkpoint.check_files()
+        plan.write(destination, progress)
+    return plan
+
+
+def export_destination(out: Location, checkpoint: Checkpoint, *, overwrite: bool) -> Destination:
+    return Destination(
         out,
         "export",
         overwrite=overwrite,
         inputs=checkpoint.local_paths,
         replaceable=goes_with_model,
     )
-    plan = plan_export(checkpoint, chosen)
-    if not dry_run:
-        checkpoint.check_files()
-        plan.write(destination, progress)
-    return plan
 
 
 def plan_export(checkpoint: Checkpoint, options: ConvertOptions) -> Plan:
@@ -103,7 +107,11 @@ def plan_export(checkpoint: Checkpoint, options: ConvertOptions) -> Plan:
 
     dtype, length = dtype_named(options.dtype), _max_length(checkpoint, options.max_sequence_length)
     # Tools that read only this file expect one end-of-text id.
-    config = family.write(arch) | ids | {"eos_token_id": next(iter(token_ids(ids["eos_token_id"])), None)}
+    config = (
+        family.write(arch)
+        | ids
+        | {"eos_token_id": next(iter(token_ids(ids["eos_token_id"])), None)}
+    )
     config |= {"vocab_size": vocab, "max_position_embeddings": length, "dtype": dtype.name}
     documents = {
         **(tokenizer.files(length) if tokenizer else {}),

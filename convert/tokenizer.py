@@ -39,6 +39,12 @@ class SourceTokenizer:
     def size(self) -> int:
         return max(self.backend.get_vocab().values(), default=-1) + 1
 
+    def encode(self, text: str) -> list[int]:
+        # The file may hold padding and truncation settings, which transformers does not apply.
+        self.backend.no_padding()
+        self.backend.no_truncation()
+        return self.backend.encode(text).ids
+
     def special_id(self, role: str) -> int | None:
         token = self.special.get(f"{role}_token")
         return None if token is None else self.backend.token_to_id(token)
@@ -57,7 +63,9 @@ class SourceTokenizer:
         return files
 
 
-def find_tokenizer(checkpoint: Checkpoint, given: Location | None) -> Folder:
+def find_tokenizer(
+    checkpoint: Checkpoint, given: Location | None, *, ask_hub: bool = True
+) -> Folder:
     if given is not None:
         return open_tokenizer_folder(given)
     for folder in (checkpoint.step / "tokenizer", checkpoint.step.parent / "tokenizer"):
@@ -65,7 +73,7 @@ def find_tokenizer(checkpoint: Checkpoint, given: Location | None) -> Folder:
             return folder
     advice = "Pass --tokenizer with a folder or a Hub id, or --no-tokenizer."
     identifier = checkpoint.setting("dataset", "tokenizer", "identifier")
-    if not isinstance(identifier, str):
+    if not (isinstance(identifier, str) and ask_hub):
         raise Refusal(
             f"There is no tokenizer/ in or beside {checkpoint.step}, and the config names none. {advice}"
         )

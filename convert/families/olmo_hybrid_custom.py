@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from importlib.resources import files
+from typing import ClassVar
 
 from .. import values as v
 from ..architecture import Architecture, Attention, DeltaNet, Layer
@@ -16,6 +17,11 @@ MODULE = "modeling_olmo_hybrid_custom"
 class OlmoHybridCustom(OlmoHybrid):
     model_type = "olmo_hybrid_custom"
     class_name = "OlmoHybridCustomForCausalLM"
+    auto_map: ClassVar[Config] = {
+        "AutoConfig": f"{MODULE}.OlmoHybridCustomConfig",
+        "AutoModel": f"{MODULE}.OlmoHybridCustomModel",
+        "AutoModelForCausalLM": f"{MODULE}.{class_name}",
+    }
 
     def rules(self, layer: Layer) -> Rules:
         mixer = DELTA_NET if isinstance(layer.mixer, DeltaNet) else ATTENTION
@@ -33,11 +39,7 @@ class OlmoHybridCustom(OlmoHybrid):
 
     def write(self, arch: Architecture) -> Config:
         return super().write(arch) | {
-            "auto_map": {
-                "AutoConfig": f"{MODULE}.OlmoHybridCustomConfig",
-                "AutoModel": f"{MODULE}.OlmoHybridCustomModel",
-                "AutoModelForCausalLM": f"{MODULE}.{self.class_name}",
-            },
+            "auto_map": self.auto_map,
             "layer_norm_order": ["post" if layer.post_norm else "pre" for layer in arch.layers],
             "layer_windows": [getattr(layer.mixer, "window", None) or -1 for layer in arch.layers],
             "linear_norm_eps": float(arch.parts(DeltaNet)[0].eps),

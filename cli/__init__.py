@@ -1,0 +1,1 @@
+"""The `olmo-hybrid` command. Each subcommand is a thin shell over the function of its name."""

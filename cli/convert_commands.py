@@ -1,0 +1,112 @@
+"""`convert`, `inspect` and `import`. Heavy imports wait until a command runs, to keep --help instant."""
+
+import shlex
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from olmo_hybrid.checkpoint.errors import listed
+
+from . import options as o
+from .report_view import conclude
+from .terminal import progress_bar, say, show_notes, show_table, size_text
+
+if TYPE_CHECKING:
+    from olmo_hybrid.convert import Plan
+
+
+def convert(
+    context: typer.Context,
+    source: o.Source,
+    out: o.Out,
+    dtype: o.Dtype = "bfloat16",
+    tokenizer: o.Tokenizer = None,
+    no_tokenizer: o.NoTokenizer = False,
+    chat_template: o.ChatTemplate = None,
+    eos_tokens: o.EosTokens = None,
+    config: o.Config = None,
+    max_sequence_length: o.MaxSequenceLength = None,
+    trim_vocab: o.TrimVocab = False,
+    max_shard_size: o.MaxShardSize = "50GB",
+    custom_code: o.CustomCode = False,
+    dry_run: o.DryRun = False,
+    overwrite: o.Overwrite = False,
+    parity: Annotated[bool, o.option("Check the export straight away.", "--parity")] = False,
+) -> None:
+    """Convert an OLMo-core checkpoint to a Hugging Face model."""
+    from olmo_hybrid.checkpoint.folders import public_name
+    from olmo_hybrid.convert import convert
+
+    with progress_bar() as progress:
+        plan = convert(**o.given(context, "parity"), progress=progress)
+    _show_plan(plan, out, dry_run)
+    if parity and not dry_run:
+        from olmo_hybrid.parity import parity as check
+
+        with progress_bar() as progress:
+            report = check(source, out, config=config, tokenizer=tokenizer, progress=progress)
+        conclude(report, layerwise=False)
+    elif not dry_run:
+        words = [public_name(source), out]
+        for flag, value in (("--config", config), ("--tokenizer", tokenizer)):
+            words += [flag, public_name(value)] if value else []
+        say(f"Check it with: olmo-hybrid parity {shlex.join(words)}")
+
+
+def inspect(source: o.Source, config: o.Config = None) -> None:
+    """Show a checkpoint's architecture and size, and whether it converts."""
+    from olmo_hybrid.convert import inspect
+
+    found = inspect(source, config=config)
+    tied = "tied" if found.tied else "untied"
+    say(found.source)
+    rows = {
+        "model": f"{found.model_type}, width {found.width}, vocabulary {found.vocab:,} ({tied})",
+        **found.layers,
+        "size": f"{found.parameters:,} parameters, {size_text(found.nbytes)} of {' and '.join(found.dtypes)}",
+        "stored as": f"{found.form}, {found.tensors:,} tensors in {found.chunks:,} chunks",
+    }
+    show_table(("", ""), rows.items())
+    say(found.verdict, label="Verdict:", style="red" if found.reasons else "green")
+    for reason in found.reasons:
+        say(f"  {reason}")
+    show_notes(found.notes)
+
+
+def import_model(
+    context: typer.Context,
+    model: Annotated[
+        str, typer.Argument(help="A Hugging Face folder or Hub id.", metavar="HF_DIR_OR_HUB_ID")
+    ],
+    out: o.Out,
+    revision: o.Revision = None,
+    dtype: o.Dtype = "float32",
+    pad_vocab: Annotated[
+        int, o.option("Pad the vocabulary to a multiple of this.", metavar="N")
+    ] = 1,
+    dry_run: o.DryRun = False,
+    overwrite: o.Overwrite = False,
+) -> None:
+    """Convert a Hugging Face model to a checkpoint that OLMo-core trains from."""
+    from olmo_hybrid.convert import import_model
+
+    with progress_bar() as progress:
+        plan = import_model(**o.given(context), progress=progress)
+    _show_plan(plan, out, dry_run)
+
+
+def _show_plan(plan: "Plan", out: str, dry_run: bool) -> None:
+    if dry_run:
+        sources: dict[str, dict[str, None]] = {}
+        for link in plan.links:
+            sources.setdefault(link.target.name, {})[link.source.name] = None
+        for name, shape in plan.tensors.items():
+            say(f"{name} {list(shape)} <- {', '.join(sources[name])}")
+        say(listed(plan.files, 20), label="Files:")
+    say(
+        f"{out}: {plan.model_type}, {len(plan.tensors):,} tensors, {plan.parameters:,} parameters, "
+        f"{size_text(plan.nbytes)} in {plan.dtype.name}",
+        label="Would write" if dry_run else "Wrote",
+        style="green",
+    )
+    show_notes(plan.notes)

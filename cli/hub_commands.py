@@ -1,0 +1,107 @@
+"""`push` and `series`."""
+
+from collections import Counter
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from olmo_hybrid.checkpoint.errors import listed
+
+from . import options as o
+from .terminal import progress_bar, say, show_notes, show_table, size_text
+
+if TYPE_CHECKING:
+    from olmo_hybrid.hub import StepResult
+
+
+def push(
+    context: typer.Context,
+    export: Annotated[
+        str, typer.Argument(metavar="HF_DIR", help="An export that has passed parity.")
+    ],
+    repo_id: Annotated[str, typer.Argument(help="Such as my-org/my-model.")],
+    revision: Annotated[str, o.option("The branch to write.", metavar="BRANCH")] = "main",
+    public: o.Public = False,
+    dry_run: o.DryRun = False,
+    verify: Annotated[
+        bool, o.option("Require a parity receipt. Without one, the card says so.")
+    ] = True,
+) -> None:
+    """Upload a verified export to the Hugging Face Hub."""
+    from olmo_hybrid.hub import push
+
+    pushed = push(**o.given(context))
+    where = pushed.url or f"{pushed.repo_id}, branch {pushed.branch}"
+    say(
+        f"{size_text(pushed.nbytes)} to {where}",
+        label="Would push" if dry_run else "Pushed",
+        style="green",
+    )
+    say(listed(pushed.files, 20), label="Files:")
+    if pushed.removed:
+        say(listed(pushed.removed), label="Removed:")
+    show_notes(
+        pushed.notes + ([] if verify else ["Parity was not verified, and the model card says so."])
+    )
+
+
+def series(
+    context: typer.Context,
+    run: Annotated[
+        str,
+        typer.Argument(help="A folder of stepN folders, or a text or CSV list of paths or URLs."),
+    ],
+    out: o.Out,
+    steps: Annotated[
+        list[str] | None, o.option("Only these, as in 1000,2000 or 1000-5000.", metavar="LIST")
+    ] = None,
+    push: Annotated[
+        str | None, o.option("Push each step to a branch of this repo.", metavar="REPO_ID")
+    ] = None,
+    branch: Annotated[
+        str, o.option("Branch names, from {name}, {stage} and {step}.", metavar="TEMPLATE")
+    ] = "{name}",
+    public: o.Public = False,
+    delete_after_push: Annotated[
+        bool, o.option("Delete each export once its push is verified.", "--delete-after-push")
+    ] = False,
+    scheduler: Annotated[
+        str | None, o.option("Run on this Dask cluster.", metavar="ADDRESS")
+    ] = None,
+    json: o.Json = None,
+    overwrite: Annotated[
+        bool, o.option("Also replace exports in OUT that `series` did not make.", "--overwrite")
+    ] = False,
+    dtype: o.Dtype = "bfloat16",
+    tokenizer: o.Tokenizer = None,
+    no_tokenizer: o.NoTokenizer = False,
+    chat_template: o.ChatTemplate = None,
+    eos_tokens: o.EosTokens = None,
+    config: o.Config = None,
+    max_sequence_length: o.MaxSequenceLength = None,
+    trim_vocab: o.TrimVocab = False,
+    max_shard_size: o.MaxShardSize = "50GB",
+    custom_code: o.CustomCode = False,
+) -> None:
+    """Convert, check and push many steps of a run. A rerun skips what is finished."""
+    from olmo_hybrid.hub import series
+
+    def announce(step: "StepResult") -> None:
+        say(f"{step.name}: {step.status}", error=True)
+
+    with progress_bar() as progress:
+        result = series(**o.given(context), progress=progress, on_step=announce)
+    rows = [
+        (step.name, step.status, step.branch or "", (step.commit or "")[:8])
+        for step in result.steps
+    ]
+    columns = 4 if push else 2
+    show_table(("Step", "Status", "Branch", "Commit")[:columns], [row[:columns] for row in rows])
+    for step in result.steps:
+        if step.message:
+            say(step.message, label=f"{step.name}:", style="red")
+    for warning in result.warnings:
+        say(warning, label="Warning:", style="yellow")
+    counts = Counter(step.status for step in result.steps)
+    say(", ".join(f"{count} {status}" for status, count in counts.items()) + ".")
+    raise typer.Exit(1 if counts["failed"] else 2 if counts["error"] else 0)

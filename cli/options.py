@@ -1,0 +1,71 @@
+"""Arguments and options that several commands share."""
+
+from typing import Annotated, Any
+
+import typer
+
+
+def option(help: str, *names: str, metavar: str | None = None) -> Any:
+    return typer.Option(*names, help=help, metavar=metavar)
+
+
+def given(context: typer.Context, *left_out: str) -> dict[str, Any]:
+    """The parameters by name, without the unset ones, so that the Python function's defaults hold."""
+    return {k: v for k, v in context.params.items() if k not in left_out and v not in (None, ())}
+
+
+Source = Annotated[
+    str,
+    typer.Argument(
+        help="A step folder, its model_and_optim or an unsharded model: a path, https://, s3:// or gs://."
+    ),
+]
+Out = Annotated[str, typer.Argument(help="The folder to write.")]
+
+Dtype = Annotated[str, option("bfloat16, float16 or float32.", metavar="DTYPE")]
+Config = Annotated[
+    str | None, option("The experiment config, if not SOURCE's own.", metavar="FILE")
+]
+Tokenizer = Annotated[
+    str | None,
+    option(
+        "A folder or Hub id. Default: tokenizer/ in or beside SOURCE, else the config's.",
+        metavar="PLACE",
+    ),
+]
+NoTokenizer = Annotated[bool, option("Write no tokenizer.", "--no-tokenizer")]
+ChatTemplate = Annotated[
+    str | None, option("A Jinja chat template to use instead.", metavar="FILE")
+]
+EosTokens = Annotated[
+    list[str] | None,
+    option(
+        "One more token, or id, that stops generation. Repeatable.", "--eos-token", metavar="TOKEN"
+    ),
+]
+MaxSequenceLength = Annotated[
+    int | None, option("Default: the length in the training config.", metavar="N")
+]
+TrimVocab = Annotated[
+    bool, option("Drop the embedding rows that are only padding.", "--trim-vocab")
+]
+MaxShardSize = Annotated[str, option("The largest weight file.", metavar="SIZE")]
+CustomCode = Annotated[
+    bool,
+    option("Bundle a modeling file if the stock model cannot express the hybrid.", "--custom-code"),
+]
+Overwrite = Annotated[bool, option("Replace an earlier output of this command.", "--overwrite")]
+DryRun = Annotated[bool, option("Show what would be done, and do nothing.", "--dry-run")]
+Revision = Annotated[str | None, option("The branch, tag or commit of a Hub model.", metavar="REF")]
+Public = Annotated[bool, option("Make a new repo public. It is private otherwise.", "--public")]
+Json = Annotated[str | None, option("Write the result as JSON.", metavar="FILE")]
+
+Prompt = Annotated[str | None, option("Run on this text.", metavar="TEXT")]
+InputIds = Annotated[
+    str | None, option("Run on these ids: 1,2,3 or a file of them.", metavar="IDS")
+]
+Length = Annotated[
+    int | None, option("Run on this many seeded random tokens. Default: 135.", metavar="N")
+]
+Device = Annotated[str, option("cpu, cuda or cuda:N.", metavar="NAME")]
+Kernels = Annotated[str, option("The original's kernels: torch, or fla on a GPU.", metavar="NAME")]

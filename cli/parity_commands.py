@@ -1,0 +1,113 @@
+"""`parity`, `record` and `demo`."""
+
+from typing import Annotated
+
+import typer
+
+from olmo_hybrid.checkpoint.errors import Refusal
+
+from . import options as o
+from .report_view import conclude
+from .terminal import progress_bar, say
+
+_Tolerance = float | None
+
+
+def parity(
+    context: typer.Context,
+    places: Annotated[
+        list[str],
+        typer.Argument(
+            metavar="[SOURCE] HF_DIR",
+            help="The checkpoint (unless --trace), then a folder or Hub id.",
+        ),
+    ],
+    layerwise: Annotated[
+        bool, o.option("Show every layer with its mixer and MLP.", "--layerwise")
+    ] = False,
+    json: o.Json = None,
+    html: Annotated[
+        str | None, o.option("Write the result as one web page.", metavar="FILE")
+    ] = None,
+    trace: Annotated[
+        str | None, o.option("Check against what `record` saved, not SOURCE.", metavar="FILE")
+    ] = None,
+    generation: Annotated[
+        bool, o.option("Also check cached, split and left-padded decoding.", "--generation")
+    ] = False,
+    rounding: Annotated[
+        bool, o.option("Also measure what the export's dtype cost.", "--rounding")
+    ] = False,
+    check_weights: Annotated[
+        bool, o.option("Compare every weight exactly.", "--weights/--no-weights")
+    ] = True,
+    prompt: o.Prompt = None,
+    input_ids: o.InputIds = None,
+    length: o.Length = None,
+    atol: Annotated[_Tolerance, o.option("Absolute tolerance. Default: 1e-3.", metavar="X")] = None,
+    rtol: Annotated[
+        _Tolerance, o.option("Each token's relative tolerance. Default: 1e-3.", metavar="X")
+    ] = None,
+    isolated_rtol: Annotated[
+        _Tolerance, o.option("The same for a layer alone. Default: 1e-4.", metavar="X")
+    ] = None,
+    config: o.Config = None,
+    tokenizer: o.Tokenizer = None,
+    revision: o.Revision = None,
+    device: o.Device = "cpu",
+    kernels: o.Kernels = "torch",
+) -> None:
+    """Prove that a Hugging Face model computes what its source does, or say why not."""
+    from olmo_hybrid.parity import parity
+
+    if len(places) > 2:
+        raise Refusal(
+            f"parity takes SOURCE and HF_DIR, but got {len(places)} paths. Quote any that hold spaces."
+        )
+    source = places[0] if len(places) == 2 else None
+    with progress_bar() as progress:
+        report = parity(
+            source, places[-1], **o.given(context, "places", "layerwise"), progress=progress
+        )
+    conclude(report, layerwise=layerwise)
+
+
+def record(
+    context: typer.Context,
+    source: o.Source,
+    trace: Annotated[str, typer.Argument(help="The file to write.")],
+    dtypes: Annotated[
+        list[str] | None,
+        o.option(
+            "An export dtype to serve. Repeatable. Default: float32 and bfloat16.",
+            "--dtype",
+            metavar="DTYPE",
+        ),
+    ] = None,
+    prompt: o.Prompt = None,
+    input_ids: o.InputIds = None,
+    length: o.Length = None,
+    config: o.Config = None,
+    tokenizer: o.Tokenizer = None,
+    device: o.Device = "cpu",
+    kernels: o.Kernels = "torch",
+    overwrite: o.Overwrite = False,
+) -> None:
+    """Save the original's activations, for `parity --trace` without the source."""
+    from olmo_hybrid.parity import record
+
+    with progress_bar() as progress:
+        path = record(**o.given(context), progress=progress)
+    say(str(path), label="Wrote", style="green")
+
+
+def demo(
+    out: Annotated[
+        str | None, typer.Argument(help="Keep the checkpoint and its export here.")
+    ] = None,
+) -> None:
+    """Build a small hybrid checkpoint, convert it and show layerwise parity. Works offline."""
+    from olmo_hybrid.parity import demo
+
+    say("Building a small hybrid with OLMo-core, converting it and comparing the two.")
+    conclude(demo(out), layerwise=True)

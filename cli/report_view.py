@@ -1,0 +1,116 @@
+"""A parity report on the terminal, in 80 columns and readable without colour."""
+
+import textwrap
+from typing import TYPE_CHECKING, NoReturn
+
+import typer
+
+from .terminal import say, show_notes, show_table
+
+if TYPE_CHECKING:
+    from olmo_hybrid.parity.report import Point, Report
+
+_WIDTH = 80
+_FINDINGS_SHOWN = 8
+_DIAGNOSES_SHOWN = 12
+_STRIP_CELLS = 68
+
+
+def conclude(report: "Report", *, layerwise: bool) -> NoReturn:
+    """Show the report, with the verdict last where a log's tail has it, and exit 0 or 1."""
+    from olmo_hybrid.parity.report import CHECKS
+
+    if report.points:
+        _show_points("Output", report.points if layerwise else _highlights(report))
+    if report.generation:
+        _show_points("Logits in generation", report.generation)
+    if report.inside:
+        layer = report.inside[0].layer
+        _show_points(
+            f"Inside layer {layer}, isolated", [p for p in report.inside if p.layer == layer]
+        )
+    _show_positions(report)
+    show_table(
+        ("Check", "", "Result"),
+        [(name, CHECKS[name], outcome) for name, outcome in report.checks.items()],
+    )
+    say(report.conditions + "\n")
+    for finding in report.findings[:_FINDINGS_SHOWN]:
+        layer_text = "" if finding.layer is None else f", layer {finding.layer}"
+        _paragraph(f"{finding.check}{layer_text}:", finding.message)
+    if len(report.findings) > _FINDINGS_SHOWN:
+        say(
+            f"and {len(report.findings) - _FINDINGS_SHOWN} more findings, which --json and --html list"
+        )
+    for where, diagnosis in report.grouped_diagnoses()[:_DIAGNOSES_SHOWN]:
+        proof = " Undoing it restores agreement." if diagnosis.restores_agreement else ""
+        _paragraph("Cause:", f"{diagnosis.cause} ({where}): {diagnosis.detail}.{proof}", "yellow")
+        _paragraph("Fix:", diagnosis.fix, "yellow")
+    show_notes(report.remarks())
+    _paragraph(
+        *(("PASS", report.verdict, "green") if report.passed else ("FAIL", report.verdict, "red"))
+    )
+    raise typer.Exit(0 if report.passed else 1)
+
+
+def _highlights(report: "Report") -> list["Point"]:
+    """What lies outside the layers, and the layers that fail or else the least accurate."""
+    layers = [point for point in report.points if point.is_layer]
+    failing = [point for point in layers if point.layer in report.failing_layers][:_FINDINGS_SHOWN]
+    names = {
+        point.name for point in failing or sorted(layers, key=lambda point: point.relative)[-1:]
+    }
+    return [point for point in report.points if point.layer is None or point.name in names]
+
+
+def _show_points(title: str, points: list["Point"]) -> None:
+    rows = [
+        (
+            p.name,
+            f"{p.max_abs:.1e}",
+            f"{p.relative:.1e}",
+            f"{p.isolated.relative:.1e}" if p.isolated else "",
+            p.verdict,
+        )
+        for p in points
+    ]
+    isolated = "Isolated" if any(point.isolated for point in points) else ""
+    show_table((title, "Max abs", "Relative", isolated, "Verdict"), rows)
+    say()
+
+
+def _show_positions(report: "Report") -> None:
+    point = next((point for point in report.points if not point.own.passed), None)
+    if point is None:
+        return
+    errors, tolerance = point.own.by_position, report.tolerances["isolated_rtol"]
+    size = -(-len(errors) // _STRIP_CELLS)
+    marks = (
+        next(
+            (
+                mark
+                for mark, most in ((".", 1), ("+", 10), ("*", 1000))
+                if all(e < most * tolerance for e in cell)
+            ),
+            "#",
+        )
+        for cell in (errors[start : start + size] for start in range(0, len(errors), size))
+    )
+    say(f"Relative error of {point.name} by token")
+    say(f"0 {''.join(marks)} {report.length - 1}")
+    say(
+        f"  . under {tolerance:.0e}   + under {10 * tolerance:.0e}   * under {1000 * tolerance:.0e}   # more\n"
+    )
+
+
+def _paragraph(label: str, text: str, style: str | None = None) -> None:
+    indent = " " * (len(label) + 1)
+    lines = textwrap.fill(
+        text,
+        _WIDTH,
+        initial_indent=indent,
+        subsequent_indent="  ",
+        break_long_words=False,
+        break_on_hyphens=False,
+    )
+    say(lines.lstrip(), label=label, style=style)

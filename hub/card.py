@@ -1,0 +1,120 @@
+"""The model card. Only the part between its markers is ours; the rest is the user's."""
+
+import json
+import re
+from typing import Any
+
+from olmo_hybrid.convert.hf_model import HfModel
+from olmo_hybrid.convert.inspection import describe_layers
+
+CARD = "README.md"
+BEGIN, END = "<!-- olmo-hybrid: begin -->", "<!-- olmo-hybrid: end -->"
+
+_FRONT_MATTER = (
+    "---\nlibrary_name: transformers\npipeline_tag: text-generation\ntags:\n- olmo-core\n---\n"
+)
+_UNVERIFIED = (
+    "**Not verified.** These files were pushed with `--no-verify`: nothing shows that they "
+    "compute what their source checkpoint does."
+)
+_SECTION = re.compile(f"{re.escape(BEGIN)}.*?{re.escape(END)}", re.DOTALL)
+
+
+def model_card(
+    model: HfModel, receipt: dict[str, Any] | None, repo_id: str, branch: str, existing: str | None
+) -> str:
+    """`receipt` is None for an unverified push, and `existing` is the card so far, if any."""
+    if existing is not None and not _SECTION.search(existing):
+        # A user's own card gains only the warning, and loses it again at a verified push.
+        return existing if receipt else existing + _warning()
+    if existing is not None and existing.endswith(_warning()):
+        return existing.removesuffix(_warning()) if receipt else existing
+    parts = [
+        BEGIN,
+        _description(model, receipt),
+        _usage(model, repo_id, branch),
+        _parity(receipt),
+        END,
+    ]
+    section = "\n\n".join(parts)
+    if existing is None:
+        return f"{_FRONT_MATTER}\n# {_text(repo_id.rpartition('/')[2])}\n\n{section}\n"
+    return _SECTION.sub(lambda _: section, existing, count=1)
+
+
+def _warning() -> str:
+    return f"\n\n{BEGIN}\n{_UNVERIFIED}\n{END}\n"
+
+
+def _description(model: HfModel, receipt: dict[str, Any] | None) -> str:
+    arch, tensors = model.family.read(model.config), model.tensors().values()
+    step = receipt and receipt["source"].get("step")
+    rows = {
+        "Architecture": f"`{model.family.model_type}`, {len(arch.layers)} layers of width {arch.width}",
+        **{group.capitalize(): text for group, text in describe_layers(arch).items()},
+        "Parameters": f"{sum(tensor.nbytes // tensor.dtype.itemsize for tensor in tensors):,}",
+        "Vocabulary": f"{arch.vocab:,}",
+        "Weights": ", ".join(sorted({tensor.dtype.name for tensor in tensors})),
+        "Training step": "not recorded" if step is None else _text(step),
+    }
+    table = "\n".join(
+        ["| | |", "|---|---|", *(f"| {name} | {value} |" for name, value in rows.items())]
+    )
+    return f"Converted from an OLMo-core checkpoint with olmo-hybrid.\n\n{table}"
+
+
+def _usage(model: HfModel, repo_id: str, branch: str) -> str:
+    where = json.dumps(repo_id) + ("" if branch == "main" else f", revision={json.dumps(branch)}")
+    where += ", trust_remote_code=True" if model.family.code_files() else ""
+    load = f"model = AutoModelForCausalLM.from_pretrained({where})"
+    if model.folder.has("tokenizer.json"):
+        lines = [
+            "from transformers import AutoModelForCausalLM, AutoTokenizer",
+            "",
+            load,
+            f"tokenizer = AutoTokenizer.from_pretrained({where})",
+            'inputs = tokenizer("Language models are", return_tensors="pt")',
+            "print(tokenizer.decode(model.generate(**inputs, max_new_tokens=20)[0]))",
+        ]
+    else:
+        lines = [
+            "import torch",
+            "from transformers import AutoModelForCausalLM",
+            "",
+            load,
+            "print(model.generate(torch.tensor([[0, 1, 2]]), max_new_tokens=20))",
+        ]
+    return "\n".join(["## Use", "", "```python", *lines, "```"])
+
+
+def _parity(receipt: dict[str, Any] | None) -> str:
+    if receipt is None:
+        return f"## Parity\n\n{_UNVERIFIED}"
+    versions = ", ".join(
+        f"{_text(name)} {_text(version)}" for name, version in receipt["versions"].items()
+    )
+    tolerances = receipt["tolerances"]
+    lines = [
+        "## Parity",
+        "",
+        "Every weight equals the source's as this dtype rounds it. Run in float32 on "
+        f"{_text(receipt['length'])} tokens, OLMo-core and transformers agree at every layer to a relative "
+        f"{tolerances['rtol']:g}, and to {tolerances['isolated_rtol']:g} when the layer is given the "
+        f"original's input ({versions}).",
+        "",
+        "| Output | Largest difference | Relative | Isolated |",
+        "|---|---|---|---|",
+    ]
+    for point in receipt["points"]:
+        figures = (point[key] for key in ("max_abs", "relative", "isolated_relative"))
+        cells = [
+            _text(point["name"]),
+            *("" if figure is None else f"{figure:.1e}" for figure in figures),
+        ]
+        lines.append(f"| {' | '.join(cells)} |")
+    return "\n".join(lines)
+
+
+def _text(value: object) -> str:
+    """As text, whatever Markdown or HTML it holds."""
+    return re.sub(r"[^\w .+-]|(?<!\w)_|_(?!\w)", lambda found: f"&#{ord(found[0])};", str(value))

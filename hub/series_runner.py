@@ -1,0 +1,160 @@
+"""`series`: convert, check and push many steps, here or on a Dask cluster."""
+
+import os
+import re
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from olmo_hybrid.checkpoint.documents import to_json
+from olmo_hybrid.checkpoint.errors import Refusal, brief, listed
+from olmo_hybrid.checkpoint.folders import Location, public_name
+from olmo_hybrid.checkpoint.parallel import Progress
+from olmo_hybrid.checkpoint.staging import local_output, write_file
+from olmo_hybrid.convert import ConvertOptions
+
+from .pushing import check_names
+from .series_step import Job, StepResult, run_step
+from .step_list import Step, find_steps
+
+SUMMARY = "series.json"
+SUMMARY_VERSION = 1
+_CONNECT_SECONDS = 15
+
+
+@dataclass(frozen=True)
+class SeriesResult:
+    steps: list[StepResult]
+
+    @property
+    def passed(self) -> bool:
+        return all(step.status in ("done", "skipped") for step in self.steps)
+
+    @property
+    def warnings(self) -> list[str]:
+        alike = defaultdict(list)
+        for step in self.steps:
+            if step.weights:
+                alike[step.weights].append(step.name)
+        twins = [
+            f"{listed(names)} have identical weights." for names in alike.values() if len(names) > 1
+        ]
+        return twins + list(dict.fromkeys(note for step in self.steps for note in step.notes))
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "version": SUMMARY_VERSION,
+            "passed": self.passed,
+            "warnings": self.warnings,
+        } | asdict(self)
+
+
+def series(
+    run: Location,
+    out: Location,
+    *,
+    steps: Sequence[int | str] = (),
+    push: str | None = None,
+    branch: str = "{name}",
+    public: bool = False,
+    delete_after_push: bool = False,
+    overwrite: bool = False,
+    scheduler: str | None = None,
+    json: Location | None = None,
+    progress: Progress | None = None,
+    on_step: Callable[[StepResult], None] | None = None,
+    **options: Any,
+) -> SeriesResult:
+    """Export every step of a run to `out`, and with `push` to a branch each of that repo.
+
+    A bad step is named in the result and stops nothing. `options` are those of `convert`.
+    """
+    folder = local_output(out)
+    # Workers have their own current directories.
+    paths = {key: options.get(key) for key in ("config", "tokenizer", "chat_template")}
+    options |= {
+        key: os.path.abspath(path) for key, path in paths.items() if path and os.path.exists(path)
+    }
+    chosen = ConvertOptions(**options)
+    jobs = [
+        Job(
+            step,
+            folder,
+            chosen,
+            overwrite,
+            push,
+            _branch_name(branch, step),
+            public,
+            delete_after_push,
+        )
+        for step in find_steps(run, steps)
+    ]
+    _check_jobs(jobs, folder, needs_token=scheduler is None)
+
+    results: dict[str, StepResult] = {}
+    finished = (
+        _on_cluster(jobs, scheduler) if scheduler else (run_step(job, progress) for job in jobs)
+    )
+    for result in finished:
+        results[result.name] = result
+        if on_step:
+            on_step(result)
+    summary = SeriesResult([results[job.step.name] for job in jobs])
+    for path in filter(None, (folder / SUMMARY, json)):
+        write_file(path, to_json(summary.to_dict()))
+    return summary
+
+
+def _branch_name(template: str, step: Step) -> str:
+    values = {"name": step.name, "stage": step.stage, "step": str(step.number)}
+    name = re.sub(r"\{(name|stage|step)\}", lambda found: values[found[1]], template)
+    if re.search("[{}]", name):
+        raise Refusal(
+            f"--branch '{brief(template)}' has an unknown field. Use {{name}}, {{stage}} and {{step}}."
+        )
+    return name.strip("-_/")
+
+
+def _check_jobs(jobs: list[Job], folder: Path, *, needs_token: bool) -> None:
+    """Refuse now what would otherwise fail at every step."""
+    if folder.exists() and not folder.is_dir():
+        raise Refusal(f"{folder} is a file. Choose a folder for the exports.")
+    if any(Path(job.step.source) == folder / job.step.name for job in jobs):
+        raise Refusal(f"{folder} holds the run's own steps. Choose another output folder.")
+    if (repo_id := jobs[0].repo_id) is None:
+        if jobs[0].delete_after_push or jobs[0].public:
+            raise Refusal("--delete-after-push and --public need --push. Add it, or drop them.")
+        return
+    for name, count in Counter(job.branch for job in jobs).items():
+        check_names(repo_id, name)
+        if count > 1:
+            raise Refusal(f"{count} steps would share the branch {name}. Put {{name}} in --branch.")
+    if needs_token:
+        from .client import require_token
+
+        require_token()
+
+
+def _on_cluster(jobs: list[Job], address: str) -> Iterator[StepResult]:
+    try:
+        from distributed import Client, as_completed
+    except ImportError:
+        raise Refusal(
+            "--scheduler needs Dask. Install the package with its `dask` extra."
+        ) from None
+    try:
+        client = Client(address, timeout=_CONNECT_SECONDS, set_as_default=False)
+    except (OSError, ValueError):
+        raise Refusal(
+            f"No Dask scheduler answers at {public_name(address)}. Check the address."
+        ) from None
+    with client:
+        futures = {client.submit(run_step, job, pure=False): job for job in jobs}
+        for future in as_completed(futures, loop=client.loop):
+            try:
+                yield future.result()
+            except Exception as error:
+                message = f"The cluster could not run it ({type(error).__name__}: {brief(error)}). Run again."
+                yield futures[future].result("error", message)

@@ -1,0 +1,169 @@
+"""The steps of a run: from a folder of them, or from a text or CSV list."""
+
+import csv
+import io
+import os
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from olmo_hybrid.checkpoint.documents import decode_text, read_file
+from olmo_hybrid.checkpoint.errors import Refusal, brief
+from olmo_hybrid.checkpoint.folders import Location, is_url, public_name
+from olmo_hybrid.checkpoint.source import step_number
+
+MAX_STEPS = 100_000
+_MAX_LIST_BYTES = 16 << 20
+_DELIMITERS = ",;\t"
+_LOCATION_COLUMNS = ("checkpointdirectory", "checkpoint", "directory", "path", "url", "source")
+
+
+@dataclass(frozen=True)
+class Step:
+    source: str
+    number: int
+    stage: str = ""
+
+    @property
+    def name(self) -> str:
+        return f"{self.stage}-step{self.number}" if self.stage else f"step{self.number}"
+
+
+def find_steps(run: Location, wanted: Sequence[int | str] = ()) -> list[Step]:
+    """`wanted` holds step numbers and ranges such as '1000-5000', alone or separated by commas."""
+    ranges = [_range(word) for item in wanted for word in str(item).split(",") if word.strip()]
+    shown = public_name(run)
+    if is_url(run) and not shown.lower().endswith((".csv", ".tsv", ".txt")):
+        steps = _remote_steps(os.fspath(run), ranges)
+    elif not is_url(run) and (folder := Path(run).expanduser()).is_dir():
+        found = ((path, re.fullmatch(r"step([0-9]{1,12})", path.name)) for path in folder.iterdir())
+        steps = [
+            Step(os.path.abspath(path), int(name[1]))
+            for path, name in found
+            if name and path.is_dir()
+        ]
+        steps.sort(key=lambda step: step.number)
+    else:
+        steps = list(dict.fromkeys(_listed_steps(run)))
+    if not 0 < len(steps) <= MAX_STEPS:
+        raise Refusal(
+            f"{shown} has {len(steps):,} steps. Pass a folder of stepN folders, or a list of "
+            f"1 to {MAX_STEPS:,} checkpoints; for a single one, use convert."
+        )
+    for span in ranges:
+        if not any(step.number in span for step in steps):
+            text = str(span.start) if len(span) == 1 else f"from {span.start} to {span.stop - 1}"
+            raise Refusal(f"{shown} has no step {text}. Check --steps.")
+    steps = [step for step in steps if not ranges or any(step.number in span for span in ranges)]
+    named: dict[str, Step] = {}
+    for step in steps:
+        if (other := named.setdefault(step.name.lower(), step)) is not step:
+            raise Refusal(
+                f"{public_name(other.source)} and {public_name(step.source)} would both be {step.name}. "
+                "Tell them apart in a CSV file with the columns Stage,Step,Checkpoint Directory."
+            )
+    return steps
+
+
+def _range(word: str) -> range:
+    found = re.fullmatch(r"(?:step)?([0-9]{1,12})(?:-(?:step)?([0-9]{1,12}))?", word.strip())
+    if not found:
+        raise Refusal(f"--steps has '{brief(word)}'. Write steps like 1000,2000 or 1000-5000.")
+    return range(int(found[1]), int(found[2] or found[1]) + 1)
+
+
+def _remote_steps(url: str, ranges: list[range]) -> list[Step]:
+    if not ranges or any(len(span) != 1 for span in ranges):
+        raise Refusal(
+            "A remote run cannot be listed. Name each step with --steps, or pass a list of URLs."
+        )
+    base, mark, query = url.partition("?")
+    return [
+        Step(f"{base.rstrip('/')}/step{span.start}{mark}{query}", span.start)
+        for span in dict.fromkeys(ranges)
+    ]
+
+
+def _listed_steps(location: Location) -> Iterator[Step]:
+    shown = public_name(location)
+    text = decode_text(read_file(location, _MAX_LIST_BYTES), shown)
+    try:
+        rows = list(_rows(text))
+    except csv.Error as error:
+        raise Refusal(f"{shown} is not a readable list: {brief(error)}. Save it as CSV.") from None
+    for line, row in rows:
+        where, source = f"Line {line} of {shown}", row["source"]
+        if not source:
+            raise Refusal(f"{where} names no checkpoint. Fill it in, or remove the row.")
+        in_path = next(
+            (
+                n
+                for n in map(step_number, reversed(re.split(r"[/\\]", public_name(source))))
+                if n is not None
+            ),
+            None,
+        )
+        number = _step_cell(row["step"], in_path, where) if row.get("step") else in_path
+        if number is None:
+            raise Refusal(
+                f"{where} has no step number: '{brief(public_name(source), 80)}'. List stepN folders, "
+                "or use the columns Stage,Step,Checkpoint Directory."
+            )
+        stage = "-".join(re.findall(r"[A-Za-z0-9_]+(?:\.[A-Za-z0-9_]+)*", row.get("stage", "")))[
+            :60
+        ].rstrip(".-")
+        yield Step(
+            _resolved(source, location, where),
+            number,
+            f"stage{stage}" if stage.isdecimal() else stage,
+        )
+
+
+def _rows(text: str) -> Iterator[tuple[int, dict[str, str]]]:
+    """Rows under a header, wherever that starts and whatever separates it; else one source a line."""
+    for delimiter in _DELIMITERS:
+        reader = csv.reader(
+            io.StringIO(text, newline=None), delimiter=delimiter, skipinitialspace=True
+        )
+        for cells in reader:
+            header = _labels(cells)
+            if column := next((name for name in _LOCATION_COLUMNS if name in header), None):
+                for cells in reader:
+                    if (
+                        "".join(cells).strip()
+                        and not cells[0].startswith("#")
+                        and _labels(cells) != header
+                    ):
+                        row = dict(zip(header, map(str.strip, cells), strict=False))
+                        yield reader.line_num, row | {"source": row.get(column, "")}
+                return
+    for line, words in enumerate(text.splitlines(), 1):
+        source = words.strip().strip(_DELIMITERS).strip().strip('"')
+        if source and not source.startswith("#"):
+            yield line, {"source": source}
+
+
+def _labels(cells: list[str]) -> list[str]:
+    return [re.sub(r"[\s_-]", "", cell.lower()) for cell in cells]
+
+
+def _step_cell(cell: str, in_path: int | None, where: str) -> int:
+    digits = re.sub(r"(?i)^step\s*|[.,]0{1,2}$", "", cell)
+    if re.fullmatch(r"[0-9]{1,3}([,.\s'_][0-9]{3}){1,3}|[0-9]{1,12}", digits):
+        return int(re.sub(r"\D", "", digits))
+    # Spreadsheets round long numbers to this form, so only the path can say what it was.
+    if in_path is not None and re.fullmatch(r"[0-9][.,]?[0-9]*[eE]\+?[0-9]{1,2}", cell):
+        return in_path
+    raise Refusal(f"{where} has the step '{brief(cell, 40)}'. Write it as a whole number.")
+
+
+def _resolved(source: str, location: Location, where: str) -> str:
+    if is_url(source):
+        return source
+    if is_url(location):
+        raise Refusal(f"{where} is a local path, in a remote list. List full URLs.")
+    # A relative path starts beside the list, or failing that in the current directory.
+    path = Path(source).expanduser()
+    beside = Path(location).expanduser().parent / path
+    return os.path.abspath(path if os.path.exists(path) and not os.path.exists(beside) else beside)

@@ -1,0 +1,112 @@
+"""Build OLMo-core's model from a stored config, in float32 and free of GPU-only choices."""
+
+import warnings
+from pathlib import Path
+from typing import Any
+
+import torch
+from olmo_core.distributed.checkpoint import save_model_and_optim_state
+from olmo_core.exceptions import OLMoConfigurationError
+from olmo_core.nn.transformer import Transformer, TransformerConfig
+
+from olmo_hybrid.checkpoint.dcp_sink import WEIGHTS_FOLDER
+from olmo_hybrid.checkpoint.documents import to_json
+from olmo_hybrid.checkpoint.errors import Refusal, brief
+from olmo_hybrid.checkpoint.folders import Location
+from olmo_hybrid.checkpoint.model_config import CLASS, KINDS, current_model_config
+from olmo_hybrid.checkpoint.source import CONFIG, Checkpoint, check_shapes, open_checkpoint
+
+from .kernels import KERNELS, torch_kernels
+
+HEAD = "lm_head.w_out.weight"
+EMBEDDINGS = "embeddings.weight"
+
+# Names that pick a GPU kernel for the same function.
+_PORTABLE_NAMES = {
+    ("LayerNorm", "fused_rms"): "rms",
+    ("LayerNorm", "cute_rms"): "rms",
+    ("RoPE", "fused"): "default",
+    ("Attention", "fused"): "fused_v2",
+}
+_KERNEL_CHOICES = ("use_flash", "mxfp8_", "loss_implementation")
+
+
+def build_model(model_config: dict[str, Any], device: str, kernels: str = "torch") -> Transformer:
+    """`model_config` is what `current_model_config` returns. The model runs without any patch in force."""
+    config = _portable(model_config)
+    blocks = config.pop("blocks")
+    config |= {"block": blocks[0], "block_overrides": dict(enumerate(blocks))}
+    try:
+        with KERNELS[kernels](), warnings.catch_warnings(action="ignore"):
+            model = TransformerConfig.from_dict(config).build(init_device=device)
+    except (
+        OLMoConfigurationError,
+        AssertionError,
+        NotImplementedError,
+        ValueError,
+        TypeError,
+    ) as error:
+        raise Refusal(
+            f"OLMo-core cannot build this model: {brief(error, 300)}. Check the config."
+        ) from None
+    for block in model.blocks.values():
+        block.forward = KERNELS[kernels]()(block.forward)
+    for module in model.modules():
+        # Where grouped_gemm is installed, experts would compute in bfloat16.
+        if hasattr(module, "_gmm"):
+            module._gmm = None  # type: ignore[assignment]
+    return model.float().eval().requires_grad_(False)
+
+
+def check_tensors(model: Transformer, checkpoint: Checkpoint) -> None:
+    shapes = {name: tuple(value.shape) for name, value in model.state_dict().items()}
+    check_shapes(checkpoint.tensors, shapes, optional=[HEAD] if model.tie_word_embeddings else [])
+
+
+def load_model(source: Location, *, config: Location | None = None) -> Transformer:
+    """The whole original model in memory, on the CPU: `load_model(step)(input_ids)` gives logits."""
+    checkpoint = open_checkpoint(source, config)
+    model = build_model(checkpoint.model, "meta")
+    check_tensors(model, checkpoint)
+    state = {
+        name: torch.from_numpy(t.read_all().astype("float32"))
+        for name, t in checkpoint.tensors.items()
+    }
+    if model.tie_word_embeddings:
+        state[HEAD] = state[EMBEDDINGS]
+    model.load_state_dict(state, assign=True)
+    return model
+
+
+def save_random_checkpoint(experiment: dict[str, Any], step: Path, seed: int = 0) -> None:
+    """Have OLMo-core save a model whose every weight matters: no gain is one and no bias zero."""
+    model = build_model(current_model_config(experiment["model"]), "meta")
+    with torch_kernels():
+        model.init_seed = seed
+        model.init_weights(device=torch.device("cpu"))
+    generator = torch.Generator().manual_seed(seed)
+    for name, weight in model.named_parameters():
+        if "norm" in name:
+            weight.uniform_(0.5, 1.5, generator=generator)
+        elif not name.endswith(("A_log", "dt_bias")):
+            fan_in = weight.shape[-1] if weight.ndim > 1 else model.d_model
+            weight.normal_(0, fan_in**-0.5, generator=generator)
+    with warnings.catch_warnings(action="ignore"):
+        save_model_and_optim_state(step / WEIGHTS_FOLDER, model)
+    (step / CONFIG).write_bytes(to_json(experiment))
+
+
+def _portable(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_portable(item) for item in value]
+    if not isinstance(value, dict) or CLASS not in value:
+        return value
+    kind = KINDS[value[CLASS]]
+    section = {
+        key: _portable(item) for key, item in value.items() if not key.startswith(_KERNEL_CHOICES)
+    }
+    if name := _PORTABLE_NAMES.get((kind, str(section.get("name")))):
+        section["name"] = name
+    if kind == "Attention":
+        section["backend"] = "torch"
+    return section

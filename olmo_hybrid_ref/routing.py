@@ -1,0 +1,42 @@
+"""PyTorch versions of the Triton kernels that move tokens to and from their experts.
+
+`indices` lists (token, choice) slots, numbered `token * top_k + choice`, sorted by expert.
+`bins` holds the running total of slots for each expert.
+"""
+
+import torch
+from torch import Tensor
+
+
+def gather(x: Tensor, indices: Tensor, bin_ids: Tensor, bins: Tensor, top_k: int) -> Tensor:
+    return x[indices // top_k]
+
+
+def scatter(
+    x: Tensor, indices: Tensor, bin_ids: Tensor, weights: Tensor, bins: Tensor, top_k: int
+) -> Tensor:
+    return _combine(x, indices, weights, top_k)
+
+
+def binned_gather(x: Tensor, indices: Tensor, bins: Tensor, capacity: int, top_k: int) -> Tensor:
+    """Every expert gets room for the busiest one's tokens, so that none is dropped."""
+    expert, place = _places(indices, bins)
+    binned = x.new_zeros(len(bins), int(place.max()) + 1, x.shape[-1])
+    binned[expert, place] = x[indices // top_k]
+    return binned
+
+
+def binned_scatter(x: Tensor, indices: Tensor, weights: Tensor, bins: Tensor, top_k: int) -> Tensor:
+    return _combine(x[_places(indices, bins)], indices, weights, top_k)
+
+
+def _places(indices: Tensor, bins: Tensor) -> tuple[Tensor, Tensor]:
+    """For each sorted slot, its expert and its place in that expert's queue."""
+    order = torch.arange(len(indices), device=bins.device)
+    expert = torch.bucketize(order, bins.long(), right=True)
+    return expert, order - torch.cat([bins.new_zeros(1), bins])[expert]
+
+
+def _combine(x: Tensor, indices: Tensor, weights: Tensor, top_k: int) -> Tensor:
+    tokens = x.new_zeros(len(indices) // top_k, x.shape[-1])
+    return tokens.index_add(0, indices // top_k, x * weights[indices, None])

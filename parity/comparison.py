@@ -1,0 +1,193 @@
+"""Walk both models in step, from the embeddings to the logits."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from olmo_hybrid.checkpoint.parallel import Progress
+from olmo_hybrid.convert.family import HEAD
+from olmo_hybrid.convert.links import Link
+
+from .diagnosis import Case, Doctor
+from .export_model import ExportModel, LayerCall
+from .generation import GenerationCheck, Run
+from .inside import compare_inside
+from .measure import Difference, Judge
+from .options import ParityOptions
+from .original import Original, OriginalLayer
+from .report import Point, Report
+from .rounding import RoundingCost
+from .setting_causes import difference_in_words
+from .settings import differing_settings, loaded_settings
+from .weights import WeightCheck
+
+_LAYERS_OPENED = 4
+
+
+class Comparison:
+    def __init__(
+        self,
+        original: Original,
+        export: ExportModel,
+        links: list[Link],
+        config: dict[str, Any],
+        options: ParityOptions,
+        report: Report,
+    ) -> None:
+        self._original, self._export, self._options, self._report = (
+            original,
+            export,
+            options,
+            report,
+        )
+        self._judge = Judge(options)
+        self._doctor = Doctor(export, config, self._judge)
+        self.weights = WeightCheck(links, export, report)
+        self._watch = self.weights.watch if options.check_weights else None
+        self._generation = (
+            GenerationCheck(export, original.input_ids, self._judge, report)
+            if options.generation
+            else None
+        )
+
+    def run(self, unrounded_logits: Iterator[Tensor] | None, progress: Progress | None) -> None:
+        original, export = self._original, self._export
+        embedded = original.embeddings(self._watch)
+
+        def visit(call: LayerCall) -> Tensor:
+            if call.index == 0:
+                self._record(
+                    [self._judge.point("embeddings", None, Difference.of(embedded, call.hidden))]
+                )
+            with original.layer(call.index) as layer:
+                output, self._last_output = self._compare_layer(call, layer), layer.output
+            if progress:
+                progress("Comparing", call.index + 1, original.depth + 1)
+            return output
+
+        normed = export.forward(original.input_ids, visit, use_cache=False).last_hidden_state
+        expected, alone = original.final_norm(self._watch), export.final_norm(self._last_output)
+        differences = Difference.of(expected, normed), Difference.of(expected, alone)
+        self._record([self._judge.point("lm_head.norm", None, *differences)])
+        # Once something has failed, only the original's input shows whether the head is sound.
+        self._compare_logits(
+            normed,
+            expected if self._report.checks["function"] == "failed" else None,
+            unrounded_logits,
+        )
+        self._report.ran.add("function")
+        if progress:
+            progress("Comparing", original.depth + 1, original.depth + 1)
+
+    def _compare_layer(self, call: LayerCall, original: OriginalLayer) -> Tensor:
+        report, index = self._report, call.index
+        call.routes = original.routes
+        whole = call.run(call.hidden)
+        alone = whole if torch.equal(call.hidden, original.hidden) else call.run(original.hidden)
+        points = {
+            role: self._judge.point(
+                name,
+                index,
+                *(Difference.of(original.outputs[name], run[role]) for run in (whole, alone)),
+            )
+            for role, name in original.names.items()
+        }
+        self._record(list(points.values()))
+        if self._generation:
+            self._generation.remember(original.output, original.routes)
+
+        loaded = loaded_settings(call, self._export.model.config)
+        if original.settings is not None:
+            report.ran.add("settings")
+            if ("window" in loaded) != ("window" in original.settings):
+                report.fail(
+                    "settings",
+                    index,
+                    f"blocks.{index}",
+                    "the layer is of the other type in the source",
+                )
+            for key, wanted in differing_settings(original.settings, loaded).items():
+                report.fail(
+                    "settings",
+                    index,
+                    f"blocks.{index}",
+                    difference_in_words(key, wanted, loaded[key]),
+                )
+
+        agrees, source = all(point.own.passed for point in points.values()), original.weights or {}
+        wrong = []
+        if source and (self._options.check_weights or not agrees):
+            wrong = self.weights.differing(index, source, call.weights)
+        for name in wrong if self._options.check_weights else []:
+            report.fail("weights", index, name, f"{name} is not the source's")
+        if not agrees and len({point.layer for point in report.inside}) < _LAYERS_OPENED:
+            report.inside += compare_inside(call, original, self.weights.links(index), self._judge)
+        if index in report.failing_layers:
+            measures = {role: point.own for role, point in points.items()}
+            case = Case(
+                call,
+                original,
+                measures,
+                loaded,
+                wrong,
+                lambda name: self.weights.expected(index, name, source),
+            )
+            report.diagnoses += self._doctor.diagnose(case)
+        return whole["layer"]
+
+    def _compare_logits(
+        self, normed: Tensor, isolated: Tensor | None, unrounded: Iterator[Tensor] | None
+    ) -> None:
+        export, report, every = self._export, self._report, torch.arange(normed.shape[1])
+        # A model that is already wrong would fail in generation for the same reason.
+        generated = self._generation.run() if self._generation and isolated is None else {}
+        runs = {"whole": Run(every, normed[0]), **generated}
+        if isolated is not None:
+            runs["alone"] = Run(every, isolated[0])
+        differences = {name: Difference(len(run.positions)) for name, run in runs.items()}
+        cost, start = RoundingCost(), 0
+        for expected in self._original.logits(self._watch):
+            exact = next(unrounded) if unrounded else None
+            rows = export.rows(HEAD, start, start + expected.shape[-1])
+            # The export may have trimmed the vocabulary's padding.
+            if len(rows):
+                for name, run in runs.items():
+                    differences[name].add(
+                        expected[0, run.positions, : len(rows)], export.logits(run.normed, rows)
+                    )
+                if exact is not None:
+                    cost.add(exact[..., : len(rows)], expected[..., : len(rows)], start)
+            start += expected.shape[-1]
+
+        self._record(
+            [self._judge.point("logits", None, differences["whole"], differences.get("alone"))]
+        )
+        for mode in generated:
+            point = self._judge.point("logits", None, differences[mode])
+            point.name = mode
+            report.generation.append(point)
+            if not point.passed:
+                report.fail(
+                    "generation",
+                    None,
+                    "logits",
+                    f"with {mode}, the logits are off by {point.max_abs:.1e}",
+                )
+        if unrounded:
+            report.rounding = cost.figures()
+
+    def _record(self, points: list[Point]) -> None:
+        """Blame a stage that fails by itself, or where error that built up first crosses the line."""
+        report = self._report
+        report.points += points
+        blamed = [(point, point.own) for point in points if not point.own.passed]
+        if not blamed and report.checks["function"] != "failed":
+            blamed = [(point, point) for point in points if not point.passed]
+        for point, measure in blamed[:1]:
+            message = (
+                f"{point.name} is off by {measure.max_abs:.1e} (relative {measure.relative:.1e}) "
+                f"from token {measure.first_position}"
+            )
+            report.fail("function", point.layer, point.name, message)

@@ -1,0 +1,25 @@
+"""A small native checkpoint with a tokenizer, made without the network."""
+
+from pathlib import Path
+
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+from olmo_hybrid.checkpoint.documents import to_json
+from olmo_hybrid.checkpoint.staging import write_file, writing
+from olmo_hybrid.configs import example_config
+from olmo_hybrid_ref import save_random_checkpoint
+
+
+def write_example(folder: Path) -> Path:
+    """Write `step0` and `tokenizer` into a folder, and return the step."""
+    letters = sorted(pre_tokenizers.ByteLevel.alphabet())
+    tokenizer = Tokenizer(models.BPE({letter: index for index, letter in enumerate(letters)}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    special = {"eos_token": "<|endoftext|>", "pad_token": "<|pad|>"}
+    tokenizer.add_special_tokens(list(special.values()))
+    write_file(folder / "tokenizer" / "tokenizer.json", tokenizer.to_str().encode())
+    write_file(folder / "tokenizer" / "tokenizer_config.json", to_json(special))
+    with writing(folder):
+        save_random_checkpoint(example_config("hybrid-tiny"), folder / "step0")
+    return folder / "step0"

@@ -1,0 +1,211 @@
+"""Run the loaded export's real forward pass in float32, widening one layer at a time."""
+
+import inspect
+import math
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+from unittest.mock import patch
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.func import functional_call
+
+from olmo_hybrid.checkpoint.tensors import Shape, StoredTensor
+from olmo_hybrid.convert.hf_model import fused_groups
+from olmo_hybrid_ref.hooks import recording
+
+from .mapped_pages import MappedPages
+
+# Scores this close, relatively, are a tie that rounding noise may break either way.
+_ROUTING_TIE = 1e-4
+# transformers swaps these for GPU-only versions wherever such are installed.
+_KERNELS = (
+    "causal_conv1d_fn",
+    "causal_conv1d_update",
+    "torch_chunk_gated_delta_rule",
+    "torch_recurrent_gated_delta_rule",
+)
+
+
+@dataclass
+class LayerCall:
+    """A layer, with the arguments that the model's forward pass gave it."""
+
+    index: int
+    layer: Any
+    forward: Callable[..., Tensor]
+    hidden: Tensor
+    kwargs: dict[str, Any]
+    weights: dict[str, Tensor]
+    """Views of its float32 weights, by their names in the files."""
+    routes: Tensor | None = None
+    """The experts that the original chose for each token."""
+
+    @property
+    def is_linear(self) -> bool:
+        return hasattr(self.layer, "linear_attn")
+
+    @property
+    def mixer(self) -> Any:
+        return self.layer.linear_attn if self.is_linear else self.layer.self_attn
+
+    def run(self, hidden: Tensor) -> dict[str, Tensor]:
+        """The outputs of the `mixer`, the `mlp` and the `layer`."""
+        with ExitStack() as stack:
+            outputs = stack.enter_context(recording({"mixer": self.mixer, "mlp": self.layer.mlp}))
+            if self.routes is not None and hasattr(self.layer.mlp, "gate"):
+                stack.enter_context(self.layer.mlp.gate.register_forward_hook(self._break_ties))
+            outputs["layer"] = self.forward(hidden, **self.kwargs)
+        return {
+            name: value[0] if isinstance(value, tuple) else value for name, value in outputs.items()
+        }
+
+    def _break_ties(self, router: Any, inputs: Any, output: tuple[Tensor, Tensor, Tensor]) -> Any:
+        """Follow the original's choice only where the export's own scores call it a tie."""
+        logits, weights, chosen = output
+        assert self.routes is not None
+        routes = self.routes.flatten(0, -2).to(chosen.device)
+        if routes.shape != chosen.shape or routes.max() >= logits.shape[-1]:
+            return output
+        scores = logits.softmax(-1)
+        ours, theirs = (
+            scores.gather(-1, experts).sort(descending=True) for experts in (chosen, routes)
+        )
+        tied = torch.isclose(ours.values, theirs.values, rtol=_ROUTING_TIE, atol=0).all(
+            -1, keepdim=True
+        )
+        return logits, weights, torch.where(tied, routes.gather(-1, theirs.indices), chosen)
+
+
+class ExportModel:
+    def __init__(
+        self, model: Any, stored: dict[str, StoredTensor], shapes: dict[str, Shape], device: str
+    ) -> None:
+        """`shapes` are those of the released layout, by which fused parameters are viewed."""
+        self.model, self.stored, self.device = model, stored, device
+        self._shapes, self._fused = shapes, fused_groups(shapes)
+        self._pages = MappedPages(model.parameters())
+        self._memory = np.empty(0, np.float32)
+
+    def forward(
+        self, input_ids: Tensor, visit: Callable[[LayerCall], Tensor], **kwargs: Any
+    ) -> Any:
+        """Run the base model. `visit` is handed each layer to run, and returns its output."""
+        base = self.model.model
+        with ExitStack() as stack:
+            stack.enter_context(self._plain_kernels())
+            stack.enter_context(
+                base.embed_tokens.register_forward_hook(
+                    lambda _, ids, rows: self._exact_embeddings(ids[0], rows)
+                )
+            )
+            for index, layer in enumerate(base.layers):
+                stack.enter_context(
+                    patch.object(layer, "forward", partial(self._call, visit, index, layer.forward))
+                )
+            stack.enter_context(patch.object(base.norm, "forward", self.final_norm))
+            return base(input_ids=input_ids, **kwargs)
+
+    def final_norm(self, hidden: Tensor) -> Tensor:
+        norm = self.model.model.norm
+        with self.widened("model.norm"):
+            return type(norm).forward(norm, hidden)
+
+    def rows(self, name: str, start: int, stop: int) -> Tensor:
+        """Part of the embeddings or the head, as float32."""
+        weight = self.model.get_parameter(name)
+        stop = min(stop, len(weight))
+        self._pages.release()
+        if self._was_narrowed(name, weight) and start < stop:
+            return self.read_stored(name, start, stop)
+        return weight[start:stop].to(self.device, torch.float32)
+
+    def logits(self, normed: Tensor, rows: Tensor) -> Tensor:
+        return functional_call(self.model.lm_head, {"weight": rows}, (normed,))
+
+    def read_stored(self, name: str, start: int = 0, stop: int | None = None) -> Tensor:
+        tensor = self.stored[name]
+        values = tensor.read(start, tensor.shape[0] if stop is None else stop)
+        return torch.from_numpy(values.astype(np.float32)).to(self.device)
+
+    @contextmanager
+    def widened(self, path: str) -> Iterator[dict[str, Tensor]]:
+        """Swap a module's weights for float32 copies, which are free to be changed."""
+        parameters: dict[str, nn.Parameter] = dict(
+            self.model.get_submodule(path).named_parameters(path)
+        )
+        loaded = {name: parameter.data for name, parameter in parameters.items()}
+        sizes = [weight.numel() for weight in loaded.values()]
+        if self._memory.size < sum(sizes):
+            self._memory = np.empty(sum(sizes), np.float32)
+        copies = torch.from_numpy(self._memory[: sum(sizes)]).split(sizes)
+        views: dict[str, Tensor] = {}
+        try:
+            for (name, weight), copy in zip(loaded.items(), copies, strict=True):
+                parameters[name].data = wide = copy.view(weight.shape).copy_(weight).to(self.device)
+                self._pages.release()
+                for part, view in self._unfused(name, wide).items():
+                    if self._was_narrowed(part, view):
+                        view.copy_(self.read_stored(part))
+                    views[part] = view
+            yield views
+        finally:
+            for name, weight in loaded.items():
+                parameters[name].data = weight
+
+    def _call(
+        self,
+        visit: Callable[[LayerCall], Tensor],
+        index: int,
+        forward: Any,
+        hidden: Tensor,
+        **kwargs: Any,
+    ) -> Tensor:
+        with self.widened(f"model.layers.{index}") as weights:
+            return visit(
+                LayerCall(index, self.model.model.layers[index], forward, hidden, kwargs, weights)
+            )
+
+    def _exact_embeddings(self, ids: Tensor, rows: Tensor) -> Tensor:
+        name = "model.embed_tokens.weight"
+        if self._was_narrowed(name, self.model.get_parameter(name)):
+            rows = torch.cat(
+                [self.read_stored(name, i, i + 1) for i in ids.flatten().tolist()]
+            ).view(rows.shape)
+        return rows.to(self.device, torch.float32)
+
+    def _was_narrowed(self, name: str, loaded: Tensor) -> bool:
+        """Loading casts a mixed export to one dtype, which loading as float32 would not do."""
+        stored = self.stored.get(name)
+        dtype = self.model.config.dtype
+        return (
+            stored is not None
+            and stored.shape == loaded.shape
+            and getattr(torch, stored.dtype.name) != dtype
+        )
+
+    def _unfused(self, name: str, weight: Tensor) -> dict[str, Tensor]:
+        parts = self._fused.get(name, [])
+        sizes = [math.prod(self._shapes[part]) for part in parts]
+        if sum(sizes) != weight.numel():
+            return {name: weight}
+        pieces = weight.view(-1).split(sizes)
+        return {
+            part: piece.view(self._shapes[part]) for part, piece in zip(parts, pieces, strict=True)
+        }
+
+    @contextmanager
+    def _plain_kernels(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            for module in {sys.modules[type(part).__module__] for part in self.model.modules()}:
+                for name in _KERNELS:
+                    if hasattr(module, name):
+                        stack.enter_context(
+                            patch.object(module, name, inspect.unwrap(getattr(module, name)))
+                        )
+            yield

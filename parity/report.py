@@ -1,0 +1,209 @@
+"""The outcome of a parity run, as plain data."""
+
+import math
+from collections import defaultdict
+from dataclasses import asdict, dataclass, field
+from importlib.metadata import PackageNotFoundError, version
+from typing import Any
+
+from olmo_hybrid.checkpoint.errors import layer_list
+
+REPORT_VERSION = 1
+CHECKS = {
+    "load": "transformers loads every tensor",
+    "weights": "the weights are the source's",
+    "function": "the outputs agree",
+    "settings": "the loaded settings are the source's",
+    "generation": "cached and padded decoding agree",
+    "tokenizer": "the tokenizer is the source's",
+}
+UNKNOWN = "unknown"
+
+
+@dataclass
+class Measure:
+    max_abs: float
+    relative: float
+    """The largest, over tokens, of the error's norm over the original's."""
+    passed: bool
+    smallest_atol: float
+    """The smallest --atol at which the absolute test would pass."""
+    first_position: int | None
+    """The first token that fails."""
+    by_position: list[float]
+    """The relative error of each token, or the worst of each stretch of a long input."""
+
+
+@dataclass
+class Point(Measure):
+    """One output of both models. The inherited figures are those of the whole forward pass."""
+
+    name: str = ""
+    layer: int | None = None
+    isolated: Measure | None = None
+    """The same when the layer is given the original's input."""
+
+    @property
+    def own(self) -> Measure:
+        return self.isolated or self
+
+    @property
+    def is_layer(self) -> bool:
+        return self.name == f"blocks.{self.layer}"
+
+    @property
+    def verdict(self) -> str:
+        """'inherited' is a failure that comes with the input: isolated, the point agrees."""
+        return "ok" if self.passed else "inherited" if self.own.passed else "FAIL"
+
+
+@dataclass(frozen=True)
+class Finding:
+    check: str
+    layer: int | None
+    name: str
+    message: str
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    layer: int | None
+    cause: str
+    detail: str
+    fix: str
+    restores_agreement: bool = False
+    """Whether undoing the cause was seen to make a failing layer agree."""
+
+
+@dataclass
+class Report:
+    source: str
+    export: str
+    tolerances: dict[str, float]
+    device: str
+    kernels: str
+    length: int = 0
+    dtype: str = ""
+    ran: set[str] = field(default_factory=set)
+    findings: list[Finding] = field(default_factory=list)
+    diagnoses: list[Diagnosis] = field(default_factory=list)
+    points: list[Point] = field(default_factory=list)
+    inside: list[Point] = field(default_factory=list)
+    """Projections, convolutions, norms and gates of the first failing layers, isolated."""
+    generation: list[Point] = field(default_factory=list)
+    rounding: dict[str, float] | None = None
+    capacity: dict[str, int] | None = None
+    notes: list[str] = field(default_factory=list)
+
+    def fail(self, check: str, layer: int | None, name: str, message: str) -> None:
+        self.ran.add(check)
+        self.findings.append(Finding(check, layer, name, message))
+
+    @property
+    def passed(self) -> bool:
+        return "function" in self.ran and not self.findings
+
+    @property
+    def checks(self) -> dict[str, str]:
+        failed = {finding.check for finding in self.findings}
+        return {
+            c: "failed" if c in failed else "passed" if c in self.ran else "not run" for c in CHECKS
+        }
+
+    @property
+    def first_failure(self) -> Finding | None:
+        """The earliest along the forward pass."""
+
+        def place(finding: Finding) -> tuple[float, int]:
+            outside = -1 if "embed" in finding.name else math.inf
+            return outside if finding.layer is None else finding.layer, list(CHECKS).index(
+                finding.check
+            )
+
+        return min(self.findings, key=place, default=None)
+
+    @property
+    def failing_layers(self) -> list[int]:
+        return sorted({finding.layer for finding in self.findings if finding.layer is not None})
+
+    @property
+    def verdict(self) -> str:
+        if (first := self.first_failure) is None:
+            return f"The export matches its source on {self.length} tokens."
+        where = first.name if first.layer is None else f"layer {first.layer}"
+        blamed = (
+            f" Blamed: {layer_list(self.failing_layers)}." if len(self.failing_layers) > 1 else ""
+        )
+        return f"First failure in {where}: {first.message}.{blamed}"
+
+    @property
+    def conditions(self) -> str:
+        return (
+            f"{self.length} tokens in float32 on {self.device}, {self.kernels} kernels, "
+            f"{self.dtype or 'unknown'} weights"
+        )
+
+    def grouped_diagnoses(self) -> list[tuple[str, Diagnosis]]:
+        """Each distinct diagnosis once, with where it applies."""
+        groups = defaultdict(list)
+        for diagnosis in self.diagnoses:
+            groups[diagnosis.cause, diagnosis.detail, diagnosis.fix].append(diagnosis)
+        return [
+            (
+                layer_list(layers)
+                if (layers := [d.layer for d in group if d.layer is not None])
+                else "model",
+                max(group, key=lambda diagnosis: diagnosis.restores_agreement),
+            )
+            for group in groups.values()
+        ]
+
+    def remarks(self) -> list[str]:
+        """The notes, and the informational figures in words."""
+        remarks = []
+        if self.rounding:
+            remarks.append(
+                "Rounding to {dtype} cost a mean KL of {mean_kl:.2e} (at most {max_kl:.2e}); the top "
+                "token is the same at {top1_agreement:.1%} of positions.".format(
+                    dtype=self.dtype, **self.rounding
+                )
+            )
+        if self.capacity:
+            remarks.append(
+                "The capacity limit would have dropped {dropped} of {routed} token-to-expert "
+                "assignments of this input. Neither side dropped any here.".format(**self.capacity)
+            )
+        return remarks + self.notes
+
+    def to_dict(self) -> dict[str, Any]:
+        """What `--json` writes. A figure that is NaN or infinite becomes null."""
+        first = self.first_failure
+        summary = {
+            "version": REPORT_VERSION,
+            "passed": self.passed,
+            "first_failure": first and asdict(first),
+            "failing_layers": self.failing_layers,
+            "checks": self.checks,
+            "versions": library_versions(),
+        }
+        return _finite(
+            summary | {key: value for key, value in asdict(self).items() if key != "ran"}
+        )
+
+
+def library_versions() -> dict[str, str]:
+    versions = {}
+    for name in ("olmo-hybrid", "ai2-olmo-core", "transformers", "torch"):
+        try:
+            versions[name] = version(name)
+        except PackageNotFoundError:
+            versions[name] = UNKNOWN
+    return versions
+
+
+def _finite(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _finite(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_finite(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
