@@ -14,8 +14,8 @@ Location = str | os.PathLike[str]
 class Folder(ABC):
     """Printing a folder never shows credentials."""
 
-    piece_bytes: int
-    """How much one read should take."""
+    piece_bytes = 4 << 20
+    """How much one read takes: little enough for the CPU's cache, yet few hand-overs of the GIL."""
     workers: int
     """How many reads should be under way at once."""
 
@@ -59,9 +59,6 @@ class Folder(ABC):
 
 
 class LocalFolder(Folder):
-    # A piece of this size is checksummed, cast and written while it is still in the CPU's cache.
-    piece_bytes = 1 << 20
-
     def __init__(self, path: Location) -> None:
         self.path = Path(os.path.abspath(os.path.expanduser(path)))
         self.workers = cores()

@@ -36,7 +36,6 @@ class _Failure(Refusal):
 
 
 class RemoteFolder(Folder):
-    piece_bytes = 4 << 20
     workers = 16
 
     def __init__(self, url: str) -> None:

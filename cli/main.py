@@ -1,5 +1,6 @@
 """The entry point: the list of commands, and how errors become exit codes."""
 
+import gc
 import logging
 import os
 import signal
@@ -84,4 +85,10 @@ def main() -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     for stream in (sys.stdout, sys.stderr):
         stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
-    app(prog_name="olmo-hybrid")
+    # Importing torch and transformers makes millions of lasting objects. Walking them again and
+    # again, and once more at exit, costs over a second.
+    gc.set_threshold(200_000)
+    try:
+        app(prog_name="olmo-hybrid")
+    finally:
+        gc.freeze()

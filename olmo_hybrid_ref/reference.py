@@ -17,6 +17,7 @@ from olmo_hybrid.checkpoint.tensors import locate_large_chunks
 
 from .hooks import recording
 from .model import EMBEDDINGS, HEAD, build_model, check_tensors
+from .scratch import Scratch
 from .settings import block_settings
 
 Watch = Callable[[str, int, Tensor], None]
@@ -47,7 +48,7 @@ class Reference:
         locate_large_chunks(list(checkpoint.tensors.values()))
         self._tensors, self._rounding, self._device = checkpoint.tensors, rounding or {}, device
         self._workers = checkpoint.weights.workers
-        self._memory = np.empty(0, np.float32)
+        self._scratch = Scratch()
         self.dropped_slots = self.routed_slots = 0
         """How many (token, expert) pairs a capacity limit would have dropped, and of how many."""
 
@@ -138,12 +139,7 @@ class Reference:
     def _read(self, spans: list[tuple[str, int, int]]) -> list[Tensor]:
         """Rows of tensors as float32, in memory that the next read takes over."""
         shapes = [(stop - start, *self._tensors[name].shape[1:]) for name, start, stop in spans]
-        sizes = [int(np.prod(shape)) for shape in shapes]
-        # Fresh pages for every layer would cost more than reading into them does.
-        if self._memory.size < sum(sizes):
-            self._memory = np.empty(sum(sizes), np.float32)
-        flat = np.split(self._memory, np.cumsum(sizes))
-        arrays = [values.reshape(shape) for values, shape in zip(flat, shapes, strict=False)]
+        arrays = self._scratch.arrays(shapes)
         tasks = (
             Task(
                 partial(self._fill, name, low, array[low - start : high - start]),

@@ -18,6 +18,7 @@ from torch.func import functional_call
 from olmo_hybrid.checkpoint.tensors import Shape, StoredTensor
 from olmo_hybrid.convert.hf_model import fused_groups
 from olmo_hybrid_ref.hooks import recording
+from olmo_hybrid_ref.scratch import Scratch
 
 from .mapped_pages import MappedPages
 
@@ -90,7 +91,7 @@ class ExportModel:
         self.model, self.stored, self.device = model, stored, device
         self._shapes, self._fused = shapes, fused_groups(shapes)
         self._pages = MappedPages(model.parameters())
-        self._memory = np.empty(0, np.float32)
+        self._scratch = Scratch()
 
     def forward(
         self, input_ids: Tensor, visit: Callable[[LayerCall], Tensor], **kwargs: Any
@@ -117,13 +118,13 @@ class ExportModel:
             return type(norm).forward(norm, hidden)
 
     def rows(self, name: str, start: int, stop: int) -> Tensor:
-        """Part of the embeddings or the head, as float32."""
+        """Part of the embeddings or the head as float32, valid until more is widened."""
         weight = self.model.get_parameter(name)
         stop = min(stop, len(weight))
-        self._pages.release()
         if self._was_narrowed(name, weight) and start < stop:
             return self.read_stored(name, start, stop)
-        return weight[start:stop].to(self.device, torch.float32)
+        band = weight[start:stop]
+        return self._widen(band, *self._scratch.arrays([band.shape]))
 
     def logits(self, normed: Tensor, rows: Tensor) -> Tensor:
         return functional_call(self.model.lm_head, {"weight": rows}, (normed,))
@@ -140,15 +141,11 @@ class ExportModel:
             self.model.get_submodule(path).named_parameters(path)
         )
         loaded = {name: parameter.data for name, parameter in parameters.items()}
-        sizes = [weight.numel() for weight in loaded.values()]
-        if self._memory.size < sum(sizes):
-            self._memory = np.empty(sum(sizes), np.float32)
-        copies = torch.from_numpy(self._memory[: sum(sizes)]).split(sizes)
+        copies = self._scratch.arrays([weight.shape for weight in loaded.values()])
         views: dict[str, Tensor] = {}
         try:
             for (name, weight), copy in zip(loaded.items(), copies, strict=True):
-                parameters[name].data = wide = copy.view(weight.shape).copy_(weight).to(self.device)
-                self._pages.release()
+                parameters[name].data = wide = self._widen(weight, copy)
                 for part, view in self._unfused(name, wide).items():
                     if self._was_narrowed(part, view):
                         view.copy_(self.read_stored(part))
@@ -157,6 +154,11 @@ class ExportModel:
         finally:
             for name, weight in loaded.items():
                 parameters[name].data = weight
+
+    def _widen(self, weight: Tensor, into: np.ndarray) -> Tensor:
+        wide = torch.from_numpy(into).copy_(weight)
+        self._pages.release()
+        return wide.to(self.device)
 
     def _call(
         self,

@@ -1,0 +1,1 @@
+"""Whole-process measurements. Run `python -m benchmarks --help`."""

@@ -1,0 +1,70 @@
+"""An HTTP server on loopback that logs its requests and can be told to fail."""
+
+import re
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+
+class Handler(BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+
+    def do_GET(self):
+        self.server.requests.append((self.command, self.path))
+        self.fault = self.server.next_fault(f"{self.command} {self.path}")
+        if self.fault == "drop":
+            self.close_connection = True
+        elif isinstance(self.fault, int):
+            self.body()
+            self.reply(self.fault, b"<html>no</html>", {"Retry-After": 0})
+        else:
+            self.server.answer(self)
+
+    do_HEAD = do_POST = do_PUT = do_GET
+
+    def body(self):
+        return self.rfile.read(int(self.headers.get("Content-Length", 0)))
+
+    def begin(self, status, length, headers=None):
+        self.send_response(status)
+        for name, value in {"Content-Length": length, **(headers or {})}.items():
+            self.send_header(name, str(value))
+        self.end_headers()
+
+    def reply(self, status, data=b"", headers=None):
+        self.begin(status, len(data), headers)
+        if self.command != "HEAD":
+            self.wfile.write(data)
+
+    def log_message(self, *args):
+        pass
+
+
+class Server(ThreadingHTTPServer):
+    request_queue_size = 128
+
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), Handler)
+        self.url = f"http://127.0.0.1:{self.server_port}"
+        self.lock = threading.RLock()
+        self.requests, self.faults = [], []
+        threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
+
+    def fail(self, pattern, *faults):
+        """Answer the next requests that match with these: a status, 'drop' or a server's own kind."""
+        self.faults += [(pattern, fault) for fault in faults]
+
+    def next_fault(self, request):
+        with self.lock:
+            for entry in self.faults:
+                if re.search(entry[0], request):
+                    self.faults.remove(entry)
+                    return entry[1]
+        return None
+
+    def handle_error(self, request, client_address):
+        pass  # Clients hang up on purpose.
+
+    def __exit__(self, *args):
+        self.shutdown()
+        self.server_close()
