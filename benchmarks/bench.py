@@ -28,7 +28,7 @@ class Bench:
     def compare(
         self, *commands: Command, rounds: int = 3, cold: Sequence[Path] = ()
     ) -> list[Usage]:
-        """Take turns, so that drift in the machine falls on all alike. `cold` is evicted before each run."""
+        """Take turns, so that drift falls on all alike. `cold` is evicted before each run."""
         runs: list[list[Usage]] = [[] for _ in commands]
         for _ in range(rounds):
             for command, usages in zip(commands, runs, strict=True):

@@ -1,4 +1,4 @@
-"""OLMo-core's own converter, given our CPU kernels and the right tensor names so that it can finish.
+"""OLMo-core's own converter, given our CPU kernels and the right tensor names.
 
 python -m benchmarks.peer STEP OUT [check]
 """

@@ -72,7 +72,10 @@ def full_size(bench: Bench) -> None:
     weights = sum(math.prod(shape) for name, shape in tensors.items() if "embed" not in name)
     products = 2 * 2 * weights * DEFAULT_LENGTH / rate
     ratio = ours.seconds / (reading.seconds + products)
-    floor = f"reading {reading.seconds:.0f} s + products {products:.0f} s at {rate / 1e9:.0f} GFLOP/s: {ratio:.2f}x"
+    floor = (
+        f"reading {reading.seconds:.0f} s + products {products:.0f} s at {rate / 1e9:.0f} "
+        f"GFLOP/s: {ratio:.2f}x"
+    )
     met = ratio <= 2 and ours.anonymous_mb <= 4000
     row(
         "`parity --layerwise`, 7B, cold",
@@ -90,7 +93,10 @@ def many_ranks(bench: Bench) -> None:
         whole, planning = bench.compare(command, (*command, "--dry-run"))
         chunks = 3 * inspect(step).chunks
         per_chunk.append(planning.seconds / chunks)
-        plan = f"planning {planning.seconds:.2f} s for {chunks:,} chunks, {1e6 * per_chunk[-1]:.0f} µs each"
+        plan = (
+            f"planning {planning.seconds:.2f} s for {chunks:,} chunks, "
+            f"{1e6 * per_chunk[-1]:.0f} µs each"
+        )
         linear = verdict("linear, 64 open files", per_chunk[-1] <= 1.25 * min(per_chunk))
         row(
             f"`convert`, 0.15B with optimizer, {ranks} ranks",
@@ -107,7 +113,10 @@ def remote(bench: Bench) -> None:
     with FileServer(step.parent, delay=0.03) as server:
         (ours,) = bench.compare((*CLI, "convert", f"{server.url}/step0", bench.out), rounds=1)
     ratio = server.sent / needed
-    fetched = f"{ratio:.3f}x the model's bytes in {len(server.requests):,} requests, {server.most_active} at once"
+    fetched = (
+        f"{ratio:.3f}x the model's bytes in {len(server.requests):,} requests, "
+        f"{server.most_active} at once"
+    )
     met = ratio <= 1.1 and server.most_active > 1
     row(
         "`convert`, 1.36B with optimizer, URL + 30 ms",

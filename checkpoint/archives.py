@@ -124,9 +124,10 @@ class Archive:
             name, header = directory[at + _CENTRAL.size : name_end], fields[16]
             if _OVERFLOWED in (size, header):
                 # Zip64: the fields that overflowed follow, in this order, in the first extra field.
-                wide = struct.iter_unpack("<Q", directory[name_end + 4 : name_end + extra_length])
+                count = (size, packed, header).count(_OVERFLOWED)
+                wide = list(struct.unpack_from(f"<{count}Q", directory, name_end + 4))
                 size, _, header = [
-                    next(wide, ())[0] if value == _OVERFLOWED else value  # type: ignore[misc]
+                    wide.pop(0) if value == _OVERFLOWED else value
                     for value in (size, packed, header)
                 ]
             entries[name.partition(b"/")[2]] = _Entry(header, size, crc)

@@ -66,7 +66,7 @@ def _tensors(
 ) -> tuple[dict[str, StoredTensor], dict[str, int]]:
     entries = metadata["state_dict_metadata"]
     names = select(k for k, v in entries.items() if v.name == TORCH + "TensorStorageMetadata")
-    places = {}
+    places: dict[tuple, Any] = {}
     extents = defaultdict(list)
     for index, info in metadata["storage_data"].items():
         key, stored = index.state["fqn"], info.state

@@ -106,7 +106,7 @@ def _place_blocks(block: Any, pattern: Any, overrides: Any, count: int) -> list[
         return [(block[name], f"model.block.{name}") for name in cycled]
     placed: list[tuple[Any, str]] = [(block, "model.block")] * count
     for key, override in _fields(overrides or {}, "model.block_overrides").items():
-        if not re.fullmatch(r"-?[0-9]{1,4}", key) or not -count <= int(key) < count:
+        if not re.fullmatch(r"-?[0-9]{1,4}", str(key)) or not -count <= int(key) < count:
             raise bad_field("a key of model.block_overrides", key, f"a layer below {count}")
         placed[int(key)] = (override, f"model.block_overrides.{key}")
     return placed

@@ -98,7 +98,8 @@ class Destination:
         free = shutil.disk_usage(self._work).free
         if free < nbytes:
             raise Refusal(
-                f"{self.path} needs {nbytes / 1e9:.2f} GB and the disk has {free / 1e9:.2f} GB free. "
+                f"{self.path} needs {nbytes / 1e9:.2f} GB and the disk has {free / 1e9:.2f} "
+                "GB free. "
                 "Free some space or choose another disk."
             )
 

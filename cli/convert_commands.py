@@ -1,4 +1,4 @@
-"""`convert`, `inspect` and `import`. Heavy imports wait until a command runs, to keep --help instant."""
+"""`convert`, `inspect` and `import`. Imports wait until a command runs, to keep --help instant."""
 
 import shlex
 from typing import TYPE_CHECKING, Annotated
@@ -63,7 +63,10 @@ def inspect(source: o.Source, config: o.Config = None) -> None:
     rows = {
         "model": f"{found.model_type}, width {found.width}, vocabulary {found.vocab:,} ({tied})",
         **found.layers,
-        "size": f"{found.parameters:,} parameters, {size_text(found.nbytes)} of {' and '.join(found.dtypes)}",
+        "size": (
+            f"{found.parameters:,} parameters, "
+            f"{size_text(found.nbytes)} of {' and '.join(found.dtypes)}"
+        ),
         "stored as": f"{found.form}, {found.tensors:,} tensors in {found.chunks:,} chunks",
     }
     show_table(("", ""), rows.items())

@@ -41,7 +41,10 @@ def _guarded(command: Callable[..., None]) -> Callable[..., None]:
             if os.environ.get("OLMO_HYBRID_DEBUG"):
                 raise
             # Python's own exit status would be 1, which means that parity failed.
-            message = f"Unexpected {type(error).__name__}: {brief(error)}. Set OLMO_HYBRID_DEBUG=1 to see where."
+            message = (
+                f"Unexpected {type(error).__name__}: {brief(error)}. "
+                "Set OLMO_HYBRID_DEBUG=1 to see where."
+            )
         say(message, label="Error:", style="red", error=True)
         raise typer.Exit(2)
 

@@ -10,7 +10,7 @@ def option(help: str, *names: str, metavar: str | None = None) -> Any:
 
 
 def given(context: typer.Context, *left_out: str) -> dict[str, Any]:
-    """The parameters by name, without the unset ones, so that the Python function's defaults hold."""
+    """The parameters that are set, so that the Python function's defaults hold for the rest."""
     return {k: v for k, v in context.params.items() if k not in left_out and v not in (None, ())}
 
 

@@ -62,7 +62,8 @@ def parity(
 
     if len(places) > 2:
         raise Refusal(
-            f"parity takes SOURCE and HF_DIR, but got {len(places)} paths. Quote any that hold spaces."
+            f"parity takes SOURCE and HF_DIR, but got {len(places)} paths. "
+            "Quote any that hold spaces."
         )
     source = places[0] if len(places) == 2 else None
     with progress_bar() as progress:

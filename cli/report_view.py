@@ -40,7 +40,8 @@ def conclude(report: "Report", *, layerwise: bool) -> NoReturn:
         _paragraph(f"{finding.check}{layer_text}:", finding.message)
     if len(report.findings) > _FINDINGS_SHOWN:
         say(
-            f"and {len(report.findings) - _FINDINGS_SHOWN} more findings, which --json and --html list"
+            f"and {len(report.findings) - _FINDINGS_SHOWN} more findings, "
+            "which --json and --html list"
         )
     for where, diagnosis in report.grouped_diagnoses()[:_DIAGNOSES_SHOWN]:
         proof = " Undoing it restores agreement." if diagnosis.restores_agreement else ""
@@ -99,7 +100,8 @@ def _show_positions(report: "Report") -> None:
     say(f"Relative error of {point.name} by token")
     say(f"0 {''.join(marks)} {report.length - 1}")
     say(
-        f"  . under {tolerance:.0e}   + under {10 * tolerance:.0e}   * under {1000 * tolerance:.0e}   # more\n"
+        f"  . under {tolerance:.0e}   + under {10 * tolerance:.0e}   * under "
+        f"{1000 * tolerance:.0e}   # more\n"
     )
 
 

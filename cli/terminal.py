@@ -62,7 +62,7 @@ def size_text(nbytes: float) -> str:
 
 @contextmanager
 def progress_bar() -> Iterator[Callable[[str, int, int], None]]:
-    """A bar on a terminal and an occasional line in a log, both only once work has taken a while."""
+    """A bar on a terminal and an occasional line in a log, once work has taken a while."""
 
     on_terminal, lock = sys.stderr.isatty(), Lock()
     due = time.monotonic() + (_QUIET_SECONDS if on_terminal else _LOG_SECONDS)

@@ -86,7 +86,8 @@ class Family(ABC):
             for part in arch.parts(Attention)
         ):
             return [
-                "attention_rescale_factor is written as a static longrope with an attention_factor. "
+                "attention_rescale_factor is written as a static longrope with an "
+                "attention_factor. "
                 "transformers computes it exactly; do not assume that vLLM or mlx-lm will."
             ]
         return []

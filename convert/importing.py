@@ -67,7 +67,8 @@ def import_model(
         )
     if any(link.change.shift for link in links):
         notes.append(
-            f"Norm gains are stored minus one in this family. Adding it back rounds once, to {dtype}."
+            "Norm gains are stored minus one in this family. Adding it back rounds once, "
+            f"to {dtype}."
         )
     sink = DcpSink(target_shapes(links), wanted)
     plan = Plan(source.family.model_type, wanted, notes, links, documents, tensors, sink)

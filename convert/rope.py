@@ -29,7 +29,10 @@ class Rope:
         )
 
     def __str__(self) -> str:
-        return f"{self.summary} ({2 * self.frequencies.size} channels, slowest {self.frequencies[-1]:.4g})"
+        return (
+            f"{self.summary} ({2 * self.frequencies.size} channels, "
+            f"slowest {self.frequencies[-1]:.4g})"
+        )
 
     @property
     def summary(self) -> str:
@@ -173,7 +176,7 @@ def _ramped(plain: np.ndarray, factor: float, low: float, span: float) -> np.nda
 
 
 def _yarn_ends(parameters: Parameters, dim: int) -> tuple[float, float]:
-    """The indices of the frequencies that turn `beta_fast` and `beta_slow` times in the old context."""
+    """Which frequencies turn `beta_fast` and `beta_slow` times in the old context."""
     fastest = _turns_at(0, parameters, dim)
     low, high = (
         dim * math.log(fastest / parameters[beta]) / (2 * math.log(parameters["rope_theta"]))

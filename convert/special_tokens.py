@@ -50,11 +50,9 @@ def special_ids(
                 "embeddings. Pass the tokenizer that it was trained with as --tokenizer."
             )
         own_eos = tokenizer.special_id("eos")
-        if (
-            eos is not None
-            and own_eos not in (None, eos)
-            and eos not in tokenizer.backend.get_added_tokens_decoder()
-        ):
+        same_size = trained_value(checkpoint, "vocab_size", 1 << 24) == tokenizer.size
+        is_special = eos in (None, own_eos, *tokenizer.backend.get_added_tokens_decoder())
+        if not (same_size or is_special):
             raise Refusal(
                 f"The model was trained to end text with id {eos}, which is not a special token of "
                 "this tokenizer. Pass the tokenizer that it was trained with as --tokenizer."
@@ -76,10 +74,11 @@ def _named_id(token: str | int, tokenizer: SourceTokenizer | None, vocab: int) -
     if re.fullmatch(r"[0-9]{1,9}", str(token)):
         found = int(token) if int(token) < vocab else None
     else:
-        found = tokenizer and tokenizer.backend.token_to_id(str(token))
+        found = tokenizer.backend.token_to_id(str(token)) if tokenizer else None
     if found is None:
         raise Refusal(
-            f"--eos-token {brief(token)} is not in the vocabulary. Give one token's text, or its id."
+            f"--eos-token {brief(token)} is not in the vocabulary. Give one token's text, "
+            "or its id."
         )
     return found
 

@@ -28,7 +28,10 @@ class Support:
         advice = (
             "Pass --custom-code to bundle a small modeling file that can."
             if self.custom_code_helps
-            else "--custom-code does not cover all of this either. See docs/support.md for what converts."
+            else (
+                "--custom-code does not cover all of this either. "
+                "See docs/support.md for what converts."
+            )
         )
         lines = [
             f"Stock {self.stock.model_type} cannot express this model, so an export would be wrong:"

@@ -75,7 +75,8 @@ def find_tokenizer(
     identifier = checkpoint.setting("dataset", "tokenizer", "identifier")
     if not (isinstance(identifier, str) and ask_hub):
         raise Refusal(
-            f"There is no tokenizer/ in or beside {checkpoint.step}, and the config names none. {advice}"
+            f"There is no tokenizer/ in or beside {checkpoint.step}, and the config names none. "
+            f"{advice}"
         )
     try:
         return local_or_hub(identifier, TOKENIZER_PATTERNS)

@@ -50,7 +50,9 @@ def _description(model: HfModel, receipt: dict[str, Any] | None) -> str:
     arch, tensors = model.family.read(model.config), model.tensors().values()
     step = receipt and receipt["source"].get("step")
     rows = {
-        "Architecture": f"`{model.family.model_type}`, {len(arch.layers)} layers of width {arch.width}",
+        "Architecture": (
+            f"`{model.family.model_type}`, {len(arch.layers)} layers of width {arch.width}"
+        ),
         **{group.capitalize(): text for group, text in describe_layers(arch).items()},
         "Parameters": f"{sum(tensor.nbytes // tensor.dtype.itemsize for tensor in tensors):,}",
         "Vocabulary": f"{arch.vocab:,}",
@@ -98,8 +100,10 @@ def _parity(receipt: dict[str, Any] | None) -> str:
         "## Parity",
         "",
         "Every weight equals the source's as this dtype rounds it. Run in float32 on "
-        f"{_text(receipt['length'])} tokens, OLMo-core and transformers agree at every layer to a relative "
-        f"{tolerances['rtol']:g}, and to {tolerances['isolated_rtol']:g} when the layer is given the "
+        f"{_text(receipt['length'])} tokens, "
+        "OLMo-core and transformers agree at every layer to a relative "
+        f"{tolerances['rtol']:g}, and to {tolerances['isolated_rtol']:g} when the layer is "
+        "given the "
         f"original's input ({versions}).",
         "",
         "| Output | Largest difference | Relative | Isolated |",

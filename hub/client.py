@@ -53,7 +53,7 @@ class Branch:
     def publish(
         self, folder: Path, digests: dict[str, str], card: Callable[[bytes | None], bytes]
     ) -> tuple[str, list[str]]:
-        """Commit the files and the card that `card` makes of the present one. Gives the commit and what it removed."""
+        """Commit the files and `card` of the present card. Gives the commit and what it removed."""
 
         def attempt() -> tuple[str, list[str], bytes]:
             head = self._head()
@@ -86,7 +86,8 @@ class Branch:
             wrong += [] if same else [name]
         if wrong:
             raise Refusal(
-                f"After the push, {listed(wrong)} on {self.repo_id}@{self.name} differ from the local "
+                f"After the push, {listed(wrong)} on {self.repo_id}@{self.name} differ from "
+                "the local "
                 "files. Do not use that branch until a push succeeds; run this one again."
             )
         return commit, stale
@@ -156,7 +157,10 @@ class Branch:
         if status == 401:
             return "The Hub rejected the token (HTTP 401). Run `hf auth login` with a valid one."
         if status == 403:
-            return f"The token may not write to {self.repo_id} (HTTP 403). Use a write token for that namespace, and check its storage quota."
+            return (
+                f"The token may not write to {self.repo_id} (HTTP 403). "
+                "Use a write token for that namespace, and check its storage quota."
+            )
         if passing:
             what = f"answered HTTP {status}" if status else "could not be reached"
             return f"The Hub {what} on each of {ATTEMPTS} tries. Run the same command again later."

@@ -112,7 +112,8 @@ def _branch_name(template: str, step: Step) -> str:
     name = re.sub(r"\{(name|stage|step)\}", lambda found: values[found[1]], template)
     if re.search("[{}]", name):
         raise Refusal(
-            f"--branch '{brief(template)}' has an unknown field. Use {{name}}, {{stage}} and {{step}}."
+            f"--branch '{brief(template)}' has an unknown field. Use {{name}}, "
+            f"{{stage}} and {{step}}."
         )
     return name.strip("-_/")
 
@@ -156,5 +157,8 @@ def _on_cluster(jobs: list[Job], address: str) -> Iterator[StepResult]:
             try:
                 yield future.result()
             except Exception as error:
-                message = f"The cluster could not run it ({type(error).__name__}: {brief(error)}). Run again."
+                message = (
+                    f"The cluster could not run it ({type(error).__name__}: {brief(error)}). "
+                    "Run again."
+                )
                 yield futures[future].result("error", message)

@@ -60,7 +60,8 @@ def find_steps(run: Location, wanted: Sequence[int | str] = ()) -> list[Step]:
     for step in steps:
         if (other := named.setdefault(step.name.lower(), step)) is not step:
             raise Refusal(
-                f"{public_name(other.source)} and {public_name(step.source)} would both be {step.name}. "
+                f"{public_name(other.source)} and {public_name(step.source)} would both be "
+                f"{step.name}. "
                 "Tell them apart in a CSV file with the columns Stage,Step,Checkpoint Directory."
             )
     return steps
@@ -107,7 +108,8 @@ def _listed_steps(location: Location) -> Iterator[Step]:
         number = _step_cell(row["step"], in_path, where) if row.get("step") else in_path
         if number is None:
             raise Refusal(
-                f"{where} has no step number: '{brief(public_name(source), 80)}'. List stepN folders, "
+                f"{where} has no step number: '{brief(public_name(source), 80)}'. "
+                "List stepN folders, "
                 "or use the columns Stage,Step,Checkpoint Directory."
             )
         stage = "-".join(re.findall(r"[A-Za-z0-9_]+(?:\.[A-Za-z0-9_]+)*", row.get("stage", "")))[
@@ -121,7 +123,7 @@ def _listed_steps(location: Location) -> Iterator[Step]:
 
 
 def _rows(text: str) -> Iterator[tuple[int, dict[str, str]]]:
-    """Rows under a header, wherever that starts and whatever separates it; else one source a line."""
+    """Rows under a header, wherever that is and whatever separates it; else a source a line."""
     for delimiter in _DELIMITERS:
         reader = csv.reader(
             io.StringIO(text, newline=None), delimiter=delimiter, skipinitialspace=True

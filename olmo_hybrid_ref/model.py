@@ -32,7 +32,7 @@ _KERNEL_CHOICES = ("use_flash", "mxfp8_", "loss_implementation")
 
 
 def build_model(model_config: dict[str, Any], device: str, kernels: str = "torch") -> Transformer:
-    """`model_config` is what `current_model_config` returns. The model runs without any patch in force."""
+    """Build from what `current_model_config` gives. Each block brings its kernels as it runs."""
     config = _portable(model_config)
     blocks = config.pop("blocks")
     config |= {"block": blocks[0], "block_overrides": dict(enumerate(blocks))}
@@ -64,7 +64,7 @@ def check_tensors(model: Transformer, checkpoint: Checkpoint) -> None:
 
 
 def load_model(source: Location, *, config: Location | None = None) -> Transformer:
-    """The whole original model in memory, on the CPU: `load_model(step)(input_ids)` gives logits."""
+    """The whole original model on the CPU: `load_model(step)(input_ids)` gives logits."""
     checkpoint = open_checkpoint(source, config)
     model = build_model(checkpoint.model, "meta")
     check_tensors(model, checkpoint)

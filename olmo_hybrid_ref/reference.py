@@ -116,7 +116,11 @@ class Reference:
     ) -> Iterator[Tensor]:
         """The logits of `band_rows` tokens of the vocabulary at a time."""
         bias = self._tensors.get("lm_head.w_out.bias")
-        biases = bias and torch.from_numpy(bias.read_all().astype(np.float32)).to(self._device)
+        biases = (
+            None
+            if bias is None
+            else torch.from_numpy(bias.read_all().astype(np.float32)).to(self._device)
+        )
         name = EMBEDDINGS if self.model.tie_word_embeddings else HEAD
         shown = watch and (lambda _, start, rows: watch(HEAD, start, rows))
         for start, rows in self._table(name, band_rows, shown):

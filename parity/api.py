@@ -39,7 +39,7 @@ def parity(
     """Check a Hugging Face folder or Hub model against its source, or against a `trace` of that.
 
     A wrong export gives a report whose `passed` is false; bad input raises `Refusal`. `options`
-    are the fields of `ParityOptions`. A check against the source leaves a receipt in a local export.
+    are the fields of `ParityOptions`. A check against a source leaves a receipt in the export.
     """
     chosen = ParityOptions(**options)
     if (source is None) == (trace is None):
@@ -53,7 +53,8 @@ def parity(
             or chosen.kernels != "torch"
         ):
             raise Refusal(
-                "A trace fixes the original's side, so --prompt, --input-ids, --length, --rounding, "
+                "A trace fixes the original's side, so --prompt, --input-ids, --length, "
+                "--rounding, "
                 "--config, --tokenizer and --kernels do not apply. Drop them, or give SOURCE."
             )
         chosen = replace(chosen, check_weights=False)
@@ -181,5 +182,6 @@ def _check_report_path(location: Location | None) -> None:
         path = local_output(location)
         if path.is_dir() or (path.exists() and goes_with_model(path.name)):
             raise Refusal(
-                f"{path} is a folder or one of a model's own files. Choose another name for the report."
+                f"{path} is a folder or one of a model's own files. "
+                "Choose another name for the report."
             )

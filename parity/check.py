@@ -11,7 +11,7 @@ from olmo_hybrid.checkpoint.errors import Refusal
 from olmo_hybrid.checkpoint.folders import Location
 from olmo_hybrid.checkpoint.parallel import Progress
 from olmo_hybrid.checkpoint.tensors import StoredTensor
-from olmo_hybrid.convert.architecture import differences, summarise
+from olmo_hybrid.convert.architecture import differences
 from olmo_hybrid.convert.hf_model import HfModel, fused_groups, released_layout
 from olmo_hybrid.convert.links import Link, target_shapes
 from olmo_hybrid_ref import Reference
@@ -25,7 +25,7 @@ from .report import Diagnosis, Report
 from .source_side import Source
 from .tokenizer_check import check_tokenizer, has_tokenizer
 from .traces import Trace
-from .weights import roundings
+from .weights import precision, roundings
 
 
 @dataclass
@@ -42,7 +42,7 @@ class Check:
         links = export.family.links(arch, arch.vocab)
         try:
             stored = self._stored(links)
-            dtypes = {name: tensor.dtype for name, tensor in stored.items()}
+            dtypes = {name: precision(t, DTYPES[report.dtype]) for name, t in stored.items()}
             reference = self._reference(source, roundings(links, dtypes, DTYPES[report.dtype]))
             original = RunningOriginal(reference, source.input_ids)
             comparison = self._comparison(original, stored, links, source.used_vocab)
@@ -52,12 +52,12 @@ class Check:
         except LoadFailure as failure:
             self._explain(failure, links)
             with suppress(Refusal):
-                for line in summarise(
-                    differences(arch, export.family.read(export.config), "the export")
+                for text, layer in differences(
+                    arch, export.family.read(export.config), "the export"
                 ):
-                    report.diagnoses.append(
-                        Diagnosis(None, "config", line, "Mend config.json, or convert again.")
-                    )
+                    report.fail("settings", layer, "config.json", text)
+                    fix = "Mend config.json, or convert again."
+                    report.diagnoses.append(Diagnosis(layer, "config", text, fix))
         else:
             if self.options.check_weights:
                 comparison.weights.finish(source.checkpoint.tensors)
@@ -74,7 +74,7 @@ class Check:
                 "The source's tokenizer was not found. Pass --tokenizer to check the export's."
             )
         else:
-            check_tokenizer(export, source.tokenizer, source.trained_eos, report)
+            check_tokenizer(export, source, source.tokenizer, report)
 
     def against_trace(self, location: Location) -> None:
         links = []
@@ -108,7 +108,8 @@ class Check:
             for n in convolutions
         ):
             self.report.notes.append(
-                "The convolutions are fused or cut in equal thirds, a known bug of save_pretrained. "
+                "The convolutions are fused or cut in equal thirds, "
+                "a known bug of save_pretrained. "
                 "This transformers loads them, but vLLM, mlx-lm and releases before 5.15 do not."
             )
         return stored
@@ -128,14 +129,10 @@ class Check:
         config, report = self.export.config, self.report
         report.length = original.input_ids.numel()
         if (depth := config.get("num_hidden_layers")) != original.depth:
-            if type(depth) is int and depth >= 0:
-                report.fail(
-                    "load",
-                    min(depth, original.depth),
-                    "config.json",
-                    "only one side has this layer",
-                )
-            raise LoadFailure(f"it has {depth} layers where the source has {original.depth}")
+            first_odd = min(depth, original.depth) if type(depth) is int and depth >= 0 else None
+            raise LoadFailure(
+                f"it has {depth} layers where the source has {original.depth}", first_odd
+            )
         if config.get("hidden_size") != original.width:
             raise LoadFailure(
                 f"its width is {config.get('hidden_size')} where the source's is {original.width}"
@@ -143,7 +140,8 @@ class Check:
         model = load_export(self.export, stored, report)
         if not needed_vocab <= (vocab := model.config.vocab_size) <= original.vocab:
             raise LoadFailure(
-                f"it has {vocab:,} embeddings where the source has {original.vocab:,} and uses {needed_vocab:,}"
+                f"it has {vocab:,} embeddings where the source has {original.vocab:,} and uses "
+                f"{needed_vocab:,}"
             )
         export = ExportModel(model, stored, target_shapes(links), self.options.device)
         return Comparison(original, export, links, config, self.options, report)
@@ -160,7 +158,7 @@ class Check:
 
     def _explain(self, failure: LoadFailure, links: list[Link]) -> None:
         """transformers gave no list of keys, so place the fault by our own."""
-        self.report.fail("load", None, "the export", str(failure))
+        self.report.fail("load", failure.layer, "the export", str(failure))
         with suppress(Refusal):
             shapes = target_shapes(links)
             stored = released_layout(self.export.tensors(), shapes)

@@ -179,7 +179,7 @@ class Comparison:
             report.rounding = cost.figures()
 
     def _record(self, points: list[Point]) -> None:
-        """Blame a stage that fails by itself, or where error that built up first crosses the line."""
+        """Blame a stage that fails by itself, or else the first where built-up error does."""
         report = self._report
         report.points += points
         blamed = [(point, point.own) for point in points if not point.own.passed]

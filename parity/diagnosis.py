@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from .export_model import ExportModel, LayerCall
+from .loading import LoadFailure
 from .measure import Difference, Judge
 from .original import OriginalLayer
 from .report import UNKNOWN, Diagnosis, Measure
@@ -103,7 +104,7 @@ class Doctor:
         try:
             with _replaced(case.weights, tensors), using(case.call, settings):
                 outputs = case.call.run(case.original.hidden)
-        except RuntimeError:
+        except LoadFailure:
             # The setting does not fit this model, as with partial RoPE where it has none.
             return False
         for role, name in case.original.names.items():
@@ -161,14 +162,21 @@ class Doctor:
                 found.append(Diagnosis(index, *repair[:3]))
                 left = {name: values for name, values in left.items() if name not in mended}
         described = [self._describe(case, name, values) for name, values in left.items()]
-        if len(left) > 3 and all(cause == UNKNOWN for cause, _, _ in described):
+        if sum(cause == UNKNOWN for cause, _, _ in described) > 3:
             detail = "many tensors differ from the source's in no known way"
             described = [(UNKNOWN, detail, "Check that the export was made from this very step.")]
-        return found + [Diagnosis(index, *words) for words in described], fitting
+        return found + [Diagnosis(index, *words) for words in dict.fromkeys(described)], fitting
 
     def _describe(self, case: Case, name: str, expected: Tensor) -> tuple[str, str, str]:
         """The cause, detail and fix for a tensor that no repair within the layer restores."""
         stored, actual = self._export.stored, case.weights[name]
+        for dtype in (torch.bfloat16, torch.float16):
+            if torch.equal(actual, expected.to(dtype).float()):
+                detail = (
+                    f"tensors were rounded to {str(dtype).removeprefix('torch.')} before they "
+                    "were stored"
+                )
+                return "rounded twice", detail, _CONVERT_AGAIN
         for other, tensor in stored.items():
             if (
                 tensor.shape == expected.shape

@@ -15,11 +15,13 @@ import torch
 from torch import Tensor, nn
 from torch.func import functional_call
 
+from olmo_hybrid.checkpoint.errors import brief
 from olmo_hybrid.checkpoint.tensors import Shape, StoredTensor
 from olmo_hybrid.convert.hf_model import fused_groups
 from olmo_hybrid_ref.hooks import recording
 from olmo_hybrid_ref.scratch import Scratch
 
+from .loading import LoadFailure
 from .mapped_pages import MappedPages
 
 # Scores this close, relatively, are a tie that rounding noise may break either way.
@@ -61,7 +63,12 @@ class LayerCall:
             outputs = stack.enter_context(recording({"mixer": self.mixer, "mlp": self.layer.mlp}))
             if self.routes is not None and hasattr(self.layer.mlp, "gate"):
                 stack.enter_context(self.layer.mlp.gate.register_forward_hook(self._break_ties))
-            outputs["layer"] = self.forward(hidden, **self.kwargs)
+            try:
+                outputs["layer"] = self.forward(hidden, **self.kwargs)
+            except RuntimeError as error:
+                raise LoadFailure(
+                    f"transformers cannot run it: {brief(error)}", self.index
+                ) from None
         return {
             name: value[0] if isinstance(value, tuple) else value for name, value in outputs.items()
         }

@@ -7,11 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from olmo_hybrid.checkpoint.errors import Refusal
+
 from .export_model import ExportModel, LayerCall
 from .measure import Difference, Judge
 from .report import Report
 
 _DECODED_TOKENS = 4
+_MIN_LENGTH = 8
 
 
 @dataclass
@@ -27,6 +30,8 @@ class GenerationCheck:
         self, export: ExportModel, input_ids: Tensor, judge: Judge, report: Report
     ) -> None:
         self._export, self._ids, self._judge, self._report = export, input_ids[0], judge, report
+        if len(self._ids) < _MIN_LENGTH:
+            raise Refusal(f"--generation needs at least {_MIN_LENGTH} tokens. Give a longer input.")
         self._outputs: list[Tensor] = []
         self._routes: list[Tensor | None] = []
 
@@ -39,9 +44,9 @@ class GenerationCheck:
         """Compare every layer in each mode. The caller compares the logits, in its own pass."""
         length = len(self._ids)
         every = torch.arange(length)[None]
-        prefill = max(1, length - _DECODED_TOKENS)
+        prefill = length - _DECODED_TOKENS
         # A third is off the 64-token chunk edges; -1 marks padding.
-        cut = max(1, length // 3)
+        cut = length // 3
         padded = torch.cat([every, (every - cut).clamp(min=-1)])
         modes = {
             "cached decoding": every.split([prefill] + [1] * (length - prefill), dim=1),
@@ -83,7 +88,10 @@ class GenerationCheck:
                 name, Difference.of(self._outputs[index][positions], torch.cat(parts))
             )
             if not measure.passed:
-                message = f"with {mode}, {name} is off by {measure.max_abs:.1e} (relative {measure.relative:.1e})"
+                message = (
+                    f"with {mode}, {name} is off by {measure.max_abs:.1e} (relative "
+                    f"{measure.relative:.1e})"
+                )
                 self._report.fail("generation", index, name, message)
                 break
         return Run(positions, torch.cat(normed))

@@ -17,7 +17,11 @@ from .report import Report
 
 
 class LoadFailure(Exception):
-    """The export cannot be run at all."""
+    """The export cannot be run to its end."""
+
+    def __init__(self, message: str, layer: int | None = None) -> None:
+        super().__init__(message)
+        self.layer = layer
 
 
 def layer_of(name: str) -> int | None:

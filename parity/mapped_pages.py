@@ -15,7 +15,7 @@ _MAPPING = re.compile(
 
 
 class MappedPages:
-    """Only Linux says what is mapped. Elsewhere the system reclaims the pages when it needs them."""
+    """Only Linux says what is mapped. Elsewhere the system reclaims pages as it needs them."""
 
     def __init__(self, tensors: Iterable[Tensor]) -> None:
         # Holding the tensors keeps their mappings, and so these addresses, from being reused.

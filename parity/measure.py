@@ -63,7 +63,7 @@ class Judge:
     def point(
         self, name: str, layer: int | None, whole: Difference, alone: Difference | None = None
     ) -> Point:
-        isolated = alone and self.measure(name, alone, isolated=True)
+        isolated = self.measure(name, alone, isolated=True) if alone else None
         point = Point(**vars(self.measure(name, whole)), name=name, layer=layer, isolated=isolated)
         point.passed &= point.own.passed
         return point

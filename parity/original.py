@@ -56,7 +56,7 @@ class Original(ABC):
 
     @property
     def band_rows(self) -> int:
-        """How much of the vocabulary to take at a time, so that neither weights nor logits are large."""
+        """How much of the vocabulary to take at once, to keep both weights and logits small."""
         return max(1, _BAND_BYTES // (4 * max(self.width, self.input_ids.numel())))
 
     @abstractmethod

@@ -163,7 +163,8 @@ class Report:
         remarks = []
         if self.rounding:
             remarks.append(
-                "Rounding to {dtype} cost a mean KL of {mean_kl:.2e} (at most {max_kl:.2e}); the top "
+                "Rounding to {dtype} cost a mean KL of {mean_kl:.2e} (at most {max_kl:.2e}); "
+                "the top "
                 "token is the same at {top1_agreement:.1%} of positions.".format(
                     dtype=self.dtype, **self.rounding
                 )

@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from typing import Any
 
 import torch
 from huggingface_hub.utils import are_progress_bars_disabled
@@ -18,14 +19,14 @@ _ONE_RUN = threading.RLock()
 def exact_arithmetic(device: str) -> Iterator[None]:
     """IEEE float32 with no gradients, and no chatter from transformers."""
     _check_device(device)
-    backends = torch.backends
+    backends: Any = torch.backends
     with _ONE_RUN, ExitStack() as stack:
         for backend in (
             backends.cuda.matmul,
             backends.cudnn.conv,
             backends.mkldnn.matmul,
             backends.mkldnn.conv,
-        ):  # type: ignore[attr-defined]
+        ):
             stack.callback(setattr, backend, "fp32_precision", backend.fp32_precision)
             backend.fp32_precision = "ieee"
         stack.callback(logging.set_verbosity, logging.get_verbosity())
@@ -48,5 +49,6 @@ def _check_device(device: str) -> None:
     gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
     if device not in ["cpu", *gpus, *(["cuda"] if gpus else [])]:
         raise Refusal(
-            f"The device '{brief(device)}' is not available to this torch. Use {' or '.join(['cpu', *gpus])}."
+            f"The device '{brief(device)}' is not available to this torch. "
+            f"Use {' or '.join(['cpu', *gpus])}."
         )

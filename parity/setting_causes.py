@@ -70,7 +70,8 @@ def guesses(loaded: Settings, first_bad_position: int | None, head_dim: int) -> 
 def difference_in_words(key: str, wanted: Any, loaded: Any) -> str:
     subject = "RoPE" if key == "rope" else _WORDINGS[key].subject
     ours, theirs = _shown(loaded), _shown(wanted)
-    return f"{subject} is {ours} in the export but {'otherwise' if ours == theirs else theirs} in the source"
+    theirs = "otherwise" if ours == theirs else theirs
+    return f"{subject} is {ours} in the export but {theirs} in the source"
 
 
 def explain_setting(
@@ -85,7 +86,10 @@ def explain_setting(
     if bug := _olmo3_rope_bug(layer, wanted, config):
         return Diagnosis(layer, KNOWN_BUG, f"{detail}: {bug[0]}", bug[1])
     if wanted is None:
-        fix = 'Set rope_parameters to {"rope_theta": null, "rope_type": "default"}; null alone means theta 10000.'
+        fix = (
+            'Set rope_parameters to {"rope_theta": null, "rope_type": "default"}; '
+            "null alone means theta 10000."
+        )
         return Diagnosis(layer, "RoPE on", detail, fix)
     theta = plain_theta(wanted)
     fix = "Convert again to get the source's rope_parameters."
@@ -134,6 +138,9 @@ def _shown(value: Any) -> str:
         return (
             f"theta {theta:.10g}"
             if theta
-            else f"scaled (slowest frequency {value['frequencies'][-1]:.5g}, gain {value['gain']:.4g})"
+            else (
+                f"scaled (slowest frequency {value['frequencies'][-1]:.5g}, "
+                f"gain {value['gain']:.4g})"
+            )
         )
     return "off" if value is None else str(value).lower()

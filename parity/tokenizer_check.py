@@ -6,10 +6,12 @@ from transformers import AutoTokenizer
 
 from olmo_hybrid.checkpoint.documents import read_object
 from olmo_hybrid.checkpoint.errors import brief
+from olmo_hybrid.checkpoint.staging import MANIFEST
 from olmo_hybrid.convert.hf_model import HfModel
 from olmo_hybrid.convert.tokenizer import FILE, SourceTokenizer, token_ids
 
 from .report import Diagnosis, Report
+from .source_side import Source
 
 # Where pre-tokenizers part ways: digits, contractions, white space, code and other scripts.
 _PROBES = (
@@ -25,7 +27,7 @@ def has_tokenizer(export: HfModel) -> bool:
 
 
 def check_tokenizer(
-    export: HfModel, source: SourceTokenizer, trained_eos: int | None, report: Report
+    export: HfModel, native: Source, source: SourceTokenizer, report: Report
 ) -> None:
     report.ran.add("tokenizer")
     try:
@@ -36,16 +38,14 @@ def check_tokenizer(
         report.fail("tokenizer", None, "tokenizer", f"AutoTokenizer cannot load it: {brief(error)}")
         return
     fix = "Convert again. If the export has another tokenizer on purpose, name it with --tokenizer."
-    faults = _faults(export, loaded, source, trained_eos)
-    if (
-        faults
-        and export.folder.has(FILE)
-        and (export.folder.path / FILE).read_bytes() == source.data
-    ):
-        if "ids" in faults:
-            name = type(loaded).__name__
-            faults["ids"] += f", because {name} rebuilds the pipeline that {FILE} describes"
-            fix = "Set tokenizer_class to PreTrainedTokenizerFast in tokenizer_config.json."
+    faults = _faults(export, loaded, source, native.trained_eos)
+    own = export.folder.path / FILE
+    if "ids" in faults and own.is_file() and own.read_bytes() == source.data:
+        faults["ids"] += f", because {type(loaded).__name__} rebuilds the pipeline in {FILE}"
+        fix = "Set tokenizer_class to PreTrainedTokenizerFast in tokenizer_config.json."
+        # The model that an import was made from disagrees with itself, not with the import.
+        if native.checkpoint.step.has(MANIFEST) and not export.folder.has(MANIFEST):
+            report.notes.append(f"{faults.pop('ids')}. The import follows {FILE}.")
     for fault in faults.values():
         report.fail("tokenizer", None, "tokenizer", fault)
     if faults:

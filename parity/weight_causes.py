@@ -39,7 +39,7 @@ class Repair(NamedTuple):
 def repairs(
     loaded: Tensors, suspects: list[str], strays: Tensors, missing: list[str], head_dim: int
 ) -> Iterator[Repair]:
-    """`strays` are stored tensors that were not loaded, and `missing` those that were filled at random."""
+    """`strays` were stored but not loaded, and `missing` were filled at random."""
     yield from _renamings(loaded, strays, missing)
     for name in suspects:
         stored = strays.get(name, loaded[name])

@@ -1,4 +1,4 @@
-"""Are the weights that transformers loaded exactly the source's, as the export's dtype rounds them?"""
+"""Are the loaded weights exactly the source's, as the export's dtype rounds them?"""
 
 from collections import defaultdict
 from collections.abc import Iterable
@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from olmo_hybrid.checkpoint.errors import listed
+from olmo_hybrid.checkpoint.tensors import StoredTensor
 from olmo_hybrid.convert.family import FINAL_NORM, HEAD
 from olmo_hybrid.convert.links import Change, Link
 from olmo_hybrid_ref.reference import Rounding
@@ -25,6 +26,19 @@ def roundings(
         link.source.name: Rounding(dtypes.get(link.target.name, otherwise), link.change.shift)
         for link in links
     }
+
+
+def precision(tensor: StoredTensor, usual: np.dtype) -> np.dtype:
+    """The dtype that a tensor of the export was rounded to.
+
+    transformers widens `A_log` as it loads a bfloat16 model, and saves it wide but still rounded.
+    """
+    if tensor.dtype != usual and len(tensor.shape) == 1 and tensor.nbytes:
+        values = tensor.read_all().astype(np.float32)
+        with np.errstate(over="ignore"):
+            if np.array_equal(values.astype(usual).astype(np.float32), values):
+                return min(usual, tensor.dtype, key=lambda dtype: dtype.itemsize)
+    return tensor.dtype
 
 
 def changed(change: Change, values: Tensor) -> Tensor:
@@ -58,12 +72,12 @@ class WeightCheck:
         self, layer: int, source: dict[str, Tensor], loaded: dict[str, Tensor]
     ) -> list[str]:
         """The export's tensors of one layer that are absent, misshapen or not the source's."""
-        names = {}
+        names: dict[str, None] = {}
         for link in self._links[layer]:
             ours, theirs = link.source, loaded.get(link.target.name)
             wanted = source[ours.name][ours.start : ours.stop]
             if theirs is not None and theirs.shape == link.target.shape:
-                # Backwards, since taking a shift off again is not exact but adding it is what the model does.
+                # Compared as the model uses them: taking a shift off again would round.
                 rows = changed(link.change.inverse(), theirs[link.target.start : link.target.stop])
                 if identical(wanted, rows.reshape(wanted.shape)):
                     continue
@@ -102,7 +116,10 @@ class WeightCheck:
             )
         for name, rows in self._bad_rows.items():
             unit = "values" if name == FINAL_NORM else "rows"
-            message = f"{name} differs from the source's in {len(rows):,} of its {unit} ({listed(map(str, rows), 4)})"
+            message = (
+                f"{name} differs from the source's in {len(rows):,} of its {unit} "
+                f"({listed(map(str, rows), 4)})"
+            )
             report.fail("weights", None, name, message)
             model = self._export.model
             if (

@@ -51,7 +51,7 @@ class Server(ThreadingHTTPServer):
         threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
 
     def fail(self, pattern, *faults):
-        """Answer the next requests that match with these: a status, 'drop' or a server's own kind."""
+        """Meet the next matching requests with these: a status, 'drop' or a server's own kind."""
         self.faults += [(pattern, fault) for fault in faults]
 
     def next_fault(self, request):

@@ -1,0 +1,29 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+READY := $(VENV)/.installed
+# A strict editable install links each file, so it is redone when one of these folders changes.
+PACKAGES := checkpoint cli configs convert convert/custom_code convert/families hub olmo_hybrid_ref parity
+
+.PHONY: install demo test lint bench
+
+install: $(READY)
+
+$(READY): pyproject.toml constraints.txt $(PACKAGES)
+	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]' --config-settings editable_mode=strict
+	touch $@
+
+demo: $(READY)
+	$(BIN)/olmo-hybrid demo
+
+test: $(READY)
+	$(BIN)/pytest -q -rs --numprocesses auto --maxprocesses 4
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: $(READY)
+	$(BIN)/python -m benchmarks $(SCENARIOS)

@@ -1,0 +1,78 @@
+import json
+import os
+import shutil
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from tests.servers.hub import HubServer, client_environment
+
+# Libraries read these as they are imported. No test may find real credentials or a real service.
+# A parallel worker inherits the changes, so the original is handed down too.
+os.environ.setdefault("OUTSIDE_ENVIRONMENT", json.dumps(dict(os.environ)))
+_HOME = Path(tempfile.mkdtemp(prefix="olmo-hybrid-tests-"))
+_HUB = HubServer(_HOME)
+for name in [name for name in os.environ if name.startswith(("AWS_", "GOOGLE_", "HF_"))]:
+    del os.environ[name]
+os.environ |= client_environment(_HUB.url, _HOME / "hf")
+os.environ |= {
+    "AWS_ACCESS_KEY_ID": "dummy-key-id",
+    "AWS_SECRET_ACCESS_KEY": "dummy-secret",
+    "AWS_ENDPOINT_URL": _HUB.url,
+    "AWS_EC2_METADATA_DISABLED": "true",
+    "OLMO_HYBRID_DEBUG": "1",
+    # The models are tiny, and the tests run side by side.
+    "OMP_NUM_THREADS": "1",
+}
+pytest.register_assert_rewrite("tests.support")
+
+
+def pytest_unconfigure():
+    shutil.rmtree(_HOME, ignore_errors=True)
+
+
+@pytest.fixture
+def hub(monkeypatch):
+    monkeypatch.setattr("olmo_hybrid.hub.client.FIRST_WAIT_SECONDS", 0)
+    for state in (_HUB.repos, _HUB.requests, _HUB.faults):
+        state.clear()
+    for stored in _HOME.glob("?" * 64):
+        stored.unlink()
+    return _HUB
+
+
+@pytest.fixture(scope="session")
+def hybrid(tmp_path_factory):
+    """The 7B's recipe at 4 layers, trained. Shared, so never changed."""
+    from tests.support import save_current_schema
+
+    return save_current_schema(tmp_path_factory.mktemp("hybrid"))
+
+
+@pytest.fixture
+def step(hybrid, tmp_path):
+    """A copy of `hybrid` that may be changed."""
+    return shutil.copytree(hybrid.parent, tmp_path / "run") / hybrid.name
+
+
+@pytest.fixture(scope="session")
+def verified(hybrid, tmp_path_factory):
+    from olmo_hybrid.convert import convert
+    from olmo_hybrid.parity import parity
+
+    out = tmp_path_factory.mktemp("verified") / "export"
+    convert(hybrid, out)
+    assert parity(hybrid, out).passed
+    return out
+
+
+@pytest.fixture
+def export(verified, tmp_path):
+    """A bfloat16 export of `hybrid` with its receipt, which may be changed."""
+    return shutil.copytree(verified, tmp_path / "export")
+
+
+@pytest.fixture
+def out(tmp_path):
+    return tmp_path / "out"

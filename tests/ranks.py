@@ -1,0 +1,50 @@
+"""Run under torchrun on four gloo ranks.
+
+python -m tests.ranks save STEP OUT    save STEP's model sharded in several ways
+python -m tests.ranks train STEP OUT   start OLMo-core's Trainer from STEP, and save what it holds
+"""
+
+import shutil
+import sys
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from olmo_core.distributed.checkpoint import save_model_and_optim_state
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+
+from olmo_hybrid_ref import load_model
+
+LAYOUTS = {"fsdp": (4,), "hsdp": (2, 2), "tp": (4,), "fsdp-tp": (2, 2)}
+
+
+def save(step, out):
+    for name, shape in LAYOUTS.items():
+        mesh = init_device_mesh("cpu", shape, mesh_dim_names=("outer", "inner")[-len(shape) :])
+        model = load_model(step).requires_grad_(True)
+        if "tp" in name:
+            styles = {"w1": ColwiseParallel(), "w3": ColwiseParallel(), "w2": RowwiseParallel()}
+            for block in model.blocks.values():
+                parallelize_module(block.feed_forward, mesh["inner"], styles)
+        if name != "tp":
+            fully_shard(model, mesh=mesh["outer"] if name == "fsdp-tp" else mesh)
+        optimizer = torch.optim.AdamW(model.parameters(), lr=0.0, foreach=False)
+        save_model_and_optim_state(out / name / "model_and_optim", model, optimizer, thread_count=2)
+        if dist.get_rank() == 0:
+            shutil.copy(step / "config.json", out / name)
+
+
+def train(step, out):
+    from tests.training import weights_at_start
+
+    state = weights_at_start(step, out)
+    if dist.get_rank() == 0:
+        torch.save(state, out / "state.pt")
+
+
+if __name__ == "__main__":
+    dist.init_process_group("gloo")
+    {"save": save, "train": train}[sys.argv[1]](*map(Path, sys.argv[2:]))
+    dist.destroy_process_group()

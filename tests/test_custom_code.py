@@ -1,0 +1,56 @@
+import hashlib
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from olmo_hybrid.convert import convert
+from olmo_hybrid.convert.families import CUSTOM
+from olmo_hybrid.parity import parity
+from olmo_hybrid_ref import load_model
+from tests import architectures as a
+from tests.support import fixture, read_json, token_ids
+
+
+@pytest.mark.parametrize("attention", ["sdpa", "eager"])
+def test_generates_with_a_cache_what_the_original_does(attention, tmp_path, out):
+    step = a.save(a.PLAIN["olmo_hybrid_custom"], tmp_path)
+    convert(step, out, dtype="float32", custom_code=True)
+    model = AutoModelForCausalLM.from_pretrained(
+        out, trust_remote_code=True, attn_implementation=attention
+    )
+    ids = token_ids(66)
+    result = model.generate(
+        ids,
+        attention_mask=torch.ones_like(ids),
+        max_new_tokens=10,
+        eos_token_id=511,
+        output_logits=True,
+        return_dict_in_generate=True,
+    )
+    expected = load_model(step)(result.sequences)[0, 65:-1]
+    assert len(expected) == 10 and (torch.cat(result.logits) - expected).abs().max() < 2e-4
+
+
+def test_cannot_be_mistaken_for_the_stock_model(hybrid, out):
+    convert(fixture("hybrid-postnorm"), out, custom_code=True)
+    assert read_json(out / "config.json")["model_type"] == "olmo_hybrid_custom"
+    with pytest.raises(ValueError, match="trust_remote_code"):
+        AutoModelForCausalLM.from_pretrained(out, trust_remote_code=False)
+    assert convert(hybrid, out, custom_code=True, overwrite=True).model_type == "olmo_hybrid"
+    assert not list(out.glob("*.py"))
+
+
+def test_parity_never_runs_the_folders_code_and_fails_if_it_differs(out, tmp_path):
+    convert(step := fixture("hybrid-postnorm"), out, custom_code=True)
+    with open(next(out.glob("*.py")), "a") as code:
+        code.write(f"open({str(tmp_path / 'ran')!r}, 'w')\n")
+    report = parity(step, out)
+    assert not (tmp_path / "ran").exists()
+    assert (report.checks["load"], report.checks["function"]) == ("failed", "passed")
+
+
+def test_modeling_file_is_the_released_one():
+    """Stored exports hold this file. Before it changes, parity must learn to accept both."""
+    (code,) = CUSTOM.code_files().values()
+    assert hashlib.sha256(b"\n".join(code.splitlines())).hexdigest()[:16] == "d7820080f1e598d1"

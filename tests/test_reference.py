@@ -1,0 +1,54 @@
+import subprocess
+import sys
+
+import pytest
+import torch
+from olmo_core.distributed.checkpoint import load_model_and_optim_state
+from olmo_core.nn.attention import flash_linear_attn_api, recurrent
+
+from olmo_hybrid.checkpoint.source import open_checkpoint
+from olmo_hybrid_ref import load_model, torch_kernels
+from olmo_hybrid_ref.model import build_model
+from tests import architectures as a
+from tests.support import assert_same_tensors, fixture, token_ids
+
+
+def test_no_patch_is_left_behind_even_by_an_error(hybrid):
+    load_model(hybrid)(token_ids(8))
+    with pytest.raises(KeyError), torch_kernels():
+        raise KeyError
+    assert recurrent.has_fla is flash_linear_attn_api.has_fla
+    assert (
+        recurrent.dispatch_chunk_gated_delta_rule
+        is flash_linear_attn_api.dispatch_chunk_gated_delta_rule
+    )
+    assert "fla.modules" not in sys.modules
+
+
+def test_reference_does_not_import_the_converter():
+    code = "import sys, olmo_hybrid_ref; sys.exit('olmo_hybrid.convert' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+def test_reads_the_weights_that_olmo_core_reads():
+    step = fixture("hybrid-grouped")
+    theirs = build_model(open_checkpoint(step).model, "cpu")
+    load_model_and_optim_state(step / "model_and_optim", theirs)
+    assert_same_tensors(load_model(step).state_dict(), theirs.state_dict())
+
+
+@pytest.mark.parametrize("kind", ["dropless", "default"])
+def test_routing_gives_every_token_its_experts(kind, tmp_path):
+    block = load_model(a.save(a.model(a.experts(kind), name="moe"), tmp_path)).blocks["0"]
+    moe = block.feed_forward_moe
+    # Alike tokens all want the same experts, far past any capacity.
+    x = torch.randn(1, 1, 64) + 0.01 * torch.randn(1, 50, 64)
+    shares, chosen, *_ = moe.router(x)
+    mlp = moe.experts.mlp
+    w1, w3 = (
+        w.view(4, 64, 40) if kind == "default" else w.view(4, 40, 64).mT for w in (mlp.w1, mlp.w3)
+    )
+    every = (torch.nn.functional.silu(x @ w1) * (x @ w3)) @ mlp.w2.view(4, 40, 64)
+    expected = (every[chosen[0], torch.arange(50)[:, None]] * shares[0, ..., None]).sum(1)
+    with torch_kernels():
+        torch.testing.assert_close(moe(x)[0], expected)

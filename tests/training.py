@@ -1,0 +1,83 @@
+"""OLMo-core's real Trainer, and real ranks to run it on."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from olmo_core.data import NumpyDataLoaderConfig, NumpyFSLDatasetConfig, TokenizerConfig
+from olmo_core.distributed.utils import get_full_tensor
+from olmo_core.nn.transformer import TransformerConfig
+from olmo_core.optim import AdamWConfig
+from olmo_core.train import Duration, TrainerConfig
+from olmo_core.train.callbacks import Callback
+from olmo_core.train.train_module import TransformerDataParallelConfig, TransformerTrainModuleConfig
+
+from olmo_hybrid_ref import torch_kernels
+from tests.support import ROOT
+
+
+def on_ranks(count, *words):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    launcher = [
+        "-m",
+        "torch.distributed.run",
+        f"--nproc-per-node={count}",
+        "--master-addr=127.0.0.1",
+        f"--master-port={port}",
+    ]
+    env = os.environ | {"GLOO_SOCKET_IFNAME": socket.if_nameindex()[0][1]}
+    subprocess.run(
+        [sys.executable, *launcher, "-m", "tests.ranks", *words],
+        cwd=ROOT,
+        env=env,
+        check=True,
+        timeout=600,
+    )
+
+
+def weights_at_start(step, work):
+    """Train for one step with `load_path=step`, and give the weights that training began with."""
+    config, seen = json.loads((step / "config.json").read_text()), {}
+
+    class Snapshot(Callback):
+        def pre_train(self):
+            state = self.trainer.train_module.model.state_dict()
+            seen.update({name: get_full_tensor(value).clone() for name, value in state.items()})
+
+    ranks = dist.get_world_size() if dist.is_initialized() else 1
+    if ranks == 1 or dist.get_rank() == 0:
+        work.mkdir(exist_ok=True)
+        np.arange(400, dtype=np.uint16).tofile(work / "tokens.npy")
+    if ranks > 1:
+        dist.barrier()
+    tokenizer = TokenizerConfig.from_dict(config["dataset"]["tokenizer"])
+    dataset = NumpyFSLDatasetConfig(
+        paths=[str(work / "tokens.npy")],
+        sequence_length=16,
+        tokenizer=tokenizer,
+        work_dir=str(work / "cache"),
+    )
+    with torch_kernels():
+        module = TransformerTrainModuleConfig(
+            rank_microbatch_size=16,
+            max_sequence_length=16,
+            optim=AdamWConfig(),
+            dp_config=TransformerDataParallelConfig(name="fsdp") if ranks > 1 else None,
+        ).build(
+            TransformerConfig.from_dict(config["model"]).build(init_device="meta"),
+            torch.device("cpu"),
+        )
+        loader = NumpyDataLoaderConfig(global_batch_size=16 * ranks, seed=0).build(
+            dataset.build(), dp_process_group=module.dp_process_group
+        )
+        trainer = TrainerConfig(
+            save_folder=str(work / "saves"), load_path=str(step), max_duration=Duration.steps(1)
+        )
+        trainer.with_callback("snapshot", Snapshot()).build(module, loader).fit()
+    return seen
