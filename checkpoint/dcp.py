@@ -51,7 +51,12 @@ def read_index(
     # Millions of small objects would have the collector walk them all again and again.
     gc.disable()
     try:
-        return _tensors(folder, read_pickle(index, _ALLOWED, where).state, select, where)
+        metadata = read_pickle(index, _ALLOWED, where).state
+        # A pickle can repeat one chunk for two bytes; a real one takes over a hundred.
+        entries = (entry.state or {} for entry in metadata["state_dict_metadata"].values())
+        if sum(len(entry.get("chunks", ())) for entry in entries) > len(index) // 16:
+            raise ValueError
+        return _tensors(folder, metadata, select, where)
     except MALFORMED:
         raise Refusal(
             f"{where} is damaged, or is not a checkpoint's index. Copy it again."

@@ -7,7 +7,7 @@ from typing import Any
 from .errors import Refusal, brief
 from .folders import Folder, Location, is_url, open_folder, too_large, unreadable
 
-MAX_BYTES = 64 << 20
+MAX_BYTES = 16 << 20
 MAX_DEPTH = 32
 
 

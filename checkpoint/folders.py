@@ -1,6 +1,7 @@
 """A folder of files that are read by byte range, and the local kind of it."""
 
 import os
+import re
 from abc import ABC, abstractmethod
 from pathlib import Path
 
@@ -9,6 +10,9 @@ import numpy as np
 from .errors import Refusal
 
 Location = str | os.PathLike[str]
+
+# A colon that starts no port starts a password, which may hold an unescaped slash.
+_LOGIN = re.compile(r"^(?:[^/?#\[:]*:(?![0-9]+(?:[/?#]|$))[^?]*@|[^/?#]*@)")
 
 
 class Folder(ABC):
@@ -123,8 +127,7 @@ def public_name(location: Location) -> str:
     if not is_url(text):
         return text
     scheme, rest = text.split("://", 1)
-    host, slash, path = rest.split("?")[0].split("#")[0].partition("/")
-    return f"{scheme}://{host.rpartition('@')[2]}{slash}{path}".rstrip("/")
+    return f"{scheme}://{re.split('[?#]', _LOGIN.sub('', rest))[0]}".rstrip("/")
 
 
 def unreadable(path: Location, error: OSError) -> Refusal:

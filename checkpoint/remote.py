@@ -46,6 +46,7 @@ class RemoteFolder(Folder):
             )
         try:
             parts = urlsplit(url)
+            _ = parts.port  # Raises where a password with a slash was taken for one.
             self._store = _STORES[scheme](parts)
         except Exception as error:
             # The error's own text may quote the URL or a key.
@@ -171,7 +172,10 @@ def _s3_store(url: SplitResult) -> S3Store:
 
 def _gcs_store(url: SplitResult) -> GCSStore:
     options: Any = {"client_options": {**_CLIENT, "allow_http": True}, "retry_config": _NO_RETRIES}
-    if not _has_google_credentials():
+    if emulator := os.environ.get("STORAGE_EMULATOR_HOST"):
+        # Google's own clients honour this variable, and obstore does not.
+        options |= {"base_url": emulator.rstrip("/"), "skip_signature": True}
+    elif not _has_google_credentials():
         options["skip_signature"] = True
     return GCSStore(url.netloc.rpartition("@")[2], **options)
 

@@ -12,7 +12,7 @@ import numpy as np
 from .archives import MALFORMED, counts
 from .blobs import Blob, View, dense_strides
 from .dcp import check_relative
-from .documents import MAX_BYTES, parse_object, read_object, to_json
+from .documents import parse_object, read_object, to_json
 from .dtypes import DTYPES, SAFETENSORS_NAMES
 from .errors import Refusal, brief
 from .folders import Folder
@@ -22,6 +22,7 @@ from .tensors import Shape, StoredTensor, whole_tensor
 SINGLE = "model.safetensors"
 SHARD_INDEX = "model.safetensors.index.json"
 
+_MAX_HEADER_BYTES = 64 << 20
 _DTYPES = {stored: DTYPES[name] for name, stored in SAFETENSORS_NAMES.items()}
 
 
@@ -31,7 +32,7 @@ def read_safetensors(folder: Folder, file: str) -> dict[str, StoredTensor]:
         raise folder.missing(file)
     damaged = Refusal(f"{where} is damaged, or is not a safetensors file. Copy it again.")
     (length,) = struct.unpack("<Q", folder.read(file, 0, 8).tobytes())
-    if not 0 < length <= min(size - 8, MAX_BYTES):
+    if not 0 < length <= min(size - 8, _MAX_HEADER_BYTES):
         raise damaged
     header = parse_object(folder.read(file, 8, length).tobytes(), f"The header of {where}")
     header.pop("__metadata__", None)

@@ -55,6 +55,11 @@ class Checkpoint:
             value = value.get(key) if isinstance(value, dict) else None
         return value
 
+    def tokenizer_setting(self, key: str) -> Any:
+        """Training scripts keep their tokenizer config in one of several places."""
+        places = (("dataset", "tokenizer"), ("data_loader", "tokenizer"), ("tokenizer",))
+        return next((self.setting(*place, key) for place in places if self.setting(*place)), None)
+
     def check_files(self) -> None:
         """Find a missing or truncated local shard before the long work starts."""
         if isinstance(folder := self.weights, LocalFolder):

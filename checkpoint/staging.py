@@ -50,6 +50,7 @@ class Destination:
         from filelock import FileLock, Timeout
 
         new = self._work / "new"
+        made = [folder for folder in self.path.parents if not folder.exists()]
         with writing(self.path):
             self._work.mkdir(parents=True, exist_ok=True)
             try:
@@ -76,7 +77,8 @@ class Destination:
             finally:
                 with suppress(OSError):
                     (self._work / "lock").unlink(missing_ok=True)
-                    self._work.rmdir()
+                    for folder in (self._work, *made):
+                        folder.rmdir()
 
     def _earlier_files(self) -> list[str] | None:
         """The files of the earlier output that would be replaced, if there is one."""

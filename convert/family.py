@@ -40,6 +40,10 @@ class Family(ABC):
     post_norm: ClassVar[bool] = False
     qk_norm: ClassVar[str] = "over all heads"
     final_norm_shift: ClassVar[float] = 0.0
+    wrapper_type: ClassVar[str | None] = None
+    """The type of a multimodal model that holds this one as its `text_config`."""
+    unused_tensors: ClassVar[tuple[str, ...]] = ()
+    """Prefixes of stored tensors that transformers leaves out of the language model."""
 
     @abstractmethod
     def claims(self, arch: Architecture) -> bool:

@@ -3,12 +3,13 @@
 import math
 import re
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from olmo_hybrid.checkpoint import dcp
 from olmo_hybrid.checkpoint.dcp_sink import WEIGHTS_FOLDER
 from olmo_hybrid.checkpoint.documents import read_object
-from olmo_hybrid.checkpoint.downloads import local_or_hub
+from olmo_hybrid.checkpoint.downloads import is_hub_id, local_or_hub
 from olmo_hybrid.checkpoint.errors import Refusal
 from olmo_hybrid.checkpoint.folders import LocalFolder, Location
 from olmo_hybrid.checkpoint.safetensors_files import SHARD_INDEX, SINGLE, read_model_files
@@ -18,6 +19,7 @@ from olmo_hybrid.checkpoint.tensors import Shape, StoredTensor, splice
 from .families import family_named
 from .family import Family
 from .model_files import MODEL_PATTERNS
+from .values import OBJECT
 
 # Names that `save_pretrained` writes, and the released ones that loading turns them into.
 _RENAMED = (
@@ -47,13 +49,17 @@ class HfModel:
             if name in tensors:
                 raise Refusal(f"{self.folder} holds {name} under two names. Keep one.")
             # Older Llama files store this buffer, which transformers ignores.
-            if not name.endswith(".rotary_emb.inv_freq"):
+            if not (
+                name.endswith(".rotary_emb.inv_freq") or name.startswith(self.family.unused_tensors)
+            ):
                 tensors[name] = tensor
         return tensors
 
 
 def open_hf_folder(location: Location, revision: str | None) -> LocalFolder:
-    folder = local_or_hub(location, MODEL_PATTERNS, revision)
+    # Every supported model has a namespace, so a bare name is a path, perhaps mistyped.
+    place = location if "/" in str(location) or not is_hub_id(location) else Path(location)
+    folder = local_or_hub(place, MODEL_PATTERNS, revision)
     if folder.has(dcp.INDEX) or (folder / WEIGHTS_FOLDER).has(dcp.INDEX):
         raise Refusal(
             f"{folder} is an OLMo-core checkpoint, where a Hugging Face model should be. "
@@ -72,7 +78,10 @@ def read_hf_model(folder: LocalFolder) -> HfModel:
             raise Refusal(f"{folder}/{CONFIG} sets {key}. Use the plain, unquantised model.")
     if folder.has("adapter_config.json"):
         raise Refusal(f"{folder} holds an adapter. Merge it into the model, or move it away.")
-    return HfModel(folder, config, family_named(config.get("model_type")))
+    family = family_named(config.get("model_type"))
+    if config["model_type"] == family.wrapper_type:
+        config = family.view(config).get("text_config", OBJECT) | {"model_type": family.model_type}
+    return HfModel(folder, config, family)
 
 
 def released_layout(

@@ -70,6 +70,11 @@ def import_model(
             "Norm gains are stored minus one in this family. Adding it back rounds once, "
             f"to {dtype}."
         )
+    if unused := source.family.unused_tensors:
+        notes.append(
+            "Only the language model is imported, "
+            f"without any {' or '.join(f'{name}*' for name in unused)}."
+        )
     sink = DcpSink(target_shapes(links), wanted)
     plan = Plan(source.family.model_type, wanted, notes, links, documents, tensors, sink)
     if not dry_run:

@@ -26,9 +26,9 @@ _TURNS = {
 
 def trained_value(checkpoint: Checkpoint, key: str, most: int) -> int | None:
     """A field of the tokenizer config that the model was trained with."""
-    value, kind = checkpoint.setting("dataset", "tokenizer", key), whole(most, least=0)
+    value, kind = checkpoint.tokenizer_setting(key), whole(most, least=0)
     if value is not None and not kind.accepts(value):
-        raise bad_field(f"dataset.tokenizer.{key}", value, kind.wanted)
+        raise bad_field(f"tokenizer.{key}", value, kind.wanted)
     return value
 
 

@@ -20,6 +20,7 @@ FILE = "tokenizer.json"
 TEMPLATE = "chat_template.jinja"
 NAMED_TEMPLATES = "additional_chat_templates"
 
+_MAX_FILE_BYTES = 64 << 20
 _KEPT_SETTINGS = ("clean_up_tokenization_spaces", "padding_side", "truncation_side")
 _TOKEN_LISTS = ("additional_special_tokens", "extra_special_tokens")
 
@@ -72,7 +73,7 @@ def find_tokenizer(
         if folder.has(FILE) or folder.has("tokenizer_config.json"):
             return folder
     advice = "Pass --tokenizer with a folder or a Hub id, or --no-tokenizer."
-    identifier = checkpoint.setting("dataset", "tokenizer", "identifier")
+    identifier = checkpoint.tokenizer_setting("identifier")
     if not (isinstance(identifier, str) and ask_hub):
         raise Refusal(
             f"There is no tokenizer/ in or beside {checkpoint.step}, and the config names none. "
@@ -99,7 +100,7 @@ def read_tokenizer(folder: Folder) -> SourceTokenizer:
             "(AutoTokenizer's save_pretrained writes it), or --no-tokenizer."
         )
     # No runtime reads this file with a byte-order mark.
-    data = folder.read_whole(FILE, MAX_BYTES).removeprefix(codecs.BOM_UTF8)
+    data = folder.read_whole(FILE, _MAX_FILE_BYTES).removeprefix(codecs.BOM_UTF8)
     try:
         backend = Tokenizer.from_buffer(data)
     except Exception as error:

@@ -12,6 +12,7 @@ import httpx
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, get_token
 from huggingface_hub.errors import OfflineModeIsEnabled
 from huggingface_hub.hf_api import RepoFile
+from huggingface_hub.utils import parse_ratelimit_headers
 
 from olmo_hybrid.checkpoint.errors import Refusal, brief, listed
 from olmo_hybrid.convert.model_files import goes_with_model
@@ -149,8 +150,7 @@ class Branch:
                     passing = status >= 500 or status in _PASSING_FAULTS
                 if not passing or attempt == ATTEMPTS:
                     raise Refusal(self._advice(status, passing, error)) from None
-                asked = response.headers.get("Retry-After", "") if response is not None else ""
-                wait = int(asked) if asked.isdecimal() else FIRST_WAIT_SECONDS * 2 ** (attempt - 1)
+                wait = _wait_asked(response) or FIRST_WAIT_SECONDS * 2 ** (attempt - 1)
                 time.sleep(min(wait, _LONGEST_WAIT_SECONDS))
 
     def _advice(self, status: int | None, passing: bool, error: Exception) -> str:
@@ -169,6 +169,15 @@ class Branch:
             f"HTTP {status}" if status else str(error).split("?")[0]
         )
         return f"The push to {self.repo_id} failed: {brief(detail)}. Mend that and run it again."
+
+
+def _wait_asked(response: httpx.Response | None) -> int:
+    if response is None:
+        return 0
+    if response.status_code == 429 and (limit := parse_ratelimit_headers(response.headers)):
+        return limit.reset_in_seconds
+    asked = response.headers.get("Retry-After", "")
+    return int(asked) if asked.isdecimal() else 0
 
 
 def _causes(error: BaseException | None) -> Iterator[Any]:

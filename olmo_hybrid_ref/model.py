@@ -28,7 +28,8 @@ _PORTABLE_NAMES = {
     ("RoPE", "fused"): "default",
     ("Attention", "fused"): "fused_v2",
 }
-_KERNEL_CHOICES = ("use_flash", "mxfp8_", "loss_implementation")
+# OLMo-core's torch attention applies dropout even in eval mode.
+_TRAINING_CHOICES = ("use_flash", "mxfp8_", "loss_implementation", "dropout")
 
 
 def build_model(model_config: dict[str, Any], device: str, kernels: str = "torch") -> Transformer:
@@ -103,7 +104,7 @@ def _portable(value: Any) -> Any:
         return value
     kind = KINDS[value[CLASS]]
     section = {
-        key: _portable(item) for key, item in value.items() if not key.startswith(_KERNEL_CHOICES)
+        key: _portable(item) for key, item in value.items() if not key.startswith(_TRAINING_CHOICES)
     }
     if name := _PORTABLE_NAMES.get((kind, str(section.get("name")))):
         section["name"] = name

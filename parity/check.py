@@ -71,7 +71,7 @@ class Check:
             report.notes.append("The export has no tokenizer to check.")
         elif source.tokenizer is None:
             report.notes.append(
-                "The source's tokenizer was not found. Pass --tokenizer to check the export's."
+                "The source's tokenizer could not be read. Pass --tokenizer to check the export's."
             )
         else:
             check_tokenizer(export, source, source.tokenizer, report)

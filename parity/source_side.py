@@ -41,9 +41,10 @@ class Source:
             export is not None and export.has("tokenizer_config.json")
         )
         try:
-            folder = find_tokenizer(self.checkpoint, options.tokenizer, ask_hub=wanted)
+            return read_tokenizer(
+                find_tokenizer(self.checkpoint, options.tokenizer, ask_hub=wanted)
+            )
         except Refusal:
             if options.tokenizer is not None:
                 raise
             return None
-        return read_tokenizer(folder)

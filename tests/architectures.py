@@ -105,7 +105,7 @@ _COMPLEX = RoPEConfig(name="complex", theta=10_000)
 PLAIN = {
     "olmo_hybrid": hybrid(),
     "olmo_hybrid/nope": hybrid(
-        delta_net(conv_size=3, expand_v=1.25), attention(rope=None, bias=True)
+        delta_net(conv_size=3, expand_v=1.25), attention(rope=None, bias=True, dropout=0.1)
     ),
     "olmo_hybrid_custom": model(
         block(delta_net(norm_eps=1e-3), POST),

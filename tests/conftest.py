@@ -13,7 +13,9 @@ from tests.servers.hub import HubServer, client_environment
 os.environ.setdefault("OUTSIDE_ENVIRONMENT", json.dumps(dict(os.environ)))
 _HOME = Path(tempfile.mkdtemp(prefix="olmo-hybrid-tests-"))
 _HUB = HubServer(_HOME)
-for name in [name for name in os.environ if name.startswith(("AWS_", "GOOGLE_", "HF_"))]:
+for name in [
+    name for name in os.environ if name.startswith(("AWS_", "GOOGLE_", "HF_", "STORAGE_"))
+]:
     del os.environ[name]
 os.environ |= client_environment(_HUB.url, _HOME / "hf")
 os.environ |= {

@@ -79,6 +79,12 @@ def test_chunks_that_overlap_or_leave_gaps(rows, step, refused):
     refused(NAME, "overlap or leave gaps")
 
 
+def test_one_chunk_repeated_without_end(step, refused):
+    with editing_index(step) as index:
+        index.state_dict_metadata[KEY].chunks *= 50_000
+    refused(".metadata is damaged")
+
+
 def test_two_chunks_at_one_place(step, refused):
     with editing_index(step) as index:
         vars(place(index)).update(vars(place(index, KEY.replace("w1", "w3"))))

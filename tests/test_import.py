@@ -6,7 +6,12 @@ import pytest
 import torch
 from olmo_core.distributed.checkpoint import load_model_and_optim_state
 from olmo_core.nn.transformer import TransformerConfig
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import (
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    Qwen3_5Config,
+    Qwen3_5ForConditionalGeneration,
+)
 
 from olmo_hybrid.checkpoint import Refusal
 from olmo_hybrid.convert import convert, import_model
@@ -69,6 +74,27 @@ def test_layouts_that_save_pretrained_leaves(name, original_format, tmp_path):
     assert report.passed, report.verdict
     convert(native, again, no_tokenizer=True, custom_code=True)
     assert_same_tensors(weights(again), weights(ours))
+
+
+def test_language_model_of_a_multimodal_qwen(tmp_path, out):
+    convert(a.save(a.PLAIN["qwen3_5_text"], tmp_path), text := tmp_path / "text")
+    language = AutoModelForCausalLM.from_pretrained(text)
+    vision = {
+        "depth": 1,
+        "hidden_size": 32,
+        "intermediate_size": 32,
+        "num_heads": 2,
+        "out_hidden_size": 64,
+    }
+    config = Qwen3_5Config(
+        text_config=language.config.to_dict(), vision_config=vision, tie_word_embeddings=True
+    )
+    model = Qwen3_5ForConditionalGeneration(config)
+    model.model.language_model.load_state_dict(language.model.state_dict())
+    model.save_pretrained(whole := tmp_path / "whole")
+    assert "model.visual" in cli("import", whole, out)
+    cli("parity", out, whole)
+    assert logit_error(out, text) < 2e-4
 
 
 def test_padding_is_zeros_and_trims_back(hybrid, out, tmp_path):

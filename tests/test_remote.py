@@ -8,7 +8,7 @@ import pytest
 from moto.server import ThreadedMotoServer
 
 from olmo_hybrid.checkpoint import Refusal, remote
-from olmo_hybrid.checkpoint.folders import Folder
+from olmo_hybrid.checkpoint.folders import Folder, public_name
 from olmo_hybrid.convert import convert
 from tests.servers.files import FileServer
 from tests.support import assert_same_tensors, cli, contents, weights
@@ -120,14 +120,35 @@ def test_s3(credentials, hybrid, verified, out, monkeypatch, tmp_path):
     assert_same_export(out, verified)
 
 
-def test_gs(hybrid, verified, out, monkeypatch, tmp_path):
+@pytest.mark.parametrize("emulator", [False, True])
+def test_gs(emulator, hybrid, verified, out, monkeypatch, tmp_path):
     shutil.copytree(hybrid.parent, tmp_path / "models" / "run")
     with FileServer(tmp_path) as server:
         account = {"gcs_base_url": server.url, "disable_oauth": True}
         account |= dict.fromkeys(("client_email", "private_key", "private_key_id"), "")
-        monkeypatch.setenv("GOOGLE_SERVICE_ACCOUNT_KEY", json.dumps(account))
+        monkeypatch.setenv("GOOGLE_BASE_URL", server.url)
+        monkeypatch.setenv(
+            *(
+                ("STORAGE_EMULATOR_HOST", server.url)
+                if emulator
+                else ("GOOGLE_SERVICE_ACCOUNT_KEY", json.dumps(account))
+            )
+        )
         convert("gs://models/run/step300", out)
     assert_same_tensors(weights(out), weights(verified))
+
+
+@pytest.mark.parametrize(
+    ("url", "shown"),
+    [
+        ("s3://key:hu/sh@bucket/step1", "s3://bucket/step1"),
+        ("https://token@host:8080/a@b/?sig=x@y", "https://host:8080/a@b"),
+        ("https://me:p@ss@host/a?user=x@y#z", "https://host/a"),
+        ("http://[::1]:80/a@b", "http://[::1]:80/a@b"),
+    ],
+)
+def test_urls_are_shown_without_secrets(url, shown):
+    assert public_name(url) == shown
 
 
 def test_unknown_scheme(out):

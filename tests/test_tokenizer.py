@@ -88,8 +88,12 @@ def test_option_then_inside_then_beside_then_hub(step, hub, out, tmp_path):
     assert chosen() == "hub"
 
 
-def test_no_tokenizer_keeps_the_configs_ids(hybrid, out):
-    cli("convert", hybrid, out, "--no-tokenizer", "--parity")
+def test_no_tokenizer_keeps_the_configs_ids(step, out):
+    (step.parent / "tokenizer" / "tokenizer.json").unlink()
+    with editing(step / "config.json") as config:
+        config["data_loader"]["tokenizer"] = config["dataset"]["tokenizer"]
+        config["dataset"] = [{"paths": []}]
+    cli("convert", step, out, "--no-tokenizer", "--parity")
     assert not list(out.glob("tokenizer*"))
     assert stops(out) == 496
 

@@ -24,7 +24,7 @@ def family_for(arch: Architecture) -> Family:
 
 def family_named(model_type: object) -> Family:
     for family in FAMILIES:
-        if family.model_type == model_type:
+        if model_type and model_type in (family.model_type, family.wrapper_type):
             return family
     known = ", ".join(family.model_type for family in FAMILIES)
     raise Refusal(

@@ -48,6 +48,8 @@ class Qwen35(Family):
     }
     qk_norm = "per head"
     final_norm_shift = -1.0
+    wrapper_type = "qwen3_5"
+    unused_tensors = ("model.visual.", "mtp.")
 
     def claims(self, arch: Architecture) -> bool:
         gated = any(part.gated and part.qk_norm == self.qk_norm for part in arch.parts(Attention))
