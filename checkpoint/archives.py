@@ -21,6 +21,7 @@ _LOCAL = struct.Struct("<4s5H3I2H")
 _CENTRAL = struct.Struct("<4s6H3I5H2I")
 _END = struct.Struct("<4s4H2IH")
 _END64 = struct.Struct("<4sQ2H2I4Q")
+_CRC = struct.Struct("<I")
 _LOCATOR64_BYTES = 20
 _OVERFLOWED = 0xFFFFFFFF
 _EDGE_BYTES = 1024
@@ -162,6 +163,35 @@ class Archive:
 def _unpickle(index: bytes) -> Any:
     # Every rank's chunk of one tensor has the same pickle.
     return read_pickle(index, _ALLOWED, where="")
+
+
+class Framing:
+    """What one archive has around its values. The other ranks' chunks usually have the same."""
+
+    def __init__(self, data: np.ndarray, view: View) -> None:
+        self._size, self._start, self._stop = (
+            len(data),
+            view.blob.start,
+            view.blob.start + view.blob.size,
+        )
+        self._before = data[: self._start].tobytes()
+        # The last copy is the central directory's.
+        self._crc_at = self._stop + data[self._stop :].tobytes().rfind(_CRC.pack(view.blob.crc))
+        self._shape, self._dtype, self._offset = (
+            view.shape,
+            view.dtype,
+            view.offset * view.dtype.itemsize,
+        )
+        self._steps = [stride * view.dtype.itemsize for stride in view.strides]
+
+    def values(self, data: np.ndarray) -> np.ndarray | None:
+        """Another archive's values, if it starts alike and has their CRC in the same place."""
+        if len(data) != self._size or data[: self._start].tobytes() != self._before:
+            return None
+        stored = data[self._start : self._stop]
+        if _CRC.unpack_from(data.data, self._crc_at)[0] != crc32(stored.data):
+            return None
+        return np.ndarray(self._shape, self._dtype, stored, self._offset, self._steps)
 
 
 def counts(values: Any) -> tuple[int, ...]:

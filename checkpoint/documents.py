@@ -38,7 +38,7 @@ def parse_object(data: bytes, name: str) -> dict[str, Any]:
         f"{name} is nested more than {MAX_DEPTH} deep. Check that it is the right file."
     )
     try:
-        document = json.loads(data)
+        document = json.loads(data, parse_float=_number)
     except RecursionError:
         raise too_deep from None
     except ValueError as error:
@@ -56,6 +56,12 @@ def parse_object(data: bytes, name: str) -> dict[str, Any]:
     if level:
         raise too_deep
     return document
+
+
+def _number(text: str) -> float:
+    # JSON has one kind of number, and some tools write every one with a point.
+    value = float(text)
+    return int(value) if value.is_integer() and abs(value) < 1 << 53 else value
 
 
 def read_object(folder: Folder, file: str) -> dict[str, Any]:

@@ -93,9 +93,11 @@ class LocalFolder(Folder):
         data = np.empty(length, np.uint8)
         try:
             # Opened for each read, so thousands of shards never meet the open-file limit.
-            with open(os.path.join(self.path, file), "rb") as stream:
+            with open(os.path.join(self.path, file), "rb", buffering=0) as stream:
                 stream.seek(offset)
-                count = stream.readinto(data.data)
+                count = 0
+                while count < length and (more := stream.readinto(data.data[count:])):
+                    count += more
         except FileNotFoundError:
             raise self.missing(file) from None
         except OSError as error:

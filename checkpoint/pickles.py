@@ -12,6 +12,7 @@ from typing import Any
 from .errors import Refusal, brief
 
 _MAX_STACK = 100_000
+_CHECK_BYTES = 4096
 _PERSISTENT_ID = "persistent id"
 
 
@@ -30,11 +31,9 @@ class Record:
         self.name, self.args, self.state = name, args, state
 
 
-_INTEGERS = {pickle.BININT2[0]: struct.Struct("<H"), pickle.BININT[0]: struct.Struct("<i")}
 _CONSTANTS = {pickle.NONE[0]: None, pickle.NEWTRUE[0]: True, pickle.NEWFALSE[0]: False}
 _SKIPPED = {pickle.PROTO[0]: 1, pickle.FRAME[0]: 8}
-_TUPLES = {pickle.TUPLE1[0]: 1, pickle.TUPLE2[0]: 2, pickle.TUPLE3[0]: 3}
-_U32 = struct.Struct("<I").unpack_from
+_U32, _I32 = struct.Struct("<I").unpack_from, struct.Struct("<i").unpack_from
 
 
 def read_pickle(data: bytes, allowed: Container[str], where: str) -> Any:
@@ -46,118 +45,132 @@ def read_pickle(data: bytes, allowed: Container[str], where: str) -> Any:
 
 def _interpret(data: bytes, allowed: Container[str], where: str) -> Any:
     # One flat loop with the commonest opcodes first: a large run's index has tens of millions.
+    # MARK starts a fresh stack, and the opcode that closes it goes back to the one beneath.
     stack: list[Any] = []
-    push, pop = stack.append, stack.pop
-    marks: list[int] = []
+    beneath: list[list[Any]] = []
     memo: list[Any] = []
-    at = containers = next_check = 0
-
-    def global_named(module: str, attribute: str) -> Name:
-        name = module + "." + attribute
-        if name not in allowed:
-            raise Refusal(
-                f"{where} names {brief(name)}, which is not on the list of what a checkpoint may "
-                "hold. Nothing was run. Get the checkpoint from a source that you trust."
-            )
-        return Name(name)
-
-    def since_mark() -> list[Any]:
-        start = marks.pop()
-        items = stack[start:]
-        del stack[start:]
-        return items
-
+    at = containers = 0
+    next_check = _CHECK_BYTES
     while True:
         code = data[at]
         at += 1
-        if code == 0x94:  # MEMOIZE
-            memo.append(stack[-1])
-        elif code == 0x68:  # BINGET
-            push(memo[data[at]])
-            at += 1
-        elif code == 0x6A:  # LONG_BINGET
-            push(memo[_U32(data, at)[0]])
+        if code == 0x6A:  # LONG_BINGET
+            stack.append(memo[_U32(data, at)[0]])
             at += 4
-        elif code == 0x4B:  # BININT1
-            push(data[at])
+        elif code == 0x68:  # BINGET
+            stack.append(memo[data[at]])
             at += 1
-        elif code in _TUPLES:
-            count = _TUPLES[code]
-            stack[-count:] = [tuple(stack[-count:])]
+        elif code == 0x4B:  # BININT1
+            stack.append(data[at])
+            at += 1
+        elif code == 0x85:  # TUPLE1
+            stack[-1] = (stack[-1],)
             containers += 1
-        elif code in (0x7D, 0x5D, 0x28):  # EMPTY_DICT, EMPTY_LIST, MARK
-            if code == 0x28:
-                marks.append(len(stack))
-            else:
-                push({} if code == 0x7D else [])
+        elif code == 0x28:  # MARK
+            beneath.append(stack)
+            stack = []
             containers += 1
         elif code == 0x29:  # EMPTY_TUPLE
-            push(())
-        elif code in (0x81, 0x52):  # NEWOBJ, REDUCE
-            args, name = pop(), pop()
+            stack.append(())
+        elif code == 0x7D:  # EMPTY_DICT
+            stack.append({})
+            containers += 1
+        elif code == 0x81 or code == 0x52:  # NEWOBJ, REDUCE
+            args, name = stack.pop(), stack[-1]
             if type(name) is not Name or type(args) is not tuple:
                 raise TypeError
             if name == "torch.Size":
-                push(args[0])
+                stack[-1] = args[0]
             else:
-                push({} if name == "collections.OrderedDict" else Record(name, args))
-        elif code in (0x75, 0x73):  # SETITEMS, SETITEM
-            items = since_mark() if code == 0x75 else [pop(), pop()][::-1]
-            keys = items[::2]
-            # Hashing a nested tuple recurses without bound.
-            if tuple in map(type, keys):
-                raise TypeError
-            stack[-1].update(zip(keys, items[1::2], strict=True))
+                stack[-1] = {} if name == "collections.OrderedDict" else Record(name, args)
+        elif code == 0x75:  # SETITEMS
+            items, stack = iter(stack), beneath.pop()
+            target = stack[-1]
+            for key in items:
+                # Hashing a nested tuple recurses without bound.
+                if type(key) is tuple:
+                    raise TypeError
+                target[key] = next(items, None)
         elif code == 0x62:  # BUILD
-            state = pop()
+            state = stack.pop()
             if type(stack[-1]) is not dict:
                 stack[-1].state = state
-        elif code in _INTEGERS:
-            push(_INTEGERS[code].unpack_from(data, at)[0])
-            at += _INTEGERS[code].size
-        elif code in (0x8C, 0x58):  # SHORT_BINUNICODE, BINUNICODE
+        elif code == 0x4D:  # BININT2
+            stack.append(data[at] | data[at + 1] << 8)
+            at += 2
+        elif code == 0x86 or code == 0x87:  # TUPLE2, TUPLE3
+            count = code - 0x84
+            stack[-count:] = [tuple(stack[-count:])]
+            containers += 1
+        elif code == 0x4A:  # BININT
+            stack.append(_I32(data, at)[0])
+            at += 4
+        elif code == 0x8C or code == 0x58:  # SHORT_BINUNICODE, BINUNICODE
             start = at + (1 if code == 0x8C else 4)
             at = start + (data[at] if code == 0x8C else _U32(data, at)[0])
-            push(data[start:at].decode())
+            stack.append(data[start:at].decode())
         elif code in _CONSTANTS:
-            push(_CONSTANTS[code])
-        elif code in (0x71, 0x72):  # BINPUT, LONG_BINPUT
+            stack.append(_CONSTANTS[code])
+        elif code == 0x71 or code == 0x72:  # BINPUT, LONG_BINPUT
             if (data[at] if code == 0x71 else _U32(data, at)[0]) != len(memo):
                 raise ValueError
             memo.append(stack[-1])
             at += 1 if code == 0x71 else 4
+        elif code == 0x5D:  # EMPTY_LIST
+            stack.append([])
+            containers += 1
         elif code == 0x74:  # TUPLE
-            push(tuple(since_mark()))
-        elif code in (0x65, 0x61):  # APPENDS, APPEND
-            items = since_mark() if code == 0x65 else [pop()]
-            stack[-1].extend(items)
+            marked, stack = stack, beneath.pop()
+            stack.append(tuple(marked))
+        elif code == 0x65:  # APPENDS
+            marked, stack = stack, beneath.pop()
+            stack[-1].extend(marked)
+        elif code == 0x61:  # APPEND
+            stack[-2].append(stack.pop())
+        elif code == 0x73:  # SETITEM
+            value, key = stack.pop(), stack.pop()
+            if type(key) is tuple:
+                raise TypeError
+            stack[-1][key] = value
         elif code == 0x8A:  # LONG1
             start, at = at + 1, at + 1 + data[at]
-            push(int.from_bytes(data[start:at], "little", signed=True))
+            stack.append(int.from_bytes(data[start:at], "little", signed=True))
         elif code == 0x47:  # BINFLOAT
-            push(struct.unpack_from(">d", data, at)[0])
+            stack.append(struct.unpack_from(">d", data, at)[0])
             at += 8
         elif code == 0x93:  # STACK_GLOBAL
-            attribute = pop()
-            push(global_named(pop(), attribute))
+            stack[-2:] = [_allowed_name(stack[-2] + "." + stack[-1], allowed, where)]
         elif code == 0x63:  # GLOBAL
-            end = data.index(b"\n", data.index(b"\n", at) + 1)
-            push(global_named(*data[at:end].decode().split("\n")))
-            at = end + 1
+            start, at = at, data.index(b"\n", data.index(b"\n", at) + 1) + 1
+            stack.append(
+                _allowed_name(data[start : at - 1].decode().replace("\n", "."), allowed, where)
+            )
         elif code == 0x51:  # BINPERSID
-            push(Record(_PERSISTENT_ID, pop()))
+            stack[-1] = Record(_PERSISTENT_ID, stack[-1])
             containers += 1
         elif code in _SKIPPED:
             at += _SKIPPED[code]
         elif code == 0x2E:  # STOP
-            return pop()
+            return stack.pop()
         else:
             raise ValueError
-        # Real files spend over five bytes on each container; a bomb spends one or two.
+        if data[at] == 0x94:  # MEMOIZE, which follows a third of all the others
+            memo.append(stack[-1])
+            at += 1
         if at > next_check:
-            next_check = at + 4096
-            if len(stack) > _MAX_STACK or containers > at // 3 + 1000:
+            next_check = at + _CHECK_BYTES
+            # Real files spend over five bytes on each container; a bomb spends one or two.
+            if max(len(stack), len(beneath)) > _MAX_STACK or containers > at // 3 + 1000:
                 raise Refusal(f"{where} is nested beyond any real checkpoint. Get a fresh copy.")
+
+
+def _allowed_name(name: str, allowed: Container[str], where: str) -> Name:
+    if name not in allowed:
+        raise Refusal(
+            f"{where} names {brief(name)}, which is not on the list of what a checkpoint may "
+            "hold. Nothing was run. Get the checkpoint from a source that you trust."
+        )
+    return Name(name)
 
 
 def persistent(*key: Any) -> Record:

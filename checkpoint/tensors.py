@@ -10,7 +10,7 @@ from itertools import product
 
 import numpy as np
 
-from .archives import Archive
+from .archives import Archive, Framing
 from .blobs import Read, View, dense_strides
 from .errors import Refusal
 from .folders import Folder
@@ -46,6 +46,7 @@ class StoredTensor:
             )
         self._first_rows = [chunk.offsets[0] if shape else 0 for chunk in self.chunks]
         self._tallest = max((chunk.shape[0] for chunk in self.chunks if shape), default=0)
+        self._framing: Framing | None = None
         self.row_bytes = math.prod(shape[1:]) * dtype.itemsize
         self.nbytes = math.prod(shape) * dtype.itemsize
 
@@ -105,9 +106,14 @@ class StoredTensor:
         if chunk.view or stop - start < chunk.shape[0] or chunk.length > self.folder.piece_bytes:
             return self.locate(chunk).rows(start, stop)
         data = self.folder.read(chunk.file, chunk.start, chunk.length)
+        # With hundreds of ranks, parsing each archive would take longer than reading it.
+        values = self._framing.values(data) if self._framing else None
+        if values is not None and values.shape == chunk.shape:
+            return values
         view = self._open(chunk, lambda offset, length: data[offset : offset + length], 0)
         values = view.rows(start, stop)
         view.blob.verify()
+        self._framing = Framing(data, view)
         return values
 
     def _open(self, chunk: Chunk, source: Read, start: int) -> View:

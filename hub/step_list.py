@@ -4,6 +4,7 @@ import csv
 import io
 import os
 import re
+import unicodedata
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -112,14 +113,16 @@ def _listed_steps(location: Location) -> Iterator[Step]:
                 "List stepN folders, "
                 "or use the columns Stage,Step,Checkpoint Directory."
             )
-        stage = "-".join(re.findall(r"[A-Za-z0-9_]+(?:\.[A-Za-z0-9_]+)*", row.get("stage", "")))[
-            :60
-        ].rstrip(".-")
-        yield Step(
-            _resolved(source, location, where),
-            number,
-            f"stage{stage}" if stage.isdecimal() else stage,
-        )
+        yield Step(_resolved(source, location, where), number, _stage(row.get("stage", ""), where))
+
+
+def _stage(cell: str, where: str) -> str:
+    """As it can stand in the name of a folder and of a branch."""
+    plain = unicodedata.normalize("NFKD", cell).encode("ascii", "ignore").decode()
+    stage = "-".join(re.findall(r"\w+(?:\.\w+)*", plain))[:60].rstrip(".-")
+    if not stage and re.search(r"\w", cell):
+        raise Refusal(f"{where} has the stage '{brief(cell, 40)}'. Name it in Latin letters.")
+    return f"stage{stage}" if stage.isdecimal() else stage
 
 
 def _rows(text: str) -> Iterator[tuple[int, dict[str, str]]]:

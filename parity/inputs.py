@@ -52,7 +52,7 @@ def _given_ids(given: Sequence[int] | Location) -> list[int]:
     text, where = os.fspath(given), "--input-ids"
     if os.path.exists(text) or not re.match(r"""[\s\["']*(-?[0-9]+([\s,;\]"']|$)|$)""", text):
         text, where = decode_text(read_file(text, _MAX_FILE_BYTES), text), text
-    words = [word for word in _SEPARATORS.split(text) if word]
+    words = [word.removesuffix(".0") for word in _SEPARATORS.split(text) if word]
     if bad := [word for word in words if not re.fullmatch(r"-?[0-9]{1,12}", word)]:
         raise Refusal(
             f"{where} holds '{brief(bad[0], 40)}', which is not a token id. "

@@ -139,7 +139,9 @@ def test_files_and_paths_as_users_have_them(encoding, step, export, tmp_path):
     run = step.parent.rename(tmp_path / "mes entraînements [1]")
     for path in (run / "step300" / "config.json", run / "tokenizer" / "tokenizer_config.json"):
         path.write_bytes(
-            json.dumps(read_json(path), indent=2).replace("\n", "\r\n").encode(encoding)
+            json.dumps(json.loads(path.read_bytes(), parse_int=float), indent=2)
+            .replace("\n", "\r\n")
+            .encode(encoding)
         )
     tokenizer = run / "tokenizer" / "tokenizer.json"
     tokenizer.write_bytes(codecs.BOM_UTF8 + tokenizer.read_bytes())

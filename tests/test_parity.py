@@ -241,7 +241,7 @@ def test_callers_state_is_left_alone(hybrid, export):
 
 @pytest.mark.parametrize(
     "text",
-    ["5,6,7", "[5, 6, 7]", "5 6 7", "\ufeff5\r\n6\r\n\r\n7\r\n", '"5";"6";"7"', "[[5, 6, 7]]"],
+    ["5,6,7", "[5, 6, 7]", "5 6 7", "\ufeff5\r\n6\r\n\r\n7\r\n", '"5";"6";"7"', "[[5, 6.0, 7]]"],
 )
 def test_input_ids_inline_or_in_a_file(text, tmp_path):
     (tmp_path / "ids").write_text(text, newline="")

@@ -172,7 +172,7 @@ def test_bad_list_or_option_is_refused_before_any_work(text, options, words, tmp
 
 
 def test_stage_cannot_lead_out_of_the_output_folder(tmp_path):
-    (tmp_path / "list").write_text("Stage,Path\n../../up here,/a/step1")
+    (tmp_path / "list").write_text("Stage,Path\n../../üp here,/a/step1")
     assert find_steps(tmp_path / "list")[0].name == "up-here-step1"
 
 
