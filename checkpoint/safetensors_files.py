@@ -62,17 +62,23 @@ def read_safetensors(folder: Folder, file: str) -> dict[str, StoredTensor]:
     return tensors
 
 
-def read_model_files(folder: Folder) -> dict[str, StoredTensor]:
-    """The tensors of one file or of indexed shards, chosen as transformers chooses."""
+def weight_files(folder: Folder) -> list[str]:
+    """One file or the indexed shards, chosen as transformers chooses."""
     if folder.has(SINGLE) or not folder.has(SHARD_INDEX):
-        return read_safetensors(folder, SINGLE)
+        return [SINGLE]
     where = f"{folder}/{SHARD_INDEX}"
     files = read_object(folder, SHARD_INDEX).get("weight_map")
     if not isinstance(files, dict) or not all(isinstance(file, str) for file in files.values()):
         raise Refusal(f"{where} has no usable weight_map. Copy it again.")
-    tensors: dict[str, StoredTensor] = {}
-    for file in sorted(set(files.values())):
+    shards = sorted(set(files.values()))
+    for file in shards:
         check_relative(file, where)
+    return shards
+
+
+def read_model_files(folder: Folder) -> dict[str, StoredTensor]:
+    tensors: dict[str, StoredTensor] = {}
+    for file in weight_files(folder):
         shard = read_safetensors(folder, file)
         if repeated := shard.keys() & tensors.keys():
             raise Refusal(f"{min(repeated)} is in two shards of {folder}. Copy the model again.")

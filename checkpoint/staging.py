@@ -101,17 +101,18 @@ class Destination:
         if free < nbytes:
             raise Refusal(
                 f"{self.path} needs {nbytes / 1e9:.2f} GB and the disk has {free / 1e9:.2f} "
-                "GB free. "
-                "Free some space or choose another disk."
+                "GB free. Free some space or choose another disk."
             )
 
     def _clear_leftovers(self) -> None:
-        old = self._work / "old"
+        old, new = self._work / "old", self._work / "new"
         if old.exists() and not self.path.exists():
             # An earlier run stopped between its two renames.
             old.rename(self.path)
-        for leftover in (old, self._work / "new"):
-            shutil.rmtree(leftover, ignore_errors=True)
+        shutil.rmtree(new, ignore_errors=True)
+        if old.exists():
+            # Renamed first, so that a half-deleted output is never taken for one to restore.
+            shutil.rmtree(old.rename(new), ignore_errors=True)
 
     def _publish(self, new: Path) -> None:
         earlier = self._earlier_files()

@@ -16,7 +16,8 @@ TOKENIZER_PATTERNS = [
 MODEL_PATTERNS = [
     *TOKENIZER_PATTERNS,
     "config.json",
-    "model*.safetensors",
+    "model.safetensors",
+    "model*-of-*.safetensors",
     "model.safetensors.index.json",
     "added_tokens.json",
     "chat_template.json",
@@ -27,8 +28,8 @@ MODEL_PATTERNS = [
     "configuration_*.py",
     "tokenization_*.py",
 ]
-# Other weights that some runtime would load in place of ours, or on top of them.
-_RIVAL_PATTERNS = ["pytorch_model*.bin", "pytorch_model.bin.index.json", "adapter_config.json"]
+# Other weights that some runtime would load in place of ours.
+_RIVAL_PATTERNS = ["pytorch_model*.bin", "pytorch_model.bin.index.json"]
 
 
 def is_model_file(file: str) -> bool:

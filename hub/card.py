@@ -103,8 +103,7 @@ def _parity(receipt: dict[str, Any] | None) -> str:
         f"{_text(receipt['length'])} tokens, "
         "OLMo-core and transformers agree at every layer to a relative "
         f"{tolerances['rtol']:g}, and to {tolerances['isolated_rtol']:g} when the layer is "
-        "given the "
-        f"original's input ({versions}).",
+        f"given the original's input ({versions}).",
         "",
         "| Output | Largest difference | Relative | Isolated |",
         "|---|---|---|---|",

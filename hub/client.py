@@ -64,32 +64,22 @@ class Branch:
                 name for name in present if goes_with_model(name) and name not in digests
             )
             additions = [CommitOperationAdd(name, folder / name) for name in digests]
-            for addition in additions:
-                # Spares the client a second pass over the weights.
-                addition.upload_info.sha256 = bytes.fromhex(digests[addition.path_in_repo])
-            operations = [
-                *additions,
-                CommitOperationAdd(CARD, text),
-                *map(CommitOperationDelete, stale),
-            ]
+            additions.append(CommitOperationAdd(CARD, text))
+            operations = [*additions, *map(CommitOperationDelete, stale)]
             return self._commit(operations, "Upload the model with olmo-hybrid", head), stale, text
 
         commit, stale, text = self._retried(attempt)
         arrived = self._retried(lambda: self._files(commit))
         wrong = [name for name in arrived if goes_with_model(name) and name not in digests]
-        for name, digest in (digests | {CARD: hashlib.sha256(text).hexdigest()}).items():
-            file = arrived.get(name)
-            if file and file.lfs:
-                same = file.lfs.sha256 == digest
-            else:
-                data = text if name == CARD else (folder / name).read_bytes() if file else b""
-                same = file is not None and file.blob_id == _git_id(data)
-            wrong += [] if same else [name]
+        wrong += [
+            n for n in digests if not _holds(arrived.get(n), digests[n], (folder / n).read_bytes)
+        ]
+        if not _holds(arrived.get(CARD), hashlib.sha256(text).hexdigest(), lambda: text):
+            wrong.append(CARD)
         if wrong:
             raise Refusal(
                 f"After the push, {listed(wrong)} on {self.repo_id}@{self.name} differ from "
-                "the local "
-                "files. Do not use that branch until a push succeeds; run this one again."
+                "the local files. Do not use that branch until a push succeeds; run this one again."
             )
         return commit, stale
 
@@ -186,5 +176,14 @@ def _causes(error: BaseException | None) -> Iterator[Any]:
         error = error.__cause__
 
 
-def _git_id(data: bytes) -> str:
-    return hashlib.sha1(b"blob %d\0%s" % (len(data), data), usedforsecurity=False).hexdigest()
+def _holds(file: RepoFile | None, sha256: str, read: Callable[[], bytes]) -> bool:
+    """The Hub gives the SHA-256 of a large file, and git's own id for a small one."""
+    if file is None:
+        return False
+    if file.lfs:
+        return file.lfs.sha256 == sha256
+    data = read()
+    return (
+        file.blob_id
+        == hashlib.sha1(b"blob %d\0%s" % (len(data), data), usedforsecurity=False).hexdigest()
+    )

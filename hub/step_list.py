@@ -110,8 +110,7 @@ def _listed_steps(location: Location) -> Iterator[Step]:
         if number is None:
             raise Refusal(
                 f"{where} has no step number: '{brief(public_name(source), 80)}'. "
-                "List stepN folders, "
-                "or use the columns Stage,Step,Checkpoint Directory."
+                "List stepN folders, or use the columns Stage,Step,Checkpoint Directory."
             )
         yield Step(_resolved(source, location, where), number, _stage(row.get("stage", ""), where))
 

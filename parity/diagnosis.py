@@ -156,8 +156,9 @@ class Doctor:
         left = dict(fitting)
         for repair in self._repairs(case, list(fitting)) if fitting else ():
             mended = repair.tensors.keys() & left.keys()
+            same = torch.equal if repair.is_exact else _close
             if mended and all(
-                _close(v, fitting.get(n, weights[n])) for n, v in repair.tensors.items()
+                same(v, fitting.get(n, weights[n])) for n, v in repair.tensors.items()
             ):
                 found.append(Diagnosis(index, *repair[:3]))
                 left = {name: values for name, values in left.items() if name not in mended}

@@ -3,6 +3,7 @@
 import hashlib
 import os
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 from threading import Event
 from typing import Any
@@ -10,6 +11,7 @@ from typing import Any
 from olmo_hybrid.checkpoint.documents import read_versioned, to_json
 from olmo_hybrid.checkpoint.errors import Refusal, listed
 from olmo_hybrid.checkpoint.folders import LocalFolder, cores, unreadable
+from olmo_hybrid.checkpoint.safetensors_files import weight_files
 from olmo_hybrid.checkpoint.staging import write_file
 from olmo_hybrid.convert.model_files import RECEIPT, is_model_file
 
@@ -22,7 +24,11 @@ RECEIPT_VERSION = 1
 def model_files(folder: Path) -> list[str]:
     paths = (*folder.glob("*"), *folder.glob("*/*"))
     names = (path.relative_to(folder).as_posix() for path in paths if path.is_file())
-    return sorted(filter(is_model_file, names))
+    files = set(filter(is_model_file, names))
+    # An index may give its shards any names. A damaged one is for loading to report.
+    with suppress(Refusal):
+        files.update(filter(LocalFolder(folder).has, weight_files(LocalFolder(folder))))
+    return sorted(files)
 
 
 def file_states(folder: Path) -> dict[str, tuple[int, ...]]:

@@ -17,6 +17,7 @@ Tensors = dict[str, Tensor]
 DECAY = "A_log or dt_bias mishandled"
 SWAPPED = "swapped tensors"
 RENAMED = "renamed tensor"
+_OFFSET = "norm offset"
 
 _CONVOLUTIONS = [f"linear_attn.{letter}_conv1d.weight" for letter in "qkv"]
 _DECAY_MISTAKES = {
@@ -34,6 +35,11 @@ class Repair(NamedTuple):
     detail: str
     fix: str
     tensors: Tensors
+
+    @property
+    def is_exact(self) -> bool:
+        """Moving values about restores them exactly, where undoing arithmetic cannot."""
+        return self.cause not in (DECAY, _OFFSET)
 
 
 def repairs(
@@ -62,7 +68,7 @@ def repairs(
         for shift, word in ((1, "low"), (-1, "high")):
             shifted = {name: loaded[name] + shift for name in norms}
             yield Repair(
-                "norm offset",
+                _OFFSET,
                 f"the norm gains are too {word} by one",
                 f"Add {shift} to them.",
                 shifted,

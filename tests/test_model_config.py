@@ -47,9 +47,9 @@ def test_every_offending_field_and_layer_is_named(tmp_path, out):
     step = a.save(a.model(linear, full, full, linear, embed_scale=2.0), tmp_path)
     message = cli("convert", step, out, "--custom-code", status=2)
     for line in (
-        "model.embed_scale is 2.0",
+        "model.embed_scale is 2,",
         "layers 0, 3: sequence_mixer.conv_bias is True",
-        "layers 1-2: sequence_mixer.clip_qkv is 8.0",
+        "layers 1-2: sequence_mixer.clip_qkv is 8,",
         "layers 0, 3: block.name is reordered_norm",
         "layers 0, 3: sequence_mixer.norm_eps is 0.001",
         "layer 2: sequence_mixer.sliding_window is 16",

@@ -114,7 +114,12 @@ def test_stale_model_files_go_and_others_stay(export, hub):
         "modeling_old.py",
         "pytorch_model.bin",
     ]
-    kept = {"LICENSE": b"ours", "evals/config.json": b"{}", "train.py": b""}
+    kept = {
+        "LICENSE": b"ours",
+        "evals/config.json": b"{}",
+        "train.py": b"",
+        "model_fp8.safetensors": b"x",
+    }
     hub.put(REPO, dict.fromkeys(stale, b"old") | kept)
     assert push(export, REPO).removed == sorted(stale)
     assert kept.items() <= hub.files(REPO).items() and not hub.files(REPO).keys() & set(stale)
@@ -168,6 +173,15 @@ def test_interrupted_branch_never_serves_mains_weights(squashed, hybrid, export,
     push(out, REPO, revision="step2")
     assert hub.files(REPO, "step2")["model.safetensors"] == contents(out)["model.safetensors"]
     assert hub.files(REPO)["model.safetensors"] == contents(export)["model.safetensors"]
+
+
+def test_shards_of_any_name_are_vouched_for_and_pushed(hybrid, hub, out):
+    convert(hybrid, out, max_shard_size="400KB")
+    (out / (usual := "model-00001-of-00002.safetensors")).rename(out / "first.safetensors")
+    index = out / "model.safetensors.index.json"
+    index.write_text(index.read_text().replace(usual, "first.safetensors"))
+    assert parity(hybrid, out).passed
+    assert "first.safetensors" in push(out, REPO).files
 
 
 def test_remote_hashes_are_compared(export, hub):
