@@ -20,8 +20,10 @@ class Folder(ABC):
 
     piece_bytes = 4 << 20
     """How much one read takes: little enough for the CPU's cache, yet few hand-overs of the GIL."""
-    workers: int
-    """How many reads should be under way at once."""
+
+    @abstractmethod
+    def workers(self, nbytes: int) -> int:
+        """How many reads should be under way at once, to get through `nbytes`."""
 
     @abstractmethod
     def __truediv__(self, name: str) -> "Folder": ...
@@ -65,7 +67,14 @@ class Folder(ABC):
 class LocalFolder(Folder):
     def __init__(self, path: Location) -> None:
         self.path = Path(os.path.abspath(os.path.expanduser(path)))
-        self.workers = cores()
+
+    def workers(self, nbytes: int) -> int:
+        # What is too large for the page cache comes from the disk, and a spare thread for each
+        # core computes while the other waits. On cached data the spares only get in the way.
+        memory = (
+            os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if os.name == "posix" else 0
+        )
+        return cores() * (2 if nbytes > memory / 2 else 1)
 
     def __str__(self) -> str:
         return str(self.path)

@@ -21,6 +21,7 @@ from .folders import Folder, public_name
 
 T = TypeVar("T")
 
+PARALLEL_REQUESTS = 16
 ATTEMPTS = 7
 FIRST_WAIT_SECONDS = 0.2
 # obstore retries failed requests but not every body that breaks off, so one loop here does both.
@@ -36,8 +37,6 @@ class _Failure(Refusal):
 
 
 class RemoteFolder(Folder):
-    workers = 16
-
     def __init__(self, url: str) -> None:
         scheme = url.partition("://")[0].lower()
         if scheme not in _STORES:
@@ -57,6 +56,9 @@ class RemoteFolder(Folder):
         self._root = public_name(f"{scheme}://{parts.netloc}")
         path = unquote(parts.path) if scheme.startswith("http") else parts.path
         self._path = posixpath.normpath("/" + path.strip("/"))
+
+    def workers(self, nbytes: int) -> int:
+        return PARALLEL_REQUESTS
 
     def __str__(self) -> str:
         return self._root + self._path.rstrip("/")

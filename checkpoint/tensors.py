@@ -154,7 +154,11 @@ def locate_large_chunks(tensors: list[StoredTensor]) -> None:
         for chunk in tensor.chunks
         if chunk.view is None and chunk.length > tensor.folder.piece_bytes
     )
-    run_tasks(tasks, tensors[0].folder.workers)
+    run_tasks(tasks, workers_for(tensors))
+
+
+def workers_for(tensors: list[StoredTensor]) -> int:
+    return tensors[0].folder.workers(sum(tensor.nbytes for tensor in tensors))
 
 
 def _tiles(shape: Shape, chunks: list[Chunk]) -> bool:

@@ -9,7 +9,7 @@ from olmo_hybrid.checkpoint.dtypes import checked_cast
 from olmo_hybrid.checkpoint.errors import Refusal
 from olmo_hybrid.checkpoint.parallel import Progress, Task, run_tasks
 from olmo_hybrid.checkpoint.sinks import Sink
-from olmo_hybrid.checkpoint.tensors import StoredTensor, locate_large_chunks
+from olmo_hybrid.checkpoint.tensors import StoredTensor, locate_large_chunks, workers_for
 
 from .links import Link, Span
 
@@ -32,7 +32,7 @@ def stream(
     moves = [_Move(group, tensors, sink, dtype) for group in sources.values()]
     total = sum(move.nbytes for move in moves)
     stored = list(tensors.values())
-    workers = stored[0].folder.workers
+    workers = workers_for(stored)
 
     locate_large_chunks(stored)
     on_done = None if progress is None else lambda done: progress("Converting", done, total)

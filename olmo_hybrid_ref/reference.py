@@ -13,7 +13,7 @@ from torch.nn import functional as F
 from olmo_hybrid.checkpoint.dtypes import checked_cast
 from olmo_hybrid.checkpoint.parallel import Task, run_tasks
 from olmo_hybrid.checkpoint.source import Checkpoint
-from olmo_hybrid.checkpoint.tensors import locate_large_chunks
+from olmo_hybrid.checkpoint.tensors import locate_large_chunks, workers_for
 
 from .hooks import recording
 from .model import EMBEDDINGS, HEAD, build_model, check_tensors
@@ -47,7 +47,7 @@ class Reference:
         check_tensors(self.model, checkpoint)
         locate_large_chunks(list(checkpoint.tensors.values()))
         self._tensors, self._rounding, self._device = checkpoint.tensors, rounding or {}, device
-        self._workers = checkpoint.weights.workers
+        self._workers = workers_for(list(checkpoint.tensors.values()))
         self._scratch = Scratch()
         self.dropped_slots = self.routed_slots = 0
         """How many (token, expert) pairs a capacity limit would have dropped, and of how many."""
