@@ -23,7 +23,7 @@ test: $(READY)
 lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy
+	MYPYPATH=$$(echo build/__editable__.*) $(BIN)/mypy
 
 bench: $(READY)
 	$(BIN)/python -m benchmarks $(SCENARIOS)
