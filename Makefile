@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.installed
 # A strict editable install links each file, so it is redone when one of these folders changes.
-PACKAGES := checkpoint cli configs convert convert/custom_code convert/families hub olmo_hybrid_ref parity
+PACKAGES := checkpoint cli configs convert convert/custom_code convert/families hub olmo_hybrid_ref parity parity/checks
 
 .PHONY: install demo test lint bench
 

@@ -5,7 +5,8 @@ import os
 from typing import Any
 
 from .errors import Refusal, brief
-from .folders import Folder, Location, is_url, open_folder, too_large, unreadable
+from .folders import Folder, open_folder, too_large, unreadable
+from .places import Location, Place
 
 MAX_BYTES = 16 << 20
 MAX_DEPTH = 32
@@ -13,7 +14,7 @@ MAX_DEPTH = 32
 
 def read_file(location: Location, limit: int = MAX_BYTES) -> bytes:
     """A file that the user named: a path, a pipe or a URL."""
-    if is_url(location):
+    if Place(location).is_url:
         file = open_folder(location)
         return file.parent.read_whole(file.name, limit)
     try:
@@ -22,7 +23,7 @@ def read_file(location: Location, limit: int = MAX_BYTES) -> bytes:
     except OSError as error:
         raise unreadable(location, error) from None
     if len(data) > limit:
-        raise too_large(os.fspath(location), limit)
+        raise too_large(str(Place(location)), limit)
     return data
 
 
@@ -73,12 +74,16 @@ def read_versioned(folder: Folder, file: str, version: int) -> dict[str, Any] | 
     if not folder.has(file):
         return None
     record = read_object(folder, file)
+    check_version(record, version, f"{folder}/{file}")
+    return record
+
+
+def check_version(record: dict[str, Any], version: int, name: str) -> None:
     if record.get("version") != version:
         raise Refusal(
-            f"{folder}/{file} has format version {brief(record.get('version'))}, and this release "
+            f"{name} has format version {brief(record.get('version'))}, and this release "
             f"reads version {version}. Upgrade olmo-hybrid."
         )
-    return record
 
 
 def to_json(document: object) -> bytes:

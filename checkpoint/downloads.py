@@ -2,10 +2,13 @@
 
 import os
 import re
+from functools import partial
 from pathlib import Path
 
 from .errors import Refusal, brief
-from .folders import LocalFolder, Location, public_name
+from .folders import LocalFolder
+from .parallel import interruptible
+from .places import Location, Place, redact_library_logs
 
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 
@@ -25,20 +28,18 @@ def local_or_hub(
     """A Hub repo's files that match `patterns` are fetched into the Hugging Face cache."""
     if not is_hub_id(location):
         if revision is not None:
-            raise Refusal(
-                f"--revision is for Hub ids, not for {public_name(location)}. Leave it out."
-            )
+            raise Refusal(f"--revision is for Hub ids, not for {Place(location)}. Leave it out.")
         if not Path(location).expanduser().is_dir():
-            raise Refusal(f"{public_name(location)} is not a folder. Pass a folder or a Hub id.")
+            raise Refusal(f"{Place(location)} is not a folder. Pass a folder or a Hub id.")
         return LocalFolder(location)
 
     from httpx import HTTPError
     from huggingface_hub import snapshot_download
 
+    redact_library_logs()
+    download = partial(snapshot_download, str(location), revision=revision, allow_patterns=patterns)
     try:
-        return LocalFolder(
-            snapshot_download(str(location), revision=revision, allow_patterns=patterns)
-        )
+        return LocalFolder(str(interruptible(download)))
     except (OSError, ValueError, HTTPError) as error:
         status = getattr(getattr(error, "response", None), "status_code", None)
         raise Refusal(

@@ -1,11 +1,45 @@
-"""The one exception that bad input raises, and helpers to word it."""
+"""The exception that bad input raises, its kinds, and helpers to word it."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from itertools import groupby
+
+from .places import redacted
 
 
 class Refusal(Exception):
     """Bad input, or work that cannot be done right. The message names the cause and next step."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(redacted(message))
+
+
+class Unable(Refusal):
+    """The machine or the network failed, which says nothing about what the files hold."""
+
+
+class Occupied(Refusal):
+    """The output folder holds something that may not be replaced."""
+
+
+class Fatal(Refusal):
+    """No other checkpoint would fare better: an option is wrong, or access is denied."""
+
+
+@contextmanager
+def fatal() -> Iterator[None]:
+    """For reading what an option names."""
+    try:
+        yield
+    except Refusal as refusal:
+        raise Fatal(str(refusal)) from None
+
+
+def causes(error: BaseException | None) -> Iterator[BaseException]:
+    """An error, and those that it was raised from or during."""
+    while error:
+        yield error
+        error = error.__cause__ or (None if error.__suppress_context__ else error.__context__)
 
 
 def listed(names: Iterable[str], most: int = 6) -> str:
@@ -28,5 +62,5 @@ def layer_list(layers: Iterable[int]) -> str:
 
 def brief(value: object, most: int = 200) -> str:
     """Quote outside text on one line of bounded length."""
-    text = " ".join(str(value).split())
+    text = redacted(" ".join(str(value).split()))
     return text if len(text) <= most else text[: most - 3] + "..."

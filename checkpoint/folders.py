@@ -1,22 +1,32 @@
 """A folder of files that are read by byte range, and the local kind of it."""
 
 import os
-import re
 from abc import ABC, abstractmethod
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
-from .errors import Refusal
+from .errors import Refusal, Unable
+from .places import Location, Place
 
-Location = str | os.PathLike[str]
 
-# A colon that starts no port starts a password, which may hold an unescaped slash.
-_LOGIN = re.compile(r"^(?:[^/?#\[:]*:(?![0-9]+(?:[/?#]|$))[^?]*@|[^/?#]*@)")
+class Version(NamedTuple):
+    """What tells a file from a later one of its name."""
+
+    size: int
+    mark: str | None
+    """None where a server gives neither an ETag nor a date."""
 
 
 class Folder(ABC):
-    """Printing a folder never shows credentials."""
+    """Refuses a file that has changed since this object first read it.
+
+    Printing a folder never shows credentials.
+    """
+
+    versions: dict[str, Version]
+    """Of each file read so far."""
 
     piece_bytes = 4 << 20
     """How much one read takes: little enough for the CPU's cache, yet few hand-overs of the GIL."""
@@ -55,7 +65,24 @@ class Folder(ABC):
             raise too_large(f"{self}/{file}", limit)
         return self.read(file, 0, size).tobytes() if size else b""
 
+    def check_unchanged(self) -> None:
+        """Refuse if any file that has been read is no longer as it was."""
+        for file in list(self.versions):
+            self.read(file, 0, min(1, self.size(file) or 0))
+
+    def pin(self, file: str, version: Version) -> None:
+        if self.versions.setdefault(file, version) != version:
+            raise self.changed(file)
+
+    def changed(self, file: str) -> Refusal:
+        return Unable(
+            f"{self}/{file} changed while it was being read, so it is probably being saved again. "
+            "Run again once the save is complete."
+        )
+
     def missing(self, file: str) -> Refusal:
+        if file in self.versions:
+            return self.changed(file)
         return Refusal(f"{self}/{file} is missing. Check the path, or copy the folder again.")
 
     def truncated(self, file: str, needed: int) -> Refusal:
@@ -67,6 +94,7 @@ class Folder(ABC):
 class LocalFolder(Folder):
     def __init__(self, path: Location) -> None:
         self.path = Path(os.path.abspath(os.path.expanduser(path)))
+        self.versions = {}
 
     def workers(self, nbytes: int) -> int:
         # What is too large for the page cache comes from the disk, and a spare thread for each
@@ -107,6 +135,9 @@ class LocalFolder(Folder):
                 count = 0
                 while count < length and (more := stream.readinto(data.data[count:])):
                     count += more
+                # Not the inode, which differs between machines that share a filesystem.
+                stat = os.fstat(stream.fileno())
+                self.pin(file, Version(stat.st_size, f"{stat.st_mtime_ns}-{stat.st_ctime_ns}"))
         except FileNotFoundError:
             raise self.missing(file) from None
         except OSError as error:
@@ -120,29 +151,18 @@ def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def is_url(location: Location) -> bool:
-    return "://" in os.fspath(location)
-
-
 def open_folder(location: Location) -> Folder:
-    if is_url(location):
+    if Place(location).is_url:
         from .remote import RemoteFolder
 
         return RemoteFolder(os.fspath(location))
     return LocalFolder(location)
 
 
-def public_name(location: Location) -> str:
-    """A path or URL as it may be shown: without user, password, query or fragment."""
-    text = os.fspath(location)
-    if not is_url(text):
-        return text
-    scheme, rest = text.split("://", 1)
-    return f"{scheme}://{re.split('[?#]', _LOGIN.sub('', rest))[0]}".rstrip("/")
-
-
 def unreadable(path: Location, error: OSError) -> Refusal:
-    return Refusal(f"Cannot read {path}: {error.strerror}. Check the path and its permissions.")
+    return Unable(
+        f"Cannot read {Place(path)}: {error.strerror}. Check the path and its permissions."
+    )
 
 
 def too_large(name: str, limit: int) -> Refusal:

@@ -2,13 +2,21 @@
 
 import threading
 from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from typing import NamedTuple, TypeVar
+
+T = TypeVar("T")
 
 Progress = Callable[[str, int, int], None]
 """Takes what is being done, how much of it is done, and how much there is."""
 
 MEMORY_BUDGET = 64 << 20
+_POLL_SECONDS = 0.1
+_worker = threading.local()
+
+
+class _Stopped(Exception):
+    """Another task has failed, or the user has interrupted."""
 
 
 class Task(NamedTuple):
@@ -40,6 +48,7 @@ def run_tasks(
 
     def work() -> None:
         nonlocal held, done
+        _worker.stopped = stopped
         try:
             while task := take():
                 try:
@@ -47,9 +56,11 @@ def run_tasks(
                 finally:
                     with changed:
                         held, done = held - task.nbytes, done + task.nbytes
-                        changed.notify()
+                        changed.notify_all()
                 if on_done:
                     on_done(done)
+        except _Stopped:
+            pass
         except BaseException:
             stopped.set()
             raise
@@ -60,3 +71,28 @@ def run_tasks(
                 future.result()
         finally:
             stopped.set()
+
+
+def interruptible(call: Callable[[], T]) -> T:
+    """Wait for a call that may block on the network, yet stop at once on Ctrl-C or another's error.
+
+    The call is then left behind on its thread, so it must change nothing that a user can see.
+    """
+    outcome: Future[T] = Future()
+
+    def run() -> None:
+        try:
+            outcome.set_result(call())
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    while not wait([outcome], _POLL_SECONDS).done:
+        pause(0)
+    return outcome.result()
+
+
+def pause(seconds: float) -> None:
+    """Sleep, unless the tasks that this one runs among are stopped."""
+    if getattr(_worker, "stopped", threading.Event()).wait(seconds):
+        raise _Stopped

@@ -5,21 +5,20 @@ import copy
 import os
 import posixpath
 import re
-import time
 from collections.abc import Callable
 from datetime import timedelta
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 from urllib.parse import SplitResult, unquote, urlsplit
 
 import numpy as np
 from obstore import exceptions
 from obstore.store import GCSStore, HTTPStore, S3Store
 
-from .errors import Refusal
-from .folders import Folder, public_name
-
-T = TypeVar("T")
+from .errors import Refusal, Unable
+from .folders import Folder, Version
+from .parallel import interruptible, pause
+from .places import Place
 
 PARALLEL_REQUESTS = 16
 ATTEMPTS = 7
@@ -30,7 +29,7 @@ _CLIENT: Any = {"timeout": timedelta(minutes=10), "read_timeout": timedelta(seco
 _DENIED = (exceptions.PermissionDeniedError, exceptions.UnauthenticatedError)
 
 
-class _Failure(Refusal):
+class _Failure(Unable):
     def __init__(self, message: str, status: int | None) -> None:
         super().__init__(message)
         self.status = status
@@ -53,9 +52,10 @@ class RemoteFolder(Folder):
                 f"Cannot open this {scheme}:// location ({type(error).__name__}). "
                 "Check the URL and the cloud credentials in your environment."
             ) from None
-        self._root = public_name(f"{scheme}://{parts.netloc}")
+        self._root = str(Place(f"{scheme}://{parts.netloc}"))
         path = unquote(parts.path) if scheme.startswith("http") else parts.path
         self._path = posixpath.normpath("/" + path.strip("/"))
+        self.versions = {}
 
     def workers(self, nbytes: int) -> int:
         return PARALLEL_REQUESTS
@@ -66,6 +66,7 @@ class RemoteFolder(Folder):
     def __truediv__(self, name: str) -> "RemoteFolder":
         child = copy.copy(self)
         child._path = posixpath.normpath(posixpath.join(self._path, name))
+        child.versions = {}
         return child
 
     @property
@@ -79,9 +80,7 @@ class RemoteFolder(Folder):
     def size(self, file: str) -> int | None:
         try:
             # Signed URLs often allow GET alone, so ask for one byte rather than sending HEAD.
-            return self._request(
-                file, lambda key: self._store.get(key, options={"range": (0, 1)}).meta["size"]
-            )
+            return self._request(file, 0, 1)[1]
         except _Failure as failure:
             if failure.status == 416:
                 return 0
@@ -92,12 +91,12 @@ class RemoteFolder(Folder):
 
     def read(self, file: str, offset: int, length: int) -> np.ndarray:
         try:
-            data = self._request(
-                file, lambda key: self._store.get_range(key, start=offset, length=length)
-            )
+            data, _ = self._request(file, offset, length)
         except _Failure as failure:
             if failure.status == 404:
                 raise self.missing(file) from None
+            if failure.status == 416 and file in self.versions:
+                raise self.changed(file) from None
             if failure.status == 416:
                 raise self.truncated(file, offset + length) from None
             raise
@@ -105,19 +104,33 @@ class RemoteFolder(Folder):
             raise self.truncated(file, offset + length)
         return np.frombuffer(data, np.uint8)
 
-    def _request(self, file: str, send: Callable[[str], T]) -> T:
+    def _request(self, file: str, offset: int, length: int) -> tuple[Any, int]:
+        """The bytes, and the size of the whole file."""
         key = posixpath.join(self._path, file).lstrip("/")
+
+        def send() -> tuple[Any, Any]:
+            answer = self._store.get(key, options={"range": (offset, offset + length)})
+            return answer.meta, answer.bytes()
+
         for attempt in range(ATTEMPTS):
             if attempt:
-                time.sleep(FIRST_WAIT_SECONDS * 2 ** (attempt - 1))
+                pause(FIRST_WAIT_SECONDS * 2 ** (attempt - 1))
             try:
-                return send(key)
+                meta, data = interruptible(send)
+                self.pin(file, _version(meta))
+                return data, meta["size"]
             except (exceptions.BaseError, OSError, ValueError) as error:
                 status = _status(error)
             if status is not None and status < 500 and status not in (408, 429):
                 break
         # Raised outside the handler: obstore's error quotes the URL with its signature.
         raise _Failure(f"Cannot read {self}/{file}: {_advice(status)}", status)
+
+
+def _version(meta: Any) -> Version:
+    # Without a Last-Modified header, obstore gives the start of the epoch.
+    mark = meta["e_tag"] or meta["last_modified"].timestamp()
+    return Version(meta["size"], str(mark) if mark else None)
 
 
 def _status(error: Exception) -> int | None:

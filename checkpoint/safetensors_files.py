@@ -15,7 +15,7 @@ from .dcp import check_relative
 from .documents import parse_object, read_object, to_json
 from .dtypes import DTYPES, SAFETENSORS_NAMES
 from .errors import Refusal, brief
-from .folders import Folder
+from .folders import Folder, LocalFolder
 from .sinks import Sink, create_file, write_at
 from .tensors import Shape, StoredTensor, whole_tensor
 
@@ -138,3 +138,30 @@ class SafetensorsSink(Sink):
 
     def finish(self) -> None:
         """Nothing is left: the format has no checksums."""
+
+
+class Differs(Exception):
+    """The files do not hold what a `ComparingSink` was given."""
+
+
+class ComparingSink(Sink):
+    """Writes nothing, but holds what it is given to the tensors that a folder already has."""
+
+    def __init__(self, shapes: dict[str, Shape], dtype: np.dtype) -> None:
+        self._wanted = {name: (shape, dtype) for name, shape in shapes.items()}
+
+    def create(self, folder: Path) -> None:
+        try:
+            self._stored = read_model_files(LocalFolder(folder))
+        except Refusal:
+            raise Differs from None
+        if {name: (t.shape, t.dtype) for name, t in self._stored.items()} != self._wanted:
+            raise Differs
+
+    def write(self, name: str, offset: int, data: memoryview) -> None:
+        tensor = self._stored[name]
+        if not np.array_equal(tensor.locate(tensor.chunks[0]).blob.read(offset, len(data)), data):
+            raise Differs
+
+    def finish(self) -> None:
+        """Every byte has been compared."""

@@ -4,7 +4,9 @@ import hashlib
 import json
 import re
 from collections.abc import Iterable
+from contextlib import nullcontext
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,14 +14,17 @@ from . import dcp
 from .archives import Archive
 from .dcp_sink import WEIGHTS_FOLDER
 from .documents import parse_object, read_file, read_object
-from .errors import Refusal, brief, listed
-from .folders import Folder, LocalFolder, Location, open_folder, public_name
+from .errors import Refusal, brief, fatal, listed
+from .folders import Folder, LocalFolder, open_folder
 from .model_config import current_model_config, current_tensor_name
+from .parallel import Task, run_tasks
+from .places import Location, Place
 from .safetensors_files import SINGLE, read_safetensors
-from .tensors import Shape, StoredTensor, whole_tensor
+from .tensors import Shape, StoredTensor, whole_tensor, workers_for
 
 CONFIG = "config.json"
 
+_TAIL_BYTES = 256
 _UNSHARDED = (SINGLE, "model.pt")
 _WRAPPERS = re.compile(r"^module\.|\b(?:_orig_mod|_checkpoint_wrapped_module)\.")
 
@@ -33,6 +38,10 @@ class Checkpoint:
     experiment: dict[str, Any]
     model: dict[str, Any]
     tensors: dict[str, StoredTensor]
+    listing: str
+    """The file that lists the tensors."""
+    tail: bytes
+    """Its last bytes, which tell one save from the next even where a server does not."""
     file_sizes: dict[str, int] = field(default_factory=dict)
     index_digest: str = ""
 
@@ -48,27 +57,35 @@ class Checkpoint:
     def step_number(self) -> int | None:
         return step_number(self.step.name)
 
-    def setting(self, *path: str) -> Any:
-        """A value from the experiment config, or None."""
-        value: Any = self.experiment
-        for key in path:
-            value = value.get(key) if isinstance(value, dict) else None
-        return value
-
     def tokenizer_setting(self, key: str) -> Any:
         """Training scripts keep their tokenizer config in one of several places."""
         places = (("dataset", "tokenizer"), ("data_loader", "tokenizer"), ("tokenizer",))
-        return next((self.setting(*place, key) for place in places if self.setting(*place)), None)
+        found = (place for place in places if setting(self.experiment, *place))
+        return next((setting(self.experiment, *place, key) for place in found), None)
 
     def check_files(self) -> None:
-        """Find a missing or truncated local shard before the long work starts."""
-        if isinstance(folder := self.weights, LocalFolder):
-            for file, needed in self.file_sizes.items():
-                size = folder.size(file)
-                if size is None:
-                    raise folder.missing(file)
-                if size < needed:
-                    raise folder.truncated(file, needed)
+        """Refuse unless every shard is whole, and every file is still of the save that was opened.
+
+        Call it before the long work, which ties each shard to this save, and again after.
+        """
+        folder, tensors = self.weights, list(self.tensors.values())
+        starts = {c.file: c.start for tensor in tensors for c in tensor.chunks}
+        probes = (Task(partial(folder.read, file, starts[file], 1)) for file in self.file_sizes)
+        run_tasks(probes, workers_for(tensors))
+        for file, needed in self.file_sizes.items():
+            if folder.versions[file].size < needed:
+                raise folder.truncated(file, needed)
+        if _tail(folder, self.listing) != self.tail:
+            raise folder.changed(self.listing)
+
+    def stamp(self) -> str | None:
+        """After `check_files`: a digest that changes whenever any weight file is written.
+
+        None where a server gives neither an ETag nor a date.
+        """
+        versions = [self.weights.versions[file] for file in (self.listing, *self.file_sizes)]
+        digest = hashlib.sha256(json.dumps(versions).encode()).hexdigest()
+        return digest if all(version.mark for version in versions) else None
 
     def identity(self) -> str:
         """A digest that tells this save from others, wherever it is kept.
@@ -85,6 +102,13 @@ class Checkpoint:
         return digest.hexdigest()
 
 
+def setting(config: Any, *path: str) -> Any:
+    """A value from nested objects, or None."""
+    for key in path:
+        config = config.get(key) if isinstance(config, dict) else None
+    return config
+
+
 def step_number(name: str) -> int | None:
     found = re.search(r"step[-_ ]?([0-9]{1,12})", name, re.IGNORECASE)
     return int(found[1]) if found else None
@@ -94,26 +118,31 @@ def open_checkpoint(source: Location, config: Location | None = None) -> Checkpo
     """Open a step folder, its `model_and_optim`, or an unsharded model. No weights are read."""
     step, weights, file = _find_weights(open_folder(source))
     if config is not None:
-        experiment = parse_object(read_file(config), public_name(config))
+        with fatal():
+            experiment = parse_object(read_file(config), str(Place(config)))
     else:
         if not step.has(CONFIG):
             raise Refusal(f"{step} has no {CONFIG}. Pass the experiment config with --config.")
         experiment = read_object(step, CONFIG)
     if "model_type" in experiment:
-        raise _already_converted(step if config is None else public_name(config))
+        raise _already_converted(step if config is None else str(Place(config)))
     if "model" not in experiment and "d_model" in experiment:
         experiment = {"model": experiment}
-    model = current_model_config(experiment.get("model"))
+    with nullcontext() if config is None else fatal():
+        model = current_model_config(experiment.get("model"))
 
+    tail = _tail(weights, file)
     if file == dcp.INDEX:
         index = weights.read_whole(file, dcp.MAX_INDEX_BYTES)
         tensors, sizes = dcp.read_index(weights, index, _model_names)
         digest = hashlib.sha256(index).hexdigest()
         checkpoint = Checkpoint(
-            step, "distributed checkpoint", experiment, model, tensors, sizes, digest
+            step, "distributed checkpoint", experiment, model, tensors, file, tail, sizes, digest
         )
     else:
-        checkpoint = Checkpoint(step, file, experiment, model, _read_unsharded(weights, file))
+        checkpoint = Checkpoint(
+            step, file, experiment, model, _read_unsharded(weights, file), file, tail
+        )
     if not checkpoint.tensors:
         raise Refusal(f"{weights}/{file} lists no model tensors. Pass a checkpoint of a model.")
     return checkpoint
@@ -167,6 +196,12 @@ def _find_weights(folder: Folder) -> tuple[Folder, Folder, str]:
         f"{folder} has no {WEIGHTS_FOLDER}/{dcp.INDEX}, {' or '.join(_UNSHARDED)}{access}. "
         "Pass a step folder whose save is complete, with its hidden files."
     )
+
+
+def _tail(folder: Folder, file: str) -> bytes:
+    size = folder.size(file) or 0
+    length = min(size, _TAIL_BYTES)
+    return folder.read(file, size - length, length).tobytes() if length else b""
 
 
 def _already_converted(place: object) -> Refusal:

@@ -4,21 +4,38 @@ import os
 import shutil
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
+from itertools import count
 from pathlib import Path
+from typing import Any
 
+from .dcp import check_relative
 from .documents import read_versioned, to_json
-from .errors import Refusal
-from .folders import LocalFolder, Location, is_url, public_name
+from .errors import Occupied, Refusal, listed
+from .folders import Folder, LocalFolder
+from .places import Location, Place
 
 MANIFEST = "olmo_hybrid_manifest.json"
 MANIFEST_VERSION = 1
+RECEIPT = "parity_receipt.json"
+SET_ASIDE = "superseded"
+
+
+def read_manifest(folder: Folder) -> dict[str, Any]:
+    """What a folder says of having been written by us. Empty if it does not."""
+    manifest = read_versioned(folder, MANIFEST, MANIFEST_VERSION) or {}
+    files = manifest.get("files", [])
+    if not isinstance(files, list) or not all(isinstance(file, str) for file in files):
+        raise Refusal(f"{folder}/{MANIFEST} is damaged. Restore it, or use another folder.")
+    for file in files:
+        check_relative(file, f"{folder}/{MANIFEST}")
+    return manifest
 
 
 class Destination:
     """An output folder, checked on construction to be free or to be ours to replace.
 
-    `replaceable` says which files of an earlier output go with it besides those that its
-    manifest lists. Anything else that the user put there is carried over.
+    A folder that exists stays the same folder, with its mode, group and the user's files. Only
+    those that are in the way of a new file, or that `outdated` picks, move to a subfolder.
     """
 
     def __init__(
@@ -28,73 +45,81 @@ class Destination:
         *,
         overwrite: bool,
         inputs: Iterable[Path] = (),
-        replaceable: Callable[[str], bool] = lambda file: False,
+        outdated: Callable[[str], bool] = lambda file: False,
     ) -> None:
         self.path = local_output(location)
-        self._kind, self._overwrite, self._replaceable = kind, overwrite, replaceable
+        self.notes: list[str] = []
+        self._kind, self._overwrite, self._outdated = kind, overwrite, outdated
         self._work = self.path.with_name(f".{self.path.name}.olmo-hybrid-partial")
+        self._old, self._new = self._work / "old", self._work / "new"
         for source in inputs:
             if source.resolve().is_relative_to(self.path):
                 raise Refusal(f"{self.path} holds the source. Choose another output folder.")
-        # Neither can be swapped for the finished folder by a rename.
+        # Neither can be taken out of sight by a rename while its files are exchanged.
         if os.path.ismount(self.path) or Path.cwd().is_relative_to(self.path):
             raise Refusal(
                 f"{self.path} is a mount point or holds the current directory. "
                 f"Choose a new folder, such as {self.path / kind}."
             )
-        self._earlier_files()
+        self._holds_earlier_output()
 
     @contextmanager
-    def staged(self, files: list[str], nbytes: int) -> Iterator[Path]:
-        """Give an empty folder to fill with `files`, and move it into place if all goes well."""
+    def staged(self, files: list[str], nbytes: int, remembered: dict[str, Any]) -> Iterator[Path]:
+        """Give an empty folder to fill with `files`, and move them into place if all goes well.
+
+        The manifest keeps `remembered`.
+        """
+        with writing(self.path), self._locked():
+            self._settle()
+            try:
+                self._holds_earlier_output()
+                self._check_space(nbytes)
+                self._make_folder()
+                yield self._new
+                record = {"version": MANIFEST_VERSION, "kind": self._kind, "files": sorted(files)}
+                (self._new / MANIFEST).write_bytes(to_json(record | remembered))
+                self._publish()
+            finally:
+                self._settle()
+
+    @contextmanager
+    def _locked(self) -> Iterator[None]:
         from filelock import FileLock, Timeout
 
-        new = self._work / "new"
         made = [folder for folder in self.path.parents if not folder.exists()]
-        with writing(self.path):
-            self._work.mkdir(parents=True, exist_ok=True)
-            try:
-                lock = FileLock(self._work / "lock", timeout=0).acquire()
-            except Timeout:
-                raise Refusal(f"Another process is writing {self.path}. Wait for it.") from None
-            try:
-                with lock:
-                    try:
-                        self._clear_leftovers()
-                        self._earlier_files()
-                        self._check_space(nbytes)
-                        new.mkdir()
-                        yield new
-                        record = {
-                            "version": MANIFEST_VERSION,
-                            "kind": self._kind,
-                            "files": sorted(files),
-                        }
-                        (new / MANIFEST).write_bytes(to_json(record))
-                        self._publish(new)
-                    finally:
-                        self._clear_leftovers()
-            finally:
-                with suppress(OSError):
-                    (self._work / "lock").unlink(missing_ok=True)
-                    for folder in (self._work, *made):
-                        folder.rmdir()
+        # The output may be private, so its draft is.
+        self._work.mkdir(mode=0o700, parents=True, exist_ok=True)
+        try:
+            lock = FileLock(self._work / "lock", timeout=0).acquire()
+        except Timeout:
+            raise Refusal(f"Another process is writing {self.path}. Wait for it.") from None
+        try:
+            with lock:
+                yield
+        finally:
+            with suppress(OSError):
+                (self._work / "lock").unlink(missing_ok=True)
+                for folder in (self._work, *made):
+                    folder.rmdir()
 
-    def _earlier_files(self) -> list[str] | None:
-        """The files of the earlier output that would be replaced, if there is one."""
-        if not self.path.exists() or (self.path.is_dir() and not any(self.path.iterdir())):
-            return None
-        manifest = read_versioned(LocalFolder(self.path), MANIFEST, MANIFEST_VERSION)
-        if not manifest or manifest.get("kind") != self._kind or "files" not in manifest:
-            raise Refusal(
+    def _holds_earlier_output(self) -> bool:
+        if not self.path.exists():
+            return False
+        if self.path.is_dir() and not os.access(self.path, os.R_OK | os.W_OK | os.X_OK):
+            raise Refusal(f"Cannot write in {self.path}. Check its permissions.")
+        if self.path.is_dir() and not any(self.path.iterdir()):
+            return False
+        manifest = read_manifest(LocalFolder(self.path))
+        if manifest.get("kind") != self._kind or "files" not in manifest:
+            raise Occupied(
                 f"{self.path} exists and is not an earlier {self._kind} by olmo-hybrid, so it is "
                 "never replaced, even with --overwrite. Choose another output folder."
             )
         if not self._overwrite:
-            raise Refusal(
+            raise Occupied(
                 f"{self.path} holds an earlier {self._kind}. Pass --overwrite to replace it."
             )
-        return [MANIFEST, *manifest["files"]]
+        return True
 
     def _check_space(self, nbytes: int) -> None:
         free = shutil.disk_usage(self._work).free
@@ -104,55 +129,97 @@ class Destination:
                 "GB free. Free some space or choose another disk."
             )
 
-    def _clear_leftovers(self) -> None:
-        old, new = self._work / "old", self._work / "new"
-        if old.exists() and not self.path.exists():
-            # An earlier run stopped between its two renames.
-            old.rename(self.path)
-        shutil.rmtree(new, ignore_errors=True)
-        if old.exists():
-            # Renamed first, so that a half-deleted output is never taken for one to restore.
-            shutil.rmtree(old.rename(new), ignore_errors=True)
+    def _make_folder(self) -> None:
+        """New files get the group and default permissions that they would get in the output."""
+        self._new.mkdir()
+        if self.path.exists():
+            _inherit(self.path, self._new)
+            with suppress(OSError):
+                shutil.copystat(self.path, self._new)
 
-    def _publish(self, new: Path) -> None:
-        earlier = self._earlier_files()
-        if earlier is not None:
-            self._carry_over(new, set(earlier))
-            for path in (*new.rglob("*"), new):
+    def _publish(self) -> None:
+        if self._holds_earlier_output():
+            for path in (*self._new.rglob("*"), self._new):
                 _flush(path)
         if self.path.exists():
-            self.path.rename(self._work / "old")
-        new.rename(self.path)
-        if earlier is not None:
+            self.path.rename(self._old)
+            self._settle()
+        else:
+            self._new.rename(self.path)
+
+    def _settle(self) -> None:
+        """Finish an exchange that has begun, in this run or a killed one, and drop any draft."""
+        if self._old.exists():
+            if self.path.exists() and any(self.path.iterdir()):
+                raise Refusal(
+                    f"A killed run left the earlier {self.path} at {self._old}. "
+                    "Move one of the two away."
+                )
+            if (self._new / MANIFEST).exists():
+                self._exchange()
+            self._old.rename(self.path)
+            _flush(self.path)
             _flush(self.path.parent)
+        shutil.rmtree(self._new, ignore_errors=True)
 
-    def _carry_over(self, new: Path, earlier: set[str]) -> None:
-        for path in self.path.rglob("*"):
-            file = path.relative_to(self.path).as_posix()
-            if file in earlier or self._replaceable(file) or (new / file).exists():
-                continue
-            if path.is_symlink() or path.is_file():
-                (new / file).parent.mkdir(parents=True, exist_ok=True)
-                shutil.copy2(path, new / file, follow_symlinks=False)
+    def _exchange(self) -> None:
+        """Each step can be repeated, since the new manifest moves last."""
+        old, new = self._old, self._new
+        ours = {*read_manifest(LocalFolder(old)).get("files", []), RECEIPT}
+        wanted = read_manifest(LocalFolder(new))["files"]
+        coming = [file for file in wanted if (new / file).exists()]
+        present = (path.relative_to(old).as_posix() for path in (*old.glob("*"), *old.glob("*/*")))
+        theirs = {file for file in present if self._outdated(file) and file not in wanted}
+        theirs |= {file for file in coming if os.path.lexists(old / file)}
+        self._set_aside(sorted(theirs - ours))
+        _remove(old, ours - set(wanted))
+        for file in (*coming, MANIFEST):
+            (old / file).parent.mkdir(parents=True, exist_ok=True)
+            _inherit(old / file, new / file)
+            shutil.move(new / file, old / file)
+
+    def _set_aside(self, files: list[str]) -> None:
+        if files:
+            names = (f"{SET_ASIDE}-{number}" for number in count(1))
+            name = next(name for name in names if not os.path.lexists(self._old / name))
+            for file in files:
+                (self._old / name / file).parent.mkdir(parents=True, exist_ok=True)
+                (self._old / file).rename(self._old / name / file)
+            self.notes.append(
+                f"{listed(files)} belonged with the earlier model, and moved to {self.path / name}."
+            )
 
 
-def remove_output(folder: Path, also: list[str]) -> None:
+def remove_output(folder: Path) -> None:
     """Delete an output of ours, and its folder unless the user keeps other files there."""
-    manifest = read_versioned(LocalFolder(folder), MANIFEST, MANIFEST_VERSION) or {}
-    ours = {*manifest.get("files", []), *also}
     with writing(folder):
-        for path in sorted(folder.rglob("*"), reverse=True):
-            if path.relative_to(folder).as_posix() in ours:
-                path.unlink()
-            elif path.is_dir() and not any(path.iterdir()):
-                path.rmdir()
+        _remove(folder, {*read_manifest(LocalFolder(folder)).get("files", []), RECEIPT})
         if os.listdir(folder) == [MANIFEST]:
             shutil.rmtree(folder)
 
 
+def _remove(folder: Path, files: set[str]) -> None:
+    """Delete files, and the subfolders that this empties."""
+    for file in files:
+        if not (folder / file).is_dir():
+            (folder / file).unlink(missing_ok=True)
+        with suppress(OSError):
+            for parent in Path(file).parents[:-1]:
+                (folder / parent).rmdir()
+
+
+def _inherit(earlier: Path, path: Path) -> None:
+    """Give a path the group and mode of the one that it replaces, as far as we may."""
+    if earlier.exists() and not earlier.is_symlink():
+        with suppress(OSError, AttributeError):
+            os.chown(path, -1, earlier.stat().st_gid)
+        with suppress(OSError):
+            shutil.copymode(earlier, path)
+
+
 def local_output(location: Location) -> Path:
-    if is_url(location):
-        raise Refusal(f"Cannot write to {public_name(location)}. Give a local path as the output.")
+    if Place(location).is_url:
+        raise Refusal(f"Cannot write to {Place(location)}. Give a local path as the output.")
     return Path(location).expanduser().resolve()
 
 
@@ -162,8 +229,8 @@ def writing(path: Location) -> Iterator[None]:
         yield
     except OSError as error:
         raise Refusal(
-            f"Cannot write {path}: {error.strerror or error}. Free some space, or choose a place "
-            "that you can write to."
+            f"Cannot write {Place(path)}: {error.strerror or error}. Free some space, or choose "
+            "a place that you can write to."
         ) from None
 
 
@@ -180,6 +247,7 @@ def write_file(location: Location, data: bytes, *, follow_link: bool = True) -> 
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
             partial.write_bytes(data)
+            _inherit(path, partial)
             partial.replace(path)
         finally:
             partial.unlink(missing_ok=True)

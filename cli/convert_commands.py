@@ -34,22 +34,22 @@ def convert(
     parity: Annotated[bool, o.option("Check the export straight away.", "--parity")] = False,
 ) -> None:
     """Convert an OLMo-core checkpoint to a Hugging Face model."""
-    from olmo_hybrid.checkpoint.folders import public_name
+    from olmo_hybrid.checkpoint.places import Place
     from olmo_hybrid.convert import convert
 
     with progress_bar() as progress:
         plan = convert(**o.given(context, "parity"), progress=progress)
     _show_plan(plan, out, dry_run)
+    if not no_tokenizer:
+        say(f"from {plan.chat_template}" if plan.chat_template else "none", label="Chat template:")
     if parity and not dry_run:
         from olmo_hybrid.parity import parity as check
 
         with progress_bar() as progress:
-            report = check(source, out, config=config, tokenizer=tokenizer, progress=progress)
+            report = check(source, out, config=config, progress=progress)
         conclude(report, layerwise=False)
     elif not dry_run:
-        words = [public_name(source), out]
-        for flag, value in (("--config", config), ("--tokenizer", tokenizer)):
-            words += [flag, public_name(value)] if value else []
+        words = [str(Place(source)), out, *(["--config", str(Place(config))] if config else [])]
         say(f"Check it with: olmo-hybrid parity {shlex.join(words)}")
 
 
@@ -87,6 +87,10 @@ def import_model(
     pad_vocab: Annotated[
         int, o.option("Pad the vocabulary to a multiple of this.", metavar="N")
     ] = 1,
+    rope_theta: Annotated[
+        str | None,
+        o.option("For a hybrid whose config does not say: a theta, or none.", metavar="THETA"),
+    ] = None,
     dry_run: o.DryRun = False,
     overwrite: o.Overwrite = False,
 ) -> None:

@@ -23,6 +23,9 @@ def push(
     revision: Annotated[str, o.option("The branch to write.", metavar="BRANCH")] = "main",
     public: o.Public = False,
     dry_run: o.DryRun = False,
+    ask_hub: Annotated[
+        bool, o.option("With --dry-run, also show what would be deleted.", "--ask-hub")
+    ] = False,
     verify: Annotated[
         bool, o.option("Require a parity receipt. Without one, the card says so.")
     ] = True,
@@ -38,8 +41,11 @@ def push(
         style="green",
     )
     say(listed(pushed.files, 20), label="Files:")
-    if pushed.removed:
-        say(listed(pushed.removed), label="Removed:")
+    if pushed.removed or ask_hub:
+        label = "Would remove:" if dry_run else "Removed:"
+        say(", ".join(pushed.removed) or "nothing", label=label)
+    elif dry_run:
+        say("Add --ask-hub to see what would be deleted from the branch.")
     show_notes(
         pushed.notes + ([] if verify else ["Parity was not verified, and the model card says so."])
     )
@@ -70,7 +76,7 @@ def series(
     ] = None,
     json: o.Json = None,
     overwrite: Annotated[
-        bool, o.option("Also replace exports in OUT that `series` did not make.", "--overwrite")
+        bool, o.option("Also replace exports that are edited, or not of this run.", "--overwrite")
     ] = False,
     dtype: o.Dtype = "bfloat16",
     tokenizer: o.Tokenizer = None,

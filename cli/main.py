@@ -10,13 +10,30 @@ from functools import wraps
 from typing import Annotated, Any
 
 import typer
+from typer.core import TyperGroup
 
 from olmo_hybrid.checkpoint.errors import Refusal, brief
+from olmo_hybrid.checkpoint.places import redacted
 
 from . import convert_commands, hub_commands, parity_commands
 from .terminal import say
 
+_INTERRUPTED = "Interrupted. Nothing half-written was left; run the command again."
+
+
+class _Commands(TyperGroup):
+    def invoke(self, ctx: Any) -> Any:
+        try:
+            return super().invoke(ctx)
+        except Exception as error:
+            # A usage error quotes the words that were not understood.
+            if isinstance(message := getattr(error, "message", None), str):
+                error.message = redacted(message)  # type: ignore[attr-defined]
+            raise
+
+
 app = typer.Typer(
+    cls=_Commands,
     help="Convert OLMo-core checkpoints to and from Hugging Face, and prove it layer by layer.",
     epilog="Exit status: 0 for success, 1 when parity fails, 2 for bad input or a refusal.",
     no_args_is_help=True,
@@ -36,7 +53,9 @@ def _guarded(command: Callable[..., None]) -> Callable[..., None]:
         except Refusal as refusal:
             message = str(refusal)
         except KeyboardInterrupt:
-            message = "Interrupted. Nothing half-written was left; run the command again."
+            message = _INTERRUPTED
+        except MemoryError:
+            message = "There is not enough memory to finish. Free some and run again."
         except Exception as error:
             if os.environ.get("OLMO_HYBRID_DEBUG"):
                 raise
@@ -84,8 +103,17 @@ for _name, _command in _COMMANDS.items():
 
 
 def main() -> None:
+    interrupted = False
+
+    def interrupt(*_: object) -> None:
+        nonlocal interrupted
+        interrupted = True
+        raise KeyboardInterrupt
+
     # Schedulers stop jobs with SIGTERM; clean up as after Ctrl-C.
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    signal.signal(signal.SIGTERM, interrupt)
+    if signal.getsignal(signal.SIGINT) is not signal.SIG_IGN:
+        signal.signal(signal.SIGINT, interrupt)
     for stream in (sys.stdout, sys.stderr):
         stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     # Importing torch and transformers makes millions of lasting objects. Walking them again and
@@ -95,3 +123,7 @@ def main() -> None:
         app(prog_name="olmo-hybrid")
     finally:
         gc.freeze()
+        if interrupted:
+            # An ordinary exit would wait for libraries' threads that a stalled server holds.
+            sys.stdout.flush()
+            os._exit(2)

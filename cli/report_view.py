@@ -18,6 +18,15 @@ _STRIP_CELLS = 68
 
 def conclude(report: "Report", *, layerwise: bool) -> NoReturn:
     """Show the report, with the verdict last where a log's tail has it, and exit 0 or 1."""
+    if not report.other_weights:
+        _show_details(report, layerwise=layerwise)
+    _paragraph(
+        *(("PASS", report.verdict, "green") if report.passed else ("FAIL", report.verdict, "red"))
+    )
+    raise typer.Exit(0 if report.passed else 1)
+
+
+def _show_details(report: "Report", *, layerwise: bool) -> None:
     from olmo_hybrid.parity.report import CHECKS
 
     if report.points:
@@ -48,10 +57,6 @@ def conclude(report: "Report", *, layerwise: bool) -> NoReturn:
         _paragraph("Cause:", f"{diagnosis.cause} ({where}): {diagnosis.detail}.{proof}", "yellow")
         _paragraph("Fix:", diagnosis.fix, "yellow")
     show_notes(report.remarks())
-    _paragraph(
-        *(("PASS", report.verdict, "green") if report.passed else ("FAIL", report.verdict, "red"))
-    )
-    raise typer.Exit(0 if report.passed else 1)
 
 
 def _highlights(report: "Report") -> list["Point"]:

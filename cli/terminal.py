@@ -10,6 +10,8 @@ from typing import TYPE_CHECKING
 
 import typer
 
+from olmo_hybrid.checkpoint.places import redacted
+
 if TYPE_CHECKING:
     from rich.progress import Progress
 
@@ -21,6 +23,7 @@ _STYLES = {
     "passed": "green",
     "done": "green",
     "inherited": "yellow",
+    "noise": "green",
     "not run": "dim",
 }
 _STYLES |= dict.fromkeys(("FAIL", "failed", "error"), "bold red")
@@ -101,4 +104,4 @@ def _start_bar() -> "Progress":
 
 
 def _plain(text: str) -> str:
-    return _CONTROL.sub("?", text)
+    return _CONTROL.sub("?", redacted(text))

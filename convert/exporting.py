@@ -2,33 +2,37 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
-from olmo_hybrid.checkpoint.documents import decode_text, read_file, to_json
+from olmo_hybrid.checkpoint.documents import MAX_BYTES, to_json
 from olmo_hybrid.checkpoint.dtypes import dtype_named
-from olmo_hybrid.checkpoint.errors import Refusal, brief
-from olmo_hybrid.checkpoint.folders import Location, public_name
+from olmo_hybrid.checkpoint.errors import Fatal, Refusal, brief, fatal, listed
 from olmo_hybrid.checkpoint.parallel import Progress
+from olmo_hybrid.checkpoint.places import Location, Place
 from olmo_hybrid.checkpoint.safetensors_files import SafetensorsSink
-from olmo_hybrid.checkpoint.source import Checkpoint, check_shapes, open_checkpoint
+from olmo_hybrid.checkpoint.source import CONFIG, Checkpoint, check_shapes, open_checkpoint
 from olmo_hybrid.checkpoint.staging import Destination
 
+from . import told as memory
 from .architecture import Architecture
 from .family import Family
 from .links import Link, source_shapes, target_shapes
-from .model_files import goes_with_model
+from .model_files import GENERATION, goes_with_model, is_licence
+from .origin import Lineage, trace_lineage
 from .plan import Plan
-from .special_tokens import special_ids, trained_value
 from .support import assess
-from .tokenizer import SourceTokenizer, find_tokenizer, read_tokenizer, token_ids
+from .tokenizer import (
+    SourceTokenizer,
+    find_tokenizer,
+    open_tokenizer_folder,
+    read_template,
+    read_tokenizer,
+)
+from .told import Told
+from .usage import EOS, plan_usage, used_vocab
 from .values import LENGTH
 
-_LENGTH_FIELDS = (
-    ("train_module", "max_sequence_length"),
-    ("dataset", "sequence_length"),
-    ("dataset", "max_sequence_length"),
-)
 _SIZE = re.compile(r"\s*([0-9]{1,15}(?:\.[0-9]+)?)\s*(?:([KMGT])(i?))?B?\s*", re.IGNORECASE)
 
 
@@ -52,6 +56,10 @@ class ConvertOptions:
         _byte_count(self.max_shard_size)
         if isinstance(self.eos_tokens, str):
             raise Refusal("eos_tokens should be a list. Put the token in brackets.")
+        if not (self.max_sequence_length is None or LENGTH.accepts(self.max_sequence_length)):
+            raise Refusal(
+                f"--max-sequence-length is {self.max_sequence_length}. Give a positive number."
+            )
         if self.no_tokenizer and (self.tokenizer or self.chat_template):
             raise Refusal(
                 "--no-tokenizer rules out --tokenizer and --chat-template. Drop one side."
@@ -77,7 +85,6 @@ def convert(
     destination = export_destination(out, checkpoint, overwrite=overwrite)
     plan = plan_export(checkpoint, chosen)
     if not dry_run:
-        checkpoint.check_files()
         plan.write(destination, progress)
     return plan
 
@@ -88,50 +95,82 @@ def export_destination(out: Location, checkpoint: Checkpoint, *, overwrite: bool
         "export",
         overwrite=overwrite,
         inputs=checkpoint.local_paths,
-        replaceable=goes_with_model,
+        outdated=goes_with_model,
     )
 
 
 def plan_export(checkpoint: Checkpoint, options: ConvertOptions) -> Plan:
+    lineage = trace_lineage(checkpoint)
+    told, tokenizer = read_options(options, Told(origin=lineage.origin))
     support = assess(checkpoint.model)
     arch, family = support.architecture, support.family(custom_code=options.custom_code)
     links = checked_links(checkpoint, family, arch)
-    tokenizer = _tokenizer(checkpoint, options)
-    vocab = arch.vocab
-    if options.trim_vocab:
-        vocab = min(arch.vocab, used_vocab(checkpoint, arch, tokenizer) or 0)
-        if not vocab:
-            raise Refusal("--trim-vocab needs the vocabulary's true size. Pass --tokenizer.")
+    if not (tokenizer or options.no_tokenizer):
+        found = read_tokenizer(find_tokenizer(checkpoint, lineage))
+        tokenizer = found.with_template(told.chat_template)
+    vocab = _exported_vocab(checkpoint, arch.vocab, tokenizer, told, trim=options.trim_vocab)
+    if vocab != arch.vocab:
         links = family.links(arch, vocab)
-    ids = special_ids(checkpoint, vocab, tokenizer, options.eos_tokens)
+    usage = plan_usage(checkpoint, vocab, tokenizer, told)
+    if usage.length is None:
+        raise Refusal("The sequence length is not in the config. Pass --max-sequence-length.")
+    if usage.template_problem and not told.eos_tokens:
+        raise (Refusal if told.chat_template is None else Fatal)(
+            f"The chat template cannot render a plain conversation "
+            f"({brief(usage.template_problem)}), so its stop token is unknown. "
+            "Pass a working --chat-template, or name the token with --eos-token."
+        )
 
-    dtype, length = dtype_named(options.dtype), _max_length(checkpoint, options.max_sequence_length)
-    # Tools that read only this file expect one end-of-text id.
-    config = (
-        family.write(arch)
-        | ids
-        | {"eos_token_id": next(iter(token_ids(ids["eos_token_id"])), None)}
-    )
-    config |= {"vocab_size": vocab, "max_position_embeddings": length, "dtype": dtype.name}
+    dtype, notes = dtype_named(options.dtype), family.notes(arch)
+    config = family.write(arch) | usage.config_ids
+    config |= {"vocab_size": vocab, "max_position_embeddings": usage.length, "dtype": dtype.name}
     documents = {
-        **(tokenizer.files(length) if tokenizer else {}),
+        **_licences(lineage, notes),
+        **(tokenizer.files(usage.length) if tokenizer else {}),
         **family.code_files(),
-        "generation_config.json": to_json(
-            {key: value for key, value in ids.items() if value is not None}
-        ),
-        "config.json": to_json(config),
+        GENERATION: to_json(usage.generation),
+        CONFIG: to_json(config),
     }
-    notes = family.notes(arch)
     if options.dtype == "float16":
         notes.append(
             "Activations of OLMo models can overflow float16. bfloat16 is the safe choice."
         )
-    if ids["eos_token_id"] is None:
+    if EOS not in usage.generation:
         notes.append(
             "No end-of-text token is known, so generation will not stop. Pass --eos-token."
         )
     sink = SafetensorsSink(target_shapes(links), dtype, _byte_count(options.max_shard_size))
-    return Plan(family.model_type, dtype, notes, links, documents, checkpoint.tensors, sink)
+    return Plan(
+        family.model_type,
+        dtype,
+        notes,
+        links,
+        documents,
+        checkpoint.tensors,
+        sink,
+        check_source=checkpoint.check_files,
+        remembered={memory.KEY: told.to_record()},
+        chat_template=_template_source(tokenizer, options),
+    )
+
+
+def read_options(options: ConvertOptions, told: Told) -> tuple[Told, SourceTokenizer | None]:
+    """`told` with what the options set, and the tokenizer that they name."""
+    with fatal():
+        template = options.chat_template and read_template(options.chat_template)
+        told = replace(
+            told,
+            no_tokenizer=options.no_tokenizer or told.no_tokenizer,
+            chat_template=str(template) if template else told.chat_template,
+            eos_tokens=[str(token) for token in options.eos_tokens] or told.eos_tokens,
+            max_sequence_length=options.max_sequence_length or told.max_sequence_length,
+        )
+        if options.tokenizer is None:
+            return told, None
+        given = read_tokenizer(open_tokenizer_folder(options.tokenizer))
+    given = given.with_template(told.chat_template)
+    told = replace(told, tokenizer_place=given.place, tokenizer_stops=given.stop_ids)
+    return replace(told, tokenizer_digest=given.digest), given
 
 
 def checked_links(checkpoint: Checkpoint, family: Family, arch: Architecture) -> list[Link]:
@@ -145,33 +184,37 @@ def checked_links(checkpoint: Checkpoint, family: Family, arch: Architecture) ->
     return links
 
 
-def used_vocab(
-    checkpoint: Checkpoint, arch: Architecture, tokenizer: SourceTokenizer | None
-) -> int | None:
-    """How many embedding rows are tokens rather than padding, if that is known."""
-    trained = trained_value(checkpoint, "vocab_size", arch.vocab)
-    return max(trained or 0, tokenizer.size if tokenizer else 0) or None
+def _exported_vocab(
+    checkpoint: Checkpoint, vocab: int, tokenizer: SourceTokenizer | None, told: Told, *, trim: bool
+) -> int:
+    if not (trim or told.origin):
+        return vocab
+    used = used_vocab(checkpoint, vocab, tokenizer)
+    if told.origin and not trim:
+        # Rows that the import added go again, unless tokens have been added for them.
+        return min(vocab, max(told.origin.vocab, used or 0))
+    if used is None:
+        raise Refusal("--trim-vocab needs the vocabulary's true size. Pass --tokenizer.")
+    return used
 
 
-def _tokenizer(checkpoint: Checkpoint, options: ConvertOptions) -> SourceTokenizer | None:
-    if options.no_tokenizer:
+def _licences(lineage: Lineage, notes: list[str]) -> dict[str, bytes]:
+    names = list(filter(is_licence, lineage.origin.licence_files if lineage.origin else []))
+    try:
+        return {name: lineage.files().read_whole(name, MAX_BYTES) for name in names}
+    except Refusal:
+        notes.append(
+            f"The imported model's {listed(names)} could not be found. Copy it into the export."
+        )
+        return {}
+
+
+def _template_source(tokenizer: SourceTokenizer | None, options: ConvertOptions) -> str | None:
+    if tokenizer is None or not tokenizer.templates:
         return None
-    tokenizer = read_tokenizer(find_tokenizer(checkpoint, options.tokenizer))
-    if options.chat_template is not None:
-        name = public_name(options.chat_template)
-        tokenizer.templates["default"] = decode_text(read_file(options.chat_template), name)
-        if "messages" not in tokenizer.templates["default"]:
-            raise Refusal(f"{name} never uses `messages`. Pass a Jinja chat template.")
-    return tokenizer
-
-
-def _max_length(checkpoint: Checkpoint, given: int | None) -> int:
-    lengths = (given, *(checkpoint.setting(*path) for path in _LENGTH_FIELDS))
-    length = next((length for length in lengths if length is not None), None)
-    if length is None or not LENGTH.accepts(length):
-        found = "not in the config" if length is None else brief(length)
-        raise Refusal(f"The sequence length is {found}. Pass a positive --max-sequence-length.")
-    return int(length)
+    named = sorted(tokenizer.templates.keys() - {"default"})
+    place = Place(options.chat_template or tokenizer.place)
+    return f"{place}, with the named templates {listed(named)}" if named else str(place)
 
 
 def _byte_count(size: str | int) -> int:

@@ -40,6 +40,7 @@ class Family(ABC):
     post_norm: ClassVar[bool] = False
     qk_norm: ClassVar[str] = "over all heads"
     final_norm_shift: ClassVar[float] = 0.0
+    auto_map: ClassVar[Config] = {}
     wrapper_type: ClassVar[str | None] = None
     """The type of a multimodal model that holds this one as its `text_config`."""
     unused_tensors: ClassVar[tuple[str, ...]] = ()
@@ -123,6 +124,15 @@ class Family(ABC):
 
     def write_rope(self, arch: Architecture) -> Config:
         return rope_in_both_spellings(rope_parameters(arch.parts(Attention)))
+
+    def as_meant(self, stored: Config, rope_theta: str | None) -> tuple[Config, list[str]]:
+        """A config in which transformers reads what its author meant, and notes on any change.
+
+        `rope_theta` is the option that settles what a config leaves open.
+        """
+        if rope_theta is not None:
+            raise Refusal("This model's config says what RoPE it has. Leave out --rope-theta.")
+        return stored, []
 
     def view(self, stored: Config) -> HfConfig:
         return HfConfig(stored, _COMMON_DEFAULTS | self.defaults)

@@ -70,7 +70,7 @@ class HfConfig:
             parameters[_CONTEXT] = self.get(_CONTEXT, v.LENGTH, inner)
         if kind == "longrope":
             long = parameters["long_factor"]
-            fields.get(
+            parameters["short_factor"] = fields.get(
                 "short_factor", v.Kind("the same as long_factor", lambda short: short == long)
             )
             parameters["factor"] = fields.get("factor", v.POSITIVE, 1.0)

@@ -11,14 +11,24 @@ from olmo_hybrid.checkpoint.dcp_sink import WEIGHTS_FOLDER
 from olmo_hybrid.checkpoint.documents import read_object
 from olmo_hybrid.checkpoint.downloads import is_hub_id, local_or_hub
 from olmo_hybrid.checkpoint.errors import Refusal
-from olmo_hybrid.checkpoint.folders import LocalFolder, Location
+from olmo_hybrid.checkpoint.folders import LocalFolder
+from olmo_hybrid.checkpoint.places import Location
 from olmo_hybrid.checkpoint.safetensors_files import SHARD_INDEX, SINGLE, read_model_files
 from olmo_hybrid.checkpoint.source import CONFIG
 from olmo_hybrid.checkpoint.tensors import Shape, StoredTensor, splice
 
 from .families import family_named
 from .family import Family
-from .model_files import MODEL_PATTERNS
+from .model_files import (
+    ADAPTER,
+    CARD,
+    LICENCE_PATTERNS,
+    MODEL_PATTERNS,
+    RECEIPT,
+    TOKENIZER_FILES,
+    matches,
+    model_files,
+)
 from .values import OBJECT
 
 # Names that `save_pretrained` writes, and the released ones that loading turns them into.
@@ -34,6 +44,12 @@ class HfModel:
     folder: LocalFolder
     config: dict[str, Any]
     family: Family
+    wrapper: dict[str, Any] | None = None
+    """The whole config of a multimodal model, of which `config` is the text part."""
+
+    @property
+    def has_tokenizer(self) -> bool:
+        return any(matches(file, TOKENIZER_FILES) for file in model_files(self.folder))
 
     def tensors(self) -> dict[str, StoredTensor]:
         """By the released names, but still fused or cut as they are stored."""
@@ -56,10 +72,17 @@ class HfModel:
         return tensors
 
 
+def layer_of(name: str) -> int | None:
+    found = re.search(r"\b(?:layers|blocks)\.([0-9]{1,9})\b", name)
+    return int(found[1]) if found else None
+
+
 def open_hf_folder(location: Location, revision: str | None) -> LocalFolder:
     # Every supported model has a namespace, so a bare name is a path, perhaps mistyped.
     place = location if "/" in str(location) or not is_hub_id(location) else Path(location)
-    folder = local_or_hub(place, MODEL_PATTERNS, revision)
+    folder = local_or_hub(
+        place, [*MODEL_PATTERNS, *LICENCE_PATTERNS, ADAPTER, CARD, RECEIPT], revision
+    )
     if folder.has(dcp.INDEX) or (folder / WEIGHTS_FOLDER).has(dcp.INDEX):
         raise Refusal(
             f"{folder} is an OLMo-core checkpoint, where a Hugging Face model should be. "
@@ -73,14 +96,15 @@ def open_hf_folder(location: Location, revision: str | None) -> LocalFolder:
 def read_hf_model(folder: LocalFolder) -> HfModel:
     config = read_object(folder, CONFIG)
     # Each would have transformers load other files or code than those that we read.
-    for key in ("quantization_config", "transformers_weights"):
+    for key in ("quantization_config", "transformers_weights", "configuration_files"):
         if config.get(key):
             raise Refusal(f"{folder}/{CONFIG} sets {key}. Use the plain, unquantised model.")
-    if folder.has("adapter_config.json"):
+    if folder.has(ADAPTER):
         raise Refusal(f"{folder} holds an adapter. Merge it into the model, or move it away.")
     family = family_named(config.get("model_type"))
     if config["model_type"] == family.wrapper_type:
-        config = family.view(config).get("text_config", OBJECT) | {"model_type": family.model_type}
+        text = family.view(config).get("text_config", OBJECT)
+        return HfModel(folder, text | {"model_type": family.model_type}, family, config)
     return HfModel(folder, config, family)
 
 

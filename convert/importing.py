@@ -4,25 +4,32 @@ from dataclasses import replace
 from typing import Any
 
 from olmo_hybrid.checkpoint.dcp_sink import DcpSink
-from olmo_hybrid.checkpoint.documents import to_json
+from olmo_hybrid.checkpoint.documents import MAX_BYTES, read_object, to_json
 from olmo_hybrid.checkpoint.downloads import is_hub_id
 from olmo_hybrid.checkpoint.dtypes import dtype_named
 from olmo_hybrid.checkpoint.errors import Refusal
-from olmo_hybrid.checkpoint.folders import Location
 from olmo_hybrid.checkpoint.model_config import CLASS, current_model_config
 from olmo_hybrid.checkpoint.parallel import Progress
+from olmo_hybrid.checkpoint.places import Location
 from olmo_hybrid.checkpoint.source import CONFIG, check_shapes
 from olmo_hybrid.checkpoint.staging import Destination
 
+from . import origin as origins
 from . import tokenizer as tokenizers
 from . import values as v
 from .architecture import Architecture, differences, summarise
 from .family import EMBEDDINGS, HEAD
 from .hf_model import HfModel, open_hf_folder, read_hf_model, released_layout
 from .links import source_shapes, target_shapes
+from .model_files import CARD, GENERATION, is_licence
 from .native_reader import read_native
 from .native_writer import write_native
+from .origin import Origin
 from .plan import Plan
+from .usage import EOS, ID_KEYS, PAD
+
+_LICENCE_FIELDS = ("license", "license_name", "license_link")
+_BOOKKEEPING = ("transformers_version", "_from_model_config", "_commit_hash")
 
 
 def import_model(
@@ -32,13 +39,15 @@ def import_model(
     revision: str | None = None,
     dtype: str = "float32",
     pad_vocab: int = 1,
+    rope_theta: float | str | None = None,
     overwrite: bool = False,
     dry_run: bool = False,
     progress: Progress | None = None,
 ) -> Plan:
     """Write a Hugging Face folder or Hub model as an OLMo-core checkpoint, or raise `Refusal`.
 
-    `pad_vocab` adds rows of zeros until the vocabulary is a multiple of it.
+    `pad_vocab` adds rows of zeros until the vocabulary is a multiple of it. `rope_theta`, a
+    number or "none", is for a hybrid whose config does not say whether it has RoPE.
     """
     wanted = dtype_named(dtype)
     if not v.whole(65_536).accepts(pad_vocab):
@@ -47,7 +56,10 @@ def import_model(
     source = read_hf_model(open_hf_folder(model, revision))
     destination = Destination(out, "import", overwrite=overwrite, inputs=[source.folder.path])
 
-    original = source.family.read(source.config)
+    config, notes = source.family.as_meant(
+        source.config, None if rope_theta is None else str(rope_theta)
+    )
+    original = source.family.read(config)
     arch = replace(original, vocab=-(-original.vocab // pad_vocab) * pad_vocab)
     native = _native_config(arch)
     links = [link.reversed() for link in source.family.links(arch, original.vocab)]
@@ -59,8 +71,10 @@ def import_model(
         links.append(replace(links[-1], source=replace(links[-1].source, name=HEAD)))
     check_shapes(tensors, source_shapes(links))
 
-    identifier = str(model) if is_hub_id(model) else None
-    documents, notes = _documents(source, native, original.vocab, identifier)
+    origin = _origin(source, original.vocab, str(model) if is_hub_id(model) else None)
+    documents = _documents(source, native, origin)
+    if not origin.has_tokenizer:
+        notes.append(f"The model has no {tokenizers.FILE}, so the checkpoint has no tokenizer.")
     if any(tensor.dtype != wanted for tensor in tensors.values()) and dtype != "float32":
         notes.append(
             f"Weights were rounded to {dtype}, so parity with the original will not be exact."
@@ -76,7 +90,16 @@ def import_model(
             f"without any {' or '.join(f'{name}*' for name in unused)}."
         )
     sink = DcpSink(target_shapes(links), wanted)
-    plan = Plan(source.family.model_type, wanted, notes, links, documents, tensors, sink)
+    plan = Plan(
+        source.family.model_type,
+        wanted,
+        notes,
+        links,
+        documents,
+        tensors,
+        sink,
+        source.folder.check_unchanged,
+    )
     if not dry_run:
         plan.write(destination, progress)
     return plan
@@ -91,35 +114,66 @@ def _native_config(arch: Architecture) -> dict[str, Any]:
     return native
 
 
-def _documents(
-    source: HfModel, native: dict[str, Any], vocab: int, identifier: str | None
-) -> tuple[dict[str, bytes], list[str]]:
-    length = source.family.view(source.config).get("max_position_embeddings", v.LENGTH)
-    ids = {
-        role: [i for i in tokenizers.token_ids(source.config.get(f"{role}_token_id")) if i < vocab]
-        for role in ("eos", "pad", "bos")
-    }
-    documents, notes = {}, []
-    if source.folder.has(tokenizers.FILE):
-        tokenizer = tokenizers.read_tokenizer(source.folder)
-        for role, found in ids.items():
-            own = tokenizer.special_id(role)
-            # The tokenizer's own ids come first: configs often keep a class's defaults.
-            found[:0] = [] if own is None else [own]
-        files = tokenizer.files(length)
-        if tokenizer.stop_ids:
-            files["generation_config.json"] = to_json({"eos_token_id": tokenizer.stop_ids})
-        documents = {f"tokenizer/{name}": data for name, data in files.items()}
-    else:
-        notes.append(f"The model has no {tokenizers.FILE}, so the checkpoint has no tokenizer.")
-
-    experiment: dict[str, Any] = {"model": native, "train_module": {"max_sequence_length": length}}
-    ids["pad"] += ids["eos"]
-    trained = {f"{role}_token_id": found[0] for role, found in ids.items() if found} | {
-        "vocab_size": vocab
-    }
-    labels = {CLASS: "olmo_core.data.tokenizer.TokenizerConfig"} | (
-        {"identifier": identifier} if identifier else {}
+def _origin(source: HfModel, vocab: int, repo: str | None) -> Origin:
+    folder = source.folder
+    ids = {key: source.config.get(key) for key in ID_KEYS}
+    generation = read_object(folder, GENERATION) if folder.has(GENERATION) else {}
+    return Origin(
+        length=source.family.view(source.config).get("max_position_embeddings", v.LENGTH),
+        vocab=vocab,
+        token_ids=ids,
+        generation={k: value for k, value in generation.items() if k not in _BOOKKEEPING} or ids,
+        card=_card_licence(source),
+        licence_files=sorted(
+            p.name for p in folder.path.iterdir() if is_licence(p.name) and p.is_file()
+        ),
+        has_tokenizer=folder.has(tokenizers.FILE),
+        repo=repo,
+        # The Hub's cache names a snapshot after its commit.
+        commit=folder.name if repo else None,
     )
-    experiment["dataset"] = {"tokenizer": trained | labels}
-    return documents | {CONFIG: to_json(experiment)}, notes
+
+
+def _card_licence(source: HfModel) -> dict[str, str]:
+    """Many models state their licence only in the front matter of their card."""
+    if not source.folder.has(CARD):
+        return {}
+
+    import yaml
+    from huggingface_hub.repocard import REGEX_YAML_BLOCK
+
+    text = source.folder.read_whole(CARD, MAX_BYTES).decode("utf-8-sig", errors="replace")
+    front = REGEX_YAML_BLOCK.match(text)
+    try:
+        fields = yaml.safe_load(front[2]) if front else {}
+        return {key: fields[key] for key in _LICENCE_FIELDS if isinstance(fields.get(key), str)}
+    except (yaml.YAMLError, AttributeError, RecursionError):
+        return {}
+
+
+def _documents(source: HfModel, native: dict[str, Any], origin: Origin) -> dict[str, bytes]:
+    files = {name: source.folder.read_whole(name, MAX_BYTES) for name in origin.licence_files}
+    tokenizer = tokenizers.read_tokenizer(source.folder) if origin.has_tokenizer else None
+    if tokenizer:
+        files |= tokenizer.files(origin.length)
+        if tokenizer.stop_ids:
+            files[GENERATION] = to_json({EOS: tokenizer.stop_ids})
+
+    def ids(key: str) -> list[int]:
+        # The tokenizer's own ids come first: configs often keep a class's defaults.
+        own = tokenizer.special_id(key[:3]) if tokenizer else None
+        every = tokenizers.token_ids([own, *tokenizers.token_ids(origin.token_ids[key])])
+        return [i for i in every if i < origin.vocab]
+
+    # No BOS id: given one, OLMo-core ends a document only where BOS follows EOS.
+    found = {EOS: ids(EOS), PAD: ids(PAD) + ids(EOS)}
+    trained: dict[str, Any] = {key: every[0] for key, every in found.items() if every}
+    trained |= {CLASS: "olmo_core.data.tokenizer.TokenizerConfig", "vocab_size": origin.vocab}
+    experiment = {
+        "model": native,
+        "train_module": {"max_sequence_length": origin.length},
+        "dataset": {"tokenizer": trained | ({"identifier": origin.repo} if origin.repo else {})},
+        origins.KEY: origin.to_record(),
+    }
+    documents = {f"tokenizer/{name}": data for name, data in files.items()}
+    return documents | {CONFIG: to_json(experiment)}

@@ -5,7 +5,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 
 from olmo_hybrid.checkpoint.errors import layer_list
-from olmo_hybrid.checkpoint.folders import Location
+from olmo_hybrid.checkpoint.places import Location
 from olmo_hybrid.checkpoint.source import open_checkpoint
 
 from .architecture import Architecture, DeltaNet, Experts, Layer
@@ -37,7 +37,9 @@ class Inspection:
 def inspect(source: Location, *, config: Location | None = None) -> Inspection:
     """Describe a checkpoint from its metadata. A damaged one raises `Refusal`."""
     checkpoint = open_checkpoint(source, config)
-    checkpoint.check_files()
+    # For a remote step this would be a request for each of thousands of shards.
+    if checkpoint.local_paths:
+        checkpoint.check_files()
     support = assess(checkpoint.model)
     arch, verdict, notes = support.architecture, "refused", []
     if not support.reasons or support.custom_code_helps:

@@ -1,11 +1,15 @@
 """A conversion in either direction, worked out from metadata alone, and its execution."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from olmo_hybrid.checkpoint.parallel import Progress
+from olmo_hybrid.checkpoint.safetensors_files import ComparingSink, Differs
 from olmo_hybrid.checkpoint.sinks import Sink
 from olmo_hybrid.checkpoint.staging import Destination
 from olmo_hybrid.checkpoint.tensors import Shape, StoredTensor
@@ -24,6 +28,12 @@ class Plan:
     """Every file besides the weights."""
     sources: dict[str, StoredTensor] = field(repr=False)
     sink: Sink = field(repr=False)
+    check_source: Callable[[], None] = field(repr=False)
+    """Refuses if the source is incomplete, or has been saved again since it was opened."""
+    remembered: dict[str, Any] = field(default_factory=dict, repr=False)
+    """What the manifest keeps."""
+    chat_template: str | None = None
+    """Where the chat template came from, if there is one."""
 
     @property
     def tensors(self) -> dict[str, Shape]:
@@ -42,11 +52,37 @@ class Plan:
     def nbytes(self) -> int:
         return self.sink.nbytes + sum(map(len, self.documents.values()))
 
-    def write(self, destination: Destination, progress: Progress | None) -> None:
-        with destination.staged(self.files, self.nbytes) as folder:
-            self.sink.create(folder)
-            stream(self.links, self.sources, self.sink, self.dtype, progress)
+    def write(
+        self,
+        destination: Destination,
+        progress: Progress | None,
+        on_ready: Callable[[Path], None] | None = None,
+    ) -> None:
+        """`on_ready` is shown the finished files just before they move into place."""
+        with destination.staged(self.files, self.nbytes, self.remembered) as folder:
+            self._fill(self.sink, folder, progress)
             # The config comes last, so that what a killed run leaves behind does not load.
             for name, data in self.documents.items():
                 (folder / name).parent.mkdir(parents=True, exist_ok=True)
                 (folder / name).write_bytes(data)
+            if on_ready:
+                on_ready(folder)
+        self.notes.extend(destination.notes)
+
+    def is_written_in(self, folder: Path, progress: Progress | None) -> bool:
+        """Whether an export already holds just what `write` would put there."""
+        if not all((folder / name).is_file() for name in self.files) or any(
+            (folder / name).read_bytes() != data for name, data in self.documents.items()
+        ):
+            return False
+        try:
+            self._fill(ComparingSink(self.tensors, self.dtype), folder, progress)
+        except Differs:
+            return False
+        return True
+
+    def _fill(self, sink: Sink, folder: Path, progress: Progress | None) -> None:
+        self.check_source()
+        sink.create(folder)
+        stream(self.links, self.sources, sink, self.dtype, progress)
+        self.check_source()

@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from olmo_hybrid.checkpoint.errors import Refusal
+
 
 class Kind(NamedTuple):
     wanted: str
@@ -27,6 +29,22 @@ def list_of(kind: Kind) -> Kind:
     )
 
 
+def any_number_of(kind: Kind) -> Kind:
+    return Kind(list_of(kind).wanted, lambda value: value == [] or list_of(kind).accepts(value))
+
+
+def optional(kind: Kind) -> Kind:
+    return Kind(f"{kind.wanted} or null", lambda value: value is None or kind.accepts(value))
+
+
+def checked_record(record: Any, kinds: dict[str, Kind], name: str) -> dict[str, Any]:
+    """The fields of one of our own records."""
+    for key, kind in kinds.items():
+        if not (isinstance(record, dict) and kind.accepts(record.get(key))):
+            raise Refusal(f"{name} is damaged: {key} should be {kind.wanted}. Restore it.")
+    return {key: record.get(key) for key in kinds}
+
+
 def one_of(*names: str) -> Kind:
     return Kind(f"one of {', '.join(names)}", lambda value: value in names)
 
@@ -38,6 +56,7 @@ HEAD_DIM = whole(4096)
 EXPERTS = whole(1024)
 TOKEN_ID = whole(1 << 24, least=0)
 FLAG = Kind("true or false", lambda value: type(value) is bool)
+TEXT = Kind("text", lambda value: isinstance(value, str))
 OBJECT = Kind("an object", lambda value: isinstance(value, dict))
 POSITIVE = number("a positive number", lambda value: 1e-30 < value < 1e30)
 THETA = number("a number above 1", lambda value: 1 < value < 1e30)

@@ -4,15 +4,20 @@ import json
 import re
 from typing import Any
 
+import yaml
+
 from olmo_hybrid.convert.hf_model import HfModel
 from olmo_hybrid.convert.inspection import describe_layers
+from olmo_hybrid.convert.told import read_told
+from olmo_hybrid.parity.report import noise_in_words
 
-CARD = "README.md"
 BEGIN, END = "<!-- olmo-hybrid: begin -->", "<!-- olmo-hybrid: end -->"
 
-_FRONT_MATTER = (
-    "---\nlibrary_name: transformers\npipeline_tag: text-generation\ntags:\n- olmo-core\n---\n"
-)
+_METADATA = {
+    "library_name": "transformers",
+    "pipeline_tag": "text-generation",
+    "tags": ["olmo-core"],
+}
 _UNVERIFIED = (
     "**Not verified.** These files were pushed with `--no-verify`: nothing shows that they "
     "compute what their source checkpoint does."
@@ -38,7 +43,9 @@ def model_card(
     ]
     section = "\n\n".join(parts)
     if existing is None:
-        return f"{_FRONT_MATTER}\n# {_text(repo_id.rpartition('/')[2])}\n\n{section}\n"
+        told = read_told(model.folder)
+        front = yaml.safe_dump(_METADATA | (told.origin.card if told and told.origin else {}))
+        return f"---\n{front}---\n\n# {_text(repo_id.rpartition('/')[2])}\n\n{section}\n"
     return _SECTION.sub(lambda _: section, existing, count=1)
 
 
@@ -96,14 +103,17 @@ def _parity(receipt: dict[str, Any] | None) -> str:
         f"{_text(name)} {_text(version)}" for name, version in receipt["versions"].items()
     )
     tolerances = receipt["tolerances"]
+    whole = f"In the whole forward pass they agree to {tolerances['rtol']:g}."
+    if noise := receipt.get("noise"):
+        whole = noise_in_words(noise | {"name": _text(noise["name"])})
     lines = [
         "## Parity",
         "",
         "Every weight equals the source's as this dtype rounds it. Run in float32 on "
         f"{_text(receipt['length'])} tokens, "
         "OLMo-core and transformers agree at every layer to a relative "
-        f"{tolerances['rtol']:g}, and to {tolerances['isolated_rtol']:g} when the layer is "
-        f"given the original's input ({versions}).",
+        f"{tolerances['isolated_rtol']:g} when the layer is given the original's input "
+        f"({versions}). {whole}",
         "",
         "| Output | Largest difference | Relative | Isolated |",
         "|---|---|---|---|",

@@ -2,22 +2,27 @@
 
 import hashlib
 import json
+import re
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterable
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, TypeVar
 
 import httpx
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, get_token
-from huggingface_hub.errors import OfflineModeIsEnabled
+from huggingface_hub.errors import (
+    OfflineModeIsEnabled,
+    RepositoryNotFoundError,
+    RevisionNotFoundError,
+)
 from huggingface_hub.hf_api import RepoFile
 from huggingface_hub.utils import parse_ratelimit_headers
 
-from olmo_hybrid.checkpoint.errors import Refusal, brief, listed
-from olmo_hybrid.convert.model_files import goes_with_model
-
-from .card import CARD
+from olmo_hybrid.checkpoint.errors import Fatal, Refusal, brief, causes, listed
+from olmo_hybrid.checkpoint.parallel import interruptible
+from olmo_hybrid.checkpoint.places import redact_library_logs
+from olmo_hybrid.convert.model_files import CARD, goes_with_model
 
 T = TypeVar("T")
 
@@ -26,11 +31,13 @@ FIRST_WAIT_SECONDS = 1.0
 _LONGEST_WAIT_SECONDS = 300
 # 409 and 412: another push changed the repo in the meantime.
 _PASSING_FAULTS = (408, 409, 412, 429)
+_DENIALS = (401, 402, 403, 507)
+_FULL = re.compile(r"quota|storage (limit|space)", re.IGNORECASE)
 
 
 def require_token() -> None:
     if not get_token():
-        raise Refusal("No Hugging Face token was found. Run `hf auth login`, or set HF_TOKEN.")
+        raise Fatal("No Hugging Face token was found. Run `hf auth login`, or set HF_TOKEN.")
 
 
 class Branch:
@@ -38,6 +45,7 @@ class Branch:
 
     def __init__(self, repo_id: str, name: str) -> None:
         self.repo_id, self.name, self._api = repo_id, name, HfApi()
+        redact_library_logs()
 
     @property
     def url(self) -> str:
@@ -51,6 +59,19 @@ class Branch:
         ).repo_id
         return not self._retried(lambda: api.model_info(self.repo_id)).private
 
+    def outdated(self, kept: Container[str]) -> list[str]:
+        """The files that a push would delete from the branch. Changes nothing."""
+
+        def attempt() -> list[str]:
+            try:
+                return _outdated(self._files(self.name), kept)
+            except (RepositoryNotFoundError, RevisionNotFoundError) as error:
+                if error.response.status_code != 404:
+                    raise
+                return []
+
+        return self._retried(attempt)
+
     def publish(
         self, folder: Path, digests: dict[str, str], card: Callable[[bytes | None], bytes]
     ) -> tuple[str, list[str]]:
@@ -60,17 +81,19 @@ class Branch:
             head = self._head()
             present = self._files(head)
             text = card(self._card(head) if CARD in present else None)
-            stale = sorted(
-                name for name in present if goes_with_model(name) and name not in digests
-            )
+            stale = _outdated(present, digests)
             additions = [CommitOperationAdd(name, folder / name) for name in digests]
             additions.append(CommitOperationAdd(CARD, text))
+            # The library's upload threads cannot be interrupted, and no branch shows their work.
+            interruptible(
+                lambda: self._api.preupload_lfs_files(self.repo_id, additions, revision=self.name)
+            )
             operations = [*additions, *map(CommitOperationDelete, stale)]
             return self._commit(operations, "Upload the model with olmo-hybrid", head), stale, text
 
         commit, stale, text = self._retried(attempt)
         arrived = self._retried(lambda: self._files(commit))
-        wrong = [name for name in arrived if goes_with_model(name) and name not in digests]
+        wrong = _outdated(arrived, digests)
         wrong += [
             n for n in digests if not _holds(arrived.get(n), digests[n], (folder / n).read_bytes)
         ]
@@ -92,9 +115,7 @@ class Branch:
                 return branch.target_commit
         # Starting from main would serve its weights under this name until the commit lands.
         first = api.list_repo_commits(self.repo_id)[-1].commit_id
-        inherited = [
-            CommitOperationDelete(name) for name in self._files(first) if goes_with_model(name)
-        ]
+        inherited = list(map(CommitOperationDelete, _outdated(self._files(first), ())))
         api.create_branch(self.repo_id, branch=self.name, revision=first)
         # In a squashed or duplicated repo, even the first commit holds a model.
         return self._commit(inherited, "Start without a model", first) if inherited else first
@@ -124,41 +145,46 @@ class Branch:
             try:
                 return action()
             except (httpx.HTTPError, OSError, RuntimeError, ValueError) as error:
-                causes = list(_causes(error))
-                response = next(
-                    (cause.response for cause in causes if hasattr(cause, "response")), None
-                )
+                chain: list[Any] = list(causes(error))
+                answered = next((cause for cause in chain if hasattr(cause, "response")), None)
+                response = None if answered is None else answered.response
                 status = None if response is None else response.status_code
+                words = getattr(answered, "server_message", None) or ("" if status else str(error))
+                if status in _DENIALS or (status != 429 and _FULL.search(words)):
+                    raise Fatal(self._denial(status, words)) from None
                 if status is None:
+                    lost = httpx.TransportError | ConnectionError | json.JSONDecodeError
                     passing = not isinstance(error, OfflineModeIsEnabled) and any(
-                        isinstance(
-                            cause, httpx.TransportError | ConnectionError | json.JSONDecodeError
-                        )
-                        for cause in causes
+                        isinstance(cause, lost) for cause in chain
                     )
                 else:
                     passing = status >= 500 or status in _PASSING_FAULTS
-                if not passing or attempt == ATTEMPTS:
-                    raise Refusal(self._advice(status, passing, error)) from None
+                if not passing:
+                    detail = brief(words or f"HTTP {status}")
+                    raise Refusal(
+                        f"The push to {self.repo_id} failed: {detail}. Mend that and run it again."
+                    ) from None
+                if attempt == ATTEMPTS:
+                    what = f"answered HTTP {status}" if status else "could not be reached"
+                    raise Refusal(
+                        f"The Hub {what} on each of {ATTEMPTS} tries. "
+                        "Run the same command again later."
+                    ) from None
                 wait = _wait_asked(response) or FIRST_WAIT_SECONDS * 2 ** (attempt - 1)
                 time.sleep(min(wait, _LONGEST_WAIT_SECONDS))
 
-    def _advice(self, status: int | None, passing: bool, error: Exception) -> str:
+    def _denial(self, status: int | None, words: str) -> str:
+        said = (f" (HTTP {status})" if status else "") + (f': "{brief(words, 500)}"' * bool(words))
         if status == 401:
-            return "The Hub rejected the token (HTTP 401). Run `hf auth login` with a valid one."
-        if status == 403:
-            return (
-                f"The token may not write to {self.repo_id} (HTTP 403). "
-                "Use a write token for that namespace, and check its storage quota."
-            )
-        if passing:
-            what = f"answered HTTP {status}" if status else "could not be reached"
-            return f"The Hub {what} on each of {ATTEMPTS} tries. Run the same command again later."
-        # Upload errors quote signed URLs.
-        detail = getattr(error, "server_message", None) or (
-            f"HTTP {status}" if status else str(error).split("?")[0]
+            return f"The Hub rejected the token{said}. Run `hf auth login` with a valid one."
+        return (
+            f"The Hub refused to write to {self.repo_id}{said}. "
+            "Use a write token for that namespace, and check its storage quota."
         )
-        return f"The push to {self.repo_id} failed: {brief(detail)}. Mend that and run it again."
+
+
+def _outdated(files: Iterable[str], kept: Container[str]) -> list[str]:
+    return sorted(name for name in files if goes_with_model(name) and name not in kept)
 
 
 def _wait_asked(response: httpx.Response | None) -> int:
@@ -170,12 +196,6 @@ def _wait_asked(response: httpx.Response | None) -> int:
     return int(asked) if asked.isdecimal() else 0
 
 
-def _causes(error: BaseException | None) -> Iterator[Any]:
-    while error:
-        yield error
-        error = error.__cause__
-
-
 def _holds(file: RepoFile | None, sha256: str, read: Callable[[], bytes]) -> bool:
     """The Hub gives the SHA-256 of a large file, and git's own id for a small one."""
     if file is None:
@@ -183,7 +203,7 @@ def _holds(file: RepoFile | None, sha256: str, read: Callable[[], bytes]) -> boo
     if file.lfs:
         return file.lfs.sha256 == sha256
     data = read()
-    return (
+    return hashlib.sha256(data).hexdigest() == sha256 and (
         file.blob_id
         == hashlib.sha1(b"blob %d\0%s" % (len(data), data), usedforsecurity=False).hexdigest()
     )

@@ -8,18 +8,21 @@ from typing import Any
 
 from olmo_hybrid.checkpoint.documents import decode_text, read_file
 from olmo_hybrid.checkpoint.errors import Refusal, brief, listed
-from olmo_hybrid.checkpoint.folders import Location
+from olmo_hybrid.checkpoint.places import Location, Place
 from olmo_hybrid.checkpoint.staging import MANIFEST
-from olmo_hybrid.convert.hf_model import open_hf_folder, read_hf_model
-from olmo_hybrid.convert.model_files import RECEIPT
+from olmo_hybrid.convert.hf_model import HfModel, open_hf_folder, read_hf_model
+from olmo_hybrid.convert.model_files import CARD, RECEIPT, is_licence
+from olmo_hybrid.parity.checks.config import check_config
+from olmo_hybrid.parity.checks.files import check_files
+from olmo_hybrid.parity.checks.precision import check_precision
+from olmo_hybrid.parity.findings import Finding, Unchecked
 from olmo_hybrid.parity.receipt import Hashing, read_receipt, receipt_fault, sha256, staleness
 
-from .card import CARD, model_card
+from .card import model_card
 
 _NAME = r"\w(?:[\w.-]{0,94}\w)?"
 _REPO_ID = re.compile(f"(?:{_NAME}/)?{_NAME}", re.ASCII)
 _BRANCH = re.compile(f"(?!refs/){_NAME}(?:/{_NAME})*", re.ASCII)
-_LEGAL_FILES = ("LICENSE", "LICENCE", "NOTICE")
 
 
 @dataclass
@@ -43,22 +46,24 @@ def push(
     revision: str = "main",
     public: bool = False,
     dry_run: bool = False,
+    ask_hub: bool = False,
     verify: bool = True,
 ) -> Pushed:
     """Upload an export to a branch in one commit, then compare the remote hashes with the local.
 
     Raises `Refusal`, before any network call, unless a parity receipt vouches for the files or
-    `verify` is false. A dry run makes no network call.
+    `verify` is false. A dry run makes no network call, unless `ask_hub` has it find what would
+    be removed.
     """
     check_names(repo_id, revision)
+    if ask_hub and not dry_run:
+        raise Refusal("--ask-hub is for a dry run. Add --dry-run.")
+    if Place(export).is_url:
+        raise Refusal(f"Cannot push from {Place(export)}. Give the export's local folder.")
     model = read_hf_model(open_hf_folder(Path(export), None))
     folder = model.folder.path
-    receipt, digests = _vouched_for(folder) if verify else (None, _hashes(folder))
-    extras = [
-        path.name
-        for path in folder.iterdir()
-        if path.is_file() and path.name.upper().startswith(_LEGAL_FILES)
-    ]
+    receipt, digests = _vouched_for(model) if verify else (None, _hashes(folder))
+    extras = [path.name for path in folder.iterdir() if path.is_file() and is_licence(path.name)]
     digests |= {name: sha256(folder / name) for name in [*extras, *[RECEIPT] * verify]}
     own_card = read_file(folder / CARD) if (folder / CARD).is_file() else None
 
@@ -78,14 +83,19 @@ def push(
         raise _unverified(folder, "its parity receipt is damaged") from None
     uploaded = {name.partition("/")[0] for name in files}
     if others := sorted({path.name for path in folder.iterdir()} - uploaded - {MANIFEST, RECEIPT}):
-        result.notes.append(f"Not part of the model, so not uploaded: {listed(others)}.")
-    if dry_run:
+        # A dry run is read for what would leave the machine, so it names nothing else.
+        names = f"{len(others)} more in the folder" if dry_run else listed(others)
+        result.notes.append(f"Not part of the model, so not uploaded: {names}.")
+    if dry_run and not ask_hub:
         return result
 
     from .client import Branch, require_token
 
     require_token()
     branch = Branch(repo_id, revision)
+    if dry_run:
+        result.removed = branch.outdated(digests)
+        return result
     is_public = branch.create_repo(public=public)
     if is_public != public:
         result.notes.append(
@@ -110,7 +120,8 @@ def _hashes(folder: Path) -> dict[str, str]:
         return hashing.result()
 
 
-def _vouched_for(folder: Path) -> tuple[dict[str, Any], dict[str, str]]:
+def _vouched_for(model: HfModel) -> tuple[dict[str, Any], dict[str, str]]:
+    folder = model.folder.path
     try:
         receipt = read_receipt(folder)
     except Refusal as refusal:
@@ -122,6 +133,12 @@ def _vouched_for(folder: Path) -> tuple[dict[str, Any], dict[str, str]]:
     digests = _hashes(folder)
     if fault := staleness(receipt, digests):
         raise _unverified(folder, fault)
+    # Release 0.1.0 ran none of these. They need no source, so its receipts can still serve.
+    if "config" not in receipt["checks"]:
+        precision = check_precision(model, model.tensors())
+        for outcome in (*check_files(model), *precision, *check_config(model, None)):
+            if isinstance(outcome, Finding | Unchecked):
+                raise _unverified(folder, outcome.message.rstrip("."))
     return receipt, digests
 
 

@@ -3,20 +3,22 @@
 import os
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Sequence
+from contextlib import closing
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 from olmo_hybrid.checkpoint.documents import to_json
 from olmo_hybrid.checkpoint.errors import Refusal, brief, listed
-from olmo_hybrid.checkpoint.folders import Location, public_name
 from olmo_hybrid.checkpoint.parallel import Progress
+from olmo_hybrid.checkpoint.places import Location, Place
 from olmo_hybrid.checkpoint.staging import local_output, write_file
 from olmo_hybrid.convert import ConvertOptions
+from olmo_hybrid.parity.api import check_report_path
 
 from .pushing import check_names
-from .series_step import Job, StepResult, run_step
+from .series_step import Attempt, Job, StepResult, run_step
 from .step_list import Step, find_steps
 
 SUMMARY = "series.json"
@@ -69,7 +71,8 @@ def series(
 ) -> SeriesResult:
     """Export every step of a run to `out`, and with `push` to a branch each of that repo.
 
-    A bad step is named in the result and stops nothing. `options` are those of `convert`.
+    A bad step is named in the result and stops nothing. A bad option, or a Hub that denies the
+    push, raises `Refusal` at once. `options` are those of `convert`.
     """
     folder = local_output(out)
     # Workers have their own current directories.
@@ -93,17 +96,30 @@ def series(
     ]
     _check_jobs(jobs, folder, needs_token=scheduler is None)
 
-    results: dict[str, StepResult] = {}
-    finished = (
+    check_report_path(json)
+
+    attempts: dict[str, Attempt] = {}
+    running = (
         _on_cluster(jobs, scheduler) if scheduler else (run_step(job, progress) for job in jobs)
     )
-    for result in finished:
-        results[result.name] = result
-        if on_step:
-            on_step(result)
-    summary = SeriesResult([results[job.step.name] for job in jobs])
+    with closing(running):
+        for attempt in running:
+            attempts[attempt.result.name] = attempt
+            if on_step and not attempt.is_fatal:
+                on_step(attempt.result)
+            if attempt.is_fatal:
+                break
+    refused = attempt.is_fatal and attempt.changed_nothing
+    if all(
+        a.changed_nothing or (refused and a.result.status == "error") for a in attempts.values()
+    ):
+        raise Refusal(attempt.result.message)
+    names = (job.step.name for job in jobs)
+    summary = SeriesResult([attempts[name].result for name in names if name in attempts])
     for path in filter(None, (folder / SUMMARY, json)):
         write_file(path, to_json(summary.to_dict()))
+    if attempt.is_fatal:
+        raise Refusal(f"Stopped at {attempt.result.name}. {attempt.result.message}")
     return summary
 
 
@@ -138,7 +154,7 @@ def _check_jobs(jobs: list[Job], folder: Path, *, needs_token: bool) -> None:
         require_token()
 
 
-def _on_cluster(jobs: list[Job], address: str) -> Iterator[StepResult]:
+def _on_cluster(jobs: list[Job], address: str) -> Generator[Attempt, None, None]:
     try:
         from distributed import Client, as_completed
     except ImportError:
@@ -149,7 +165,7 @@ def _on_cluster(jobs: list[Job], address: str) -> Iterator[StepResult]:
         client = Client(address, timeout=_CONNECT_SECONDS, set_as_default=False)
     except (OSError, ValueError):
         raise Refusal(
-            f"No Dask scheduler answers at {public_name(address)}. Check the address."
+            f"No Dask scheduler answers at {Place(address)}. Check the address."
         ) from None
     with client:
         futures = {client.submit(run_step, job, pure=False): job for job in jobs}
@@ -161,4 +177,4 @@ def _on_cluster(jobs: list[Job], address: str) -> Iterator[StepResult]:
                     f"The cluster could not run it ({type(error).__name__}: {brief(error)}). "
                     "Run again."
                 )
-                yield futures[future].result("error", message)
+                yield Attempt(futures[future].result("error", message))

@@ -3,31 +3,28 @@
 import hashlib
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from olmo_hybrid.checkpoint.documents import read_versioned, to_json
-from olmo_hybrid.checkpoint.errors import Refusal, brief
-from olmo_hybrid.checkpoint.folders import LocalFolder, public_name
+from olmo_hybrid.checkpoint.documents import to_json
+from olmo_hybrid.checkpoint.errors import Fatal, Occupied, Refusal, brief
 from olmo_hybrid.checkpoint.parallel import Progress
-from olmo_hybrid.checkpoint.source import open_checkpoint
-from olmo_hybrid.checkpoint.staging import remove_output, write_file
+from olmo_hybrid.checkpoint.source import Checkpoint, open_checkpoint
+from olmo_hybrid.checkpoint.staging import remove_output
+from olmo_hybrid.convert import Plan
 from olmo_hybrid.convert.exporting import ConvertOptions, export_destination, plan_export
-from olmo_hybrid.convert.model_files import RECEIPT
 from olmo_hybrid.parity import parity
-from olmo_hybrid.parity.receipt import file_states, read_receipt, receipt_fault
+from olmo_hybrid.parity.receipt import read_receipt
 
 from .pushing import push
+from .series_record import Record, states
 from .step_list import Step
-
-RECORDS = ".series"
-RECORD_VERSION = 1
 
 
 @dataclass(frozen=True)
 class Job:
     step: Step
     out: Path
-    options: ConvertOptions
+    options: ConvertOptions = field(repr=False)
     overwrite: bool
     repo_id: str | None
     branch: str
@@ -41,7 +38,7 @@ class Job:
             step.name,
             step.number,
             step.stage,
-            public_name(step.source),
+            str(step.source),
             status,
             message,
             branch,
@@ -65,77 +62,85 @@ class StepResult:
     notes: list[str] = field(default_factory=list)
 
 
-def run_step(job: Job, progress: Progress | None = None) -> StepResult:
+class Attempt(NamedTuple):
+    result: StepResult
+    is_fatal: bool = False
+    """Every other step would end in the same way."""
+    changed_nothing: bool = False
+    """It was refused for what the user asked, before anything was written."""
+
+
+def run_step(job: Job, progress: Progress | None = None) -> Attempt:
+    record = None
     try:
-        return _run(job, progress)
+        record = Record.read(job.out, job.step.name)
+        return Attempt(_run(job, record, progress))
     except Refusal as refusal:
-        return job.result("error", str(refusal))
+        untouched = isinstance(refusal, Fatal | Occupied) and not (record and record.saved)
+        return Attempt(job.result("error", str(refusal)), isinstance(refusal, Fatal), untouched)
     except Exception as error:
         # One step's surprise must not stop a thousand others.
-        return job.result("error", f"Unexpected {type(error).__name__}: {brief(error)}")
+        return Attempt(job.result("error", f"Unexpected {type(error).__name__}: {brief(error)}"))
 
 
-def _run(job: Job, progress: Progress | None) -> StepResult:
-    source, options, export = job.step.source, job.options, job.out / job.step.name
-    records, file = LocalFolder(job.out / RECORDS), f"{job.step.name}.json"
-    earlier = read_versioned(records, file, RECORD_VERSION)
+def _run(job: Job, record: Record, progress: Progress | None) -> StepResult:
+    export, target = job.out / job.step.name, f"{job.repo_id}@{job.branch}"
+    checkpoint = open_checkpoint(job.step.source, job.options.config)
+    plan = plan_export(checkpoint, job.options)
+    checkpoint.check_files()
+    work, stamp, status = _work(checkpoint, plan), checkpoint.stamp(), "skipped"
 
-    def save() -> None:
-        write_file(records.path / file, to_json(record), follow_link=False)
+    unchanged = record.work == work and stamp is not None and record.stamp == stamp
+    not_needed = target in record.commits and job.delete_after_push
+    if not (unchanged and (not_needed or record.vouches_for(export))):
+        # A copy or a touch changes the stamp too, so only the values can tell.
+        if not (record.work == work and plan.is_written_in(export, progress)):
+            _export(job, record, checkpoint, plan, progress)
+        if not record.vouches_for(export):
+            status = "done"
+            report = parity(checkpoint, export, progress=progress)
+            if not report.passed:
+                return job.result("failed", report.verdict)
+        record.finish(export, work, stamp, str(job.step.source), _weights(export))
 
-    checkpoint = open_checkpoint(source, options.config)
-    plan = plan_export(checkpoint, options)
+    notes = list(plan.notes)
+    if job.repo_id and target not in record.commits:
+        status = "done"
+        checkpoint.check_files()
+        pushed = push(export, job.repo_id, revision=job.branch, public=job.public)
+        record.commits[target] = pushed.commit
+        notes += pushed.notes
+        record.save()
+    if job.delete_after_push and record.vouches_for(export):
+        remove_output(export)
+    commit = record.commits.get(target)
+    return job.result(status, commit=commit, weights=record.weights, notes=notes)
+
+
+def _export(
+    job: Job, record: Record, checkpoint: Checkpoint, plan: Plan, progress: Progress | None
+) -> None:
+    export, source = job.out / job.step.name, str(job.step.source)
+    objection = record.objection(export, source, _work(checkpoint, plan), checkpoint.identity())
+    if objection and not job.overwrite:
+        raise Occupied(f"{export} {objection}. Choose another output folder, or pass --overwrite.")
+
+    def claim(draft: Path) -> None:
+        # Before the move, so that a kill at any moment leaves an export that is known as ours.
+        record.claim(states(draft), states(export), source)
+
+    plan.write(export_destination(export, checkpoint, overwrite=True), progress, claim)
+
+
+def _work(checkpoint: Checkpoint, plan: Plan) -> str:
     # The small files hold the effect of every option but the sharding, which the names show.
     digest = hashlib.sha256(to_json([checkpoint.identity(), plan.files]))
     for data in plan.documents.values():
         digest.update(data)
-    record: dict[str, Any] = {"version": RECORD_VERSION, "work": digest.hexdigest(), "commits": {}}
-    if earlier and earlier.get("work") == record["work"]:
-        record |= earlier
-
-    target, status = f"{job.repo_id}@{job.branch}", "skipped"
-    published = target in record["commits"]
-    if not (published and job.delete_after_push) and not _is_intact(export, record):
-        status = "done"
-        destination = export_destination(
-            export, checkpoint, overwrite=job.overwrite or earlier is not None
-        )
-        save()
-        checkpoint.check_files()
-        plan.write(destination, progress)
-        report = parity(
-            source, export, config=options.config, tokenizer=options.tokenizer, progress=progress
-        )
-        if not report.passed:
-            return job.result("failed", report.verdict)
-        hashes = (read_receipt(export) or {})["files"]
-        weights = [digest for name, digest in hashes.items() if name.endswith(".safetensors")]
-        record |= {
-            "weights": hashlib.sha256(to_json(weights)).hexdigest(),
-            "files": _states(export),
-        }
-        save()
-    notes = list(plan.notes)
-    if job.repo_id and not published:
-        status = "done"
-        pushed = push(export, job.repo_id, revision=job.branch, public=job.public)
-        record["commits"][target] = pushed.commit
-        notes += pushed.notes
-        save()
-    if job.delete_after_push and _is_intact(export, record):
-        remove_output(export, also=[RECEIPT])
-    return job.result(
-        status, commit=record["commits"].get(target), weights=record["weights"], notes=notes
-    )
+    return digest.hexdigest()
 
 
-def _states(export: Path) -> dict[str, list[int]]:
-    # Without the inode, which differs between machines that share a filesystem.
-    return {name: list(state[1:]) for name, state in file_states(export).items()}
-
-
-def _is_intact(export: Path, record: dict[str, Any]) -> bool:
-    try:
-        return record.get("files") == _states(export) and not receipt_fault(read_receipt(export))
-    except Refusal:
-        return False
+def _weights(export: Path) -> str:
+    hashes = (read_receipt(export) or {})["files"]
+    weights = [digest for name, digest in hashes.items() if name.endswith(".safetensors")]
+    return hashlib.sha256(to_json(weights)).hexdigest()

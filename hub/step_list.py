@@ -11,7 +11,7 @@ from pathlib import Path
 
 from olmo_hybrid.checkpoint.documents import decode_text, read_file
 from olmo_hybrid.checkpoint.errors import Refusal, brief
-from olmo_hybrid.checkpoint.folders import Location, is_url, public_name
+from olmo_hybrid.checkpoint.places import Location, Place
 from olmo_hybrid.checkpoint.source import step_number
 
 MAX_STEPS = 100_000
@@ -22,7 +22,7 @@ _LOCATION_COLUMNS = ("checkpointdirectory", "checkpoint", "directory", "path", "
 
 @dataclass(frozen=True)
 class Step:
-    source: str
+    source: Place
     number: int
     stage: str = ""
 
@@ -34,13 +34,13 @@ class Step:
 def find_steps(run: Location, wanted: Sequence[int | str] = ()) -> list[Step]:
     """`wanted` holds step numbers and ranges such as '1000-5000', alone or separated by commas."""
     ranges = [_range(word) for item in wanted for word in str(item).split(",") if word.strip()]
-    shown = public_name(run)
-    if is_url(run) and not shown.lower().endswith((".csv", ".tsv", ".txt")):
+    shown = str(Place(run))
+    if Place(run).is_url and not shown.lower().endswith((".csv", ".tsv", ".txt")):
         steps = _remote_steps(os.fspath(run), ranges)
-    elif not is_url(run) and (folder := Path(run).expanduser()).is_dir():
+    elif not Place(run).is_url and (folder := Path(run).expanduser()).is_dir():
         found = ((path, re.fullmatch(r"step([0-9]{1,12})", path.name)) for path in folder.iterdir())
         steps = [
-            Step(os.path.abspath(path), int(name[1]))
+            Step(Place(os.path.abspath(path)), int(name[1]))
             for path, name in found
             if name and path.is_dir()
         ]
@@ -61,7 +61,7 @@ def find_steps(run: Location, wanted: Sequence[int | str] = ()) -> list[Step]:
     for step in steps:
         if (other := named.setdefault(step.name.lower(), step)) is not step:
             raise Refusal(
-                f"{public_name(other.source)} and {public_name(step.source)} would both be "
+                f"{other.source} and {step.source} would both be "
                 f"{step.name}. "
                 "Tell them apart in a CSV file with the columns Stage,Step,Checkpoint Directory."
             )
@@ -82,13 +82,13 @@ def _remote_steps(url: str, ranges: list[range]) -> list[Step]:
         )
     base, mark, query = url.partition("?")
     return [
-        Step(f"{base.rstrip('/')}/step{span.start}{mark}{query}", span.start)
+        Step(Place(f"{base.rstrip('/')}/step{span.start}{mark}{query}"), span.start)
         for span in dict.fromkeys(ranges)
     ]
 
 
 def _listed_steps(location: Location) -> Iterator[Step]:
-    shown = public_name(location)
+    shown = str(Place(location))
     text = decode_text(read_file(location, _MAX_LIST_BYTES), shown)
     try:
         rows = list(_rows(text))
@@ -101,7 +101,7 @@ def _listed_steps(location: Location) -> Iterator[Step]:
         in_path = next(
             (
                 n
-                for n in map(step_number, reversed(re.split(r"[/\\]", public_name(source))))
+                for n in map(step_number, reversed(re.split(r"[/\\]", str(Place(source)))))
                 if n is not None
             ),
             None,
@@ -109,10 +109,12 @@ def _listed_steps(location: Location) -> Iterator[Step]:
         number = _step_cell(row["step"], in_path, where) if row.get("step") else in_path
         if number is None:
             raise Refusal(
-                f"{where} has no step number: '{brief(public_name(source), 80)}'. "
+                f"{where} has no step number: '{brief(str(Place(source)), 80)}'. "
                 "List stepN folders, or use the columns Stage,Step,Checkpoint Directory."
             )
-        yield Step(_resolved(source, location, where), number, _stage(row.get("stage", ""), where))
+        yield Step(
+            Place(_resolved(source, location, where)), number, _stage(row.get("stage", ""), where)
+        )
 
 
 def _stage(cell: str, where: str) -> str:
@@ -163,9 +165,9 @@ def _step_cell(cell: str, in_path: int | None, where: str) -> int:
 
 
 def _resolved(source: str, location: Location, where: str) -> str:
-    if is_url(source):
+    if Place(source).is_url:
         return source
-    if is_url(location):
+    if Place(location).is_url:
         raise Refusal(f"{where} is a local path, in a remote list. List full URLs.")
     # A relative path starts beside the list, or failing that in the current directory.
     path = Path(source).expanduser()

@@ -12,8 +12,8 @@ from olmo_core.nn.transformer import Transformer, TransformerConfig
 from olmo_hybrid.checkpoint.dcp_sink import WEIGHTS_FOLDER
 from olmo_hybrid.checkpoint.documents import to_json
 from olmo_hybrid.checkpoint.errors import Refusal, brief
-from olmo_hybrid.checkpoint.folders import Location
 from olmo_hybrid.checkpoint.model_config import CLASS, KINDS, current_model_config
+from olmo_hybrid.checkpoint.places import Location
 from olmo_hybrid.checkpoint.source import CONFIG, Checkpoint, check_shapes, open_checkpoint
 
 from .kernels import KERNELS, torch_kernels
@@ -67,12 +67,14 @@ def check_tensors(model: Transformer, checkpoint: Checkpoint) -> None:
 def load_model(source: Location, *, config: Location | None = None) -> Transformer:
     """The whole original model on the CPU: `load_model(step)(input_ids)` gives logits."""
     checkpoint = open_checkpoint(source, config)
+    checkpoint.check_files()
     model = build_model(checkpoint.model, "meta")
     check_tensors(model, checkpoint)
     state = {
         name: torch.from_numpy(t.read_all().astype("float32"))
         for name, t in checkpoint.tensors.items()
     }
+    checkpoint.check_files()
     if model.tie_word_embeddings:
         state[HEAD] = state[EMBEDDINGS]
     model.load_state_dict(state, assign=True)

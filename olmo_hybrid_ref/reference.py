@@ -15,7 +15,7 @@ from olmo_hybrid.checkpoint.parallel import Task, run_tasks
 from olmo_hybrid.checkpoint.source import Checkpoint
 from olmo_hybrid.checkpoint.tensors import locate_large_chunks, workers_for
 
-from .hooks import recording
+from .hooks import recording, watching_router
 from .model import EMBEDDINGS, HEAD, build_model, check_tensors
 from .scratch import Scratch
 from .settings import block_settings
@@ -42,7 +42,6 @@ class Reference:
         device: str = "cpu",
         kernels: str = "torch",
     ) -> None:
-        checkpoint.check_files()
         self.model: Any = build_model(checkpoint.model, "meta", kernels)
         check_tensors(self.model, checkpoint)
         locate_large_chunks(list(checkpoint.tensors.values()))
@@ -83,23 +82,29 @@ class Reference:
         finally:
             module.to("meta")
 
-    def run_layer(self, index: int, hidden: Tensor, *, inside: bool = False) -> dict[str, Tensor]:
-        """The outputs of a loaded block, its mixer and its MLP, or with `inside` of every part."""
+    def run_layer(
+        self, index: int, hidden: Tensor, *, inside: bool = False, routes: Tensor | None = None
+    ) -> dict[str, Tensor]:
+        """The outputs of a loaded block, its mixer and its MLP, or with `inside` of every part.
+
+        A router gives its choice of experts, which `routes` can dictate, and all their scores.
+        """
         path = f"blocks.{index}"
         block = self.model.get_submodule(path)
-        wanted = ("attention", "feed_forward", "feed_forward_moe", "feed_forward_moe.router")
+        wanted = ("attention", "feed_forward", "feed_forward_moe")
         modules = {
             f"{path}.{name}": m
             for name, m in block.named_modules()
             if name and (inside or name in wanted)
         }
-        with recording(modules) as outputs:
+        moe, router = getattr(block, "feed_forward_moe", None), f"{path}.feed_forward_moe.router"
+        with recording(modules) as outputs, watching_router(moe and moe.router, routes) as routing:
             outputs[path] = block(hidden)
-        if routing := outputs.get(router := f"{path}.feed_forward_moe.router"):
-            _, outputs[router], loads, _ = routing
-            experts = block.feed_forward_moe.experts
-            if hasattr(experts, "expert_capacity") and not inside:
-                capacity = experts.expert_capacity(hidden.shape[:-1].numel())
+        if moe:
+            outputs[router], outputs[f"{router}.scores"] = routing
+            if hasattr(moe.experts, "expert_capacity") and not inside:
+                loads = torch.bincount(routing[0].flatten())
+                capacity = moe.experts.expert_capacity(hidden.shape[:-1].numel())
                 self.dropped_slots += int((loads - capacity).clamp(min=0).sum())
                 self.routed_slots += int(loads.sum())
         return outputs

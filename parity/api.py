@@ -12,14 +12,16 @@ from olmo_hybrid.checkpoint.documents import to_json
 from olmo_hybrid.checkpoint.downloads import is_hub_id
 from olmo_hybrid.checkpoint.dtypes import dtype_named
 from olmo_hybrid.checkpoint.errors import Refusal
-from olmo_hybrid.checkpoint.folders import Location, public_name
 from olmo_hybrid.checkpoint.parallel import Progress
+from olmo_hybrid.checkpoint.places import Location, Place
+from olmo_hybrid.checkpoint.source import Checkpoint, open_checkpoint
 from olmo_hybrid.checkpoint.staging import local_output, write_file
-from olmo_hybrid.convert import convert
+from olmo_hybrid.convert import ConvertOptions, convert
 from olmo_hybrid.convert.families import family_for
 from olmo_hybrid.convert.hf_model import open_hf_folder, read_hf_model
 from olmo_hybrid.convert.model_files import goes_with_model
 
+from .failures import blaming_machine
 from .options import ParityOptions
 from .receipt import Hashing, write_receipt
 from .report import Report
@@ -27,7 +29,7 @@ from .source_side import Source
 
 
 def parity(
-    source: Location | None,
+    source: Location | Checkpoint | None,
     export: Location,
     *,
     trace: Location | None = None,
@@ -49,22 +51,26 @@ def parity(
             chosen.inputs_given
             or chosen.rounding
             or chosen.config
-            or chosen.tokenizer
+            or chosen.as_told != ConvertOptions()
             or chosen.kernels != "torch"
         ):
             raise Refusal(
                 "A trace fixes the original's side, so --prompt, --input-ids, --length, "
                 "--rounding, "
-                "--config, --tokenizer and --kernels do not apply. Drop them, or give SOURCE."
+                "--kernels and the options of convert do not apply. Drop them, or give SOURCE."
             )
         chosen = replace(chosen, check_weights=False)
     for output in (json, html):
-        _check_report_path(output)
+        check_report_path(output)
     model = read_hf_model(open_hf_folder(export, chosen.revision))
-    native = None if source is None else Source(source, chosen, model.folder)
+    if isinstance(source, Checkpoint):
+        checkpoint, source = source, str(source.step)
+    elif source is not None:
+        checkpoint = open_checkpoint(source, chosen.config)
+    native = None if source is None else Source(checkpoint, chosen, model)
     report = Report(
-        source=public_name(source or trace or ""),
-        export=public_name(export),
+        source=str(Place(source or trace or "")),
+        export=str(Place(export)),
         tolerances=chosen.tolerances,
         device=chosen.device,
         kernels=chosen.kernels if native else "recorded",
@@ -78,6 +84,8 @@ def parity(
             else None
         )
 
+        stack.enter_context(blaming_machine())
+
         from .check import Check
         from .runtime import device_name, exact_arithmetic
 
@@ -88,6 +96,10 @@ def parity(
                 check.against_source(native)
             elif trace is not None:
                 check.against_trace(trace)
+        # No verdict stands, and no receipt changes, if either side was saved again meanwhile.
+        model.folder.check_unchanged()
+        if native:
+            native.checkpoint.check_files()
         if native and hashing:
             files = hashing.result() if report.passed else {}
             origin = {
@@ -127,7 +139,7 @@ def record(
     wanted = [dtype_named(name) for name in dict.fromkeys(dtypes)]
     if not wanted:
         raise Refusal("No dtype to record. Name at least one.")
-    native = Source(source, chosen)
+    native = Source(open_checkpoint(source, chosen.config), chosen)
 
     from olmo_hybrid_ref import Reference
 
@@ -152,11 +164,11 @@ def record(
         for dtype in wanted
     )
     originals = (RunningOriginal(reference, native.input_ids) for reference in references)
-    with exact_arithmetic(chosen.device):
-        write_file(
-            path,
-            trace_bytes(zip((dtype.name for dtype in wanted), originals, strict=True), progress),
-        )
+    with blaming_machine(), exact_arithmetic(chosen.device):
+        runs = zip((dtype.name for dtype in wanted), originals, strict=True)
+        data = trace_bytes(native.checkpoint.experiment["model"], runs, progress)
+    native.checkpoint.check_files()
+    write_file(path, data)
     return path
 
 
@@ -177,7 +189,7 @@ def demo(out: Location | None = None, *, progress: Progress | None = None) -> Re
         return parity(step, folder / "export", progress=progress)
 
 
-def _check_report_path(location: Location | None) -> None:
+def check_report_path(location: Location | None) -> None:
     if location is not None:
         path = local_output(location)
         if path.is_dir() or (path.exists() and goes_with_model(path.name)):

@@ -8,22 +8,31 @@ from torch import Tensor
 
 from olmo_hybrid.checkpoint.dtypes import DTYPES
 from olmo_hybrid.checkpoint.errors import Refusal
-from olmo_hybrid.checkpoint.folders import Location
 from olmo_hybrid.checkpoint.parallel import Progress
+from olmo_hybrid.checkpoint.places import Location
 from olmo_hybrid.checkpoint.tensors import StoredTensor
-from olmo_hybrid.convert.architecture import differences
-from olmo_hybrid.convert.hf_model import HfModel, fused_groups, released_layout
+from olmo_hybrid.convert.architecture import Architecture, Objection, differences
+from olmo_hybrid.convert.hf_model import HfModel, fused_groups, layer_of, released_layout
 from olmo_hybrid.convert.links import Link, target_shapes
+from olmo_hybrid.convert.native_reader import read_native
 from olmo_hybrid_ref import Reference
 
+from .checks.config import check_config
+from .checks.files import check_files
+from .checks.precision import check_precision, main_dtype
+from .checks.tokenizer import check_tokenizer
+from .checks.usage import check_usage
 from .comparison import Comparison
+from .drift import measure_drift
+from .expected import Maker
 from .export_model import ExportModel
-from .loading import LoadFailure, layer_of, load_export, main_dtype
+from .failures import ExportFailure, blaming_export
+from .findings import Diagnosis
+from .loading import load_export
 from .options import ParityOptions
 from .original import Original, RunningOriginal
-from .report import Diagnosis, Report
+from .report import Report
 from .source_side import Source
-from .tokenizer_check import check_tokenizer, has_tokenizer
 from .traces import Trace
 from .weights import precision, roundings
 
@@ -37,19 +46,20 @@ class Check:
 
     def against_source(self, source: Source) -> None:
         export, report, arch = self.export, self.report, source.architecture
-        for text, layer in source.unplaceable:
-            report.fail("settings", layer, "config.json", f"in the source, {text}")
+        self._check_documents(arch, source.unplaceable)
+        report.add("config", check_usage(export, source.expected))
         links = export.family.links(arch, arch.vocab)
         try:
             stored = self._stored(links)
             dtypes = {name: precision(t, DTYPES[report.dtype]) for name, t in stored.items()}
-            reference = self._reference(source, roundings(links, dtypes, DTYPES[report.dtype]))
+            rounding = roundings(links, dtypes, DTYPES[report.dtype])
+            reference = self._reference(source, rounding)
             original = RunningOriginal(reference, source.input_ids)
             comparison = self._comparison(original, stored, links, source.used_vocab)
             comparison.run(
                 self._unrounded_logits(source) if self.options.rounding else None, self.progress
             )
-        except LoadFailure as failure:
+        except ExportFailure as failure:
             self._explain(failure, links)
             with suppress(Refusal):
                 for text, layer in differences(
@@ -61,20 +71,35 @@ class Check:
         else:
             if self.options.check_weights:
                 comparison.weights.finish(source.checkpoint.tensors)
+            comparison.recognise_other_weights()
+            comparison.judge_built_up(
+                lambda: measure_drift(
+                    self._reference(source, rounding), original.input_ids, self.progress
+                )
+            )
             if reference.routed_slots:
                 report.capacity = {
                     "dropped": reference.dropped_slots,
                     "routed": reference.routed_slots,
                 }
+        self._check_tokenizer(source)
 
-        if not has_tokenizer(export):
-            report.notes.append("The export has no tokenizer to check.")
-        elif source.tokenizer is None:
-            report.notes.append(
-                "The source's tokenizer could not be read. Pass --tokenizer to check the export's."
-            )
+    def _check_documents(self, arch: Architecture | None, unplaceable: list[Objection]) -> None:
+        for text, layer in unplaceable:
+            self.report.fail("settings", layer, "config.json", f"in the source, {text}")
+        self.report.add("files", check_files(self.export))
+        self.report.add("config", check_config(self.export, arch))
+
+    def _check_tokenizer(self, source: Source) -> None:
+        expected, report = source.expected, self.report
+        if self.export.has_tokenizer:
+            report.add("tokenizer", check_tokenizer(self.export, expected))
+            if expected.tokenizer is None:
+                report.ran.remove("tokenizer")
+        elif expected.maker is Maker.CONVERT and not expected.told.no_tokenizer:
+            report.fail("tokenizer", None, "tokenizer", "the tokenizer that convert wrote is gone")
         else:
-            check_tokenizer(export, source, source.tokenizer, report)
+            report.notes.append("The export has no tokenizer to check.")
 
     def against_trace(self, location: Location) -> None:
         links = []
@@ -84,20 +109,21 @@ class Check:
         try:
             stored = self._stored(links)
             trace = Trace(location, self.report.dtype, self.options.device)
-            needed = int(trace.input_ids.max()) + 1
-            self._comparison(trace, stored, links, needed).run(None, self.progress)
-        except LoadFailure as failure:
+            self._check_documents(*read_native(trace.model) if trace.model else (None, []))
+            comparison = self._comparison(trace, stored, links, int(trace.input_ids.max()) + 1)
+            comparison.run(None, self.progress)
+            comparison.judge_built_up(None)
+        except ExportFailure as failure:
             self._explain(failure, links)
         self.report.notes.append(
             "A trace holds no weights or tokenizer, so those were not checked."
         )
 
     def _stored(self, links: list[Link]) -> dict[str, StoredTensor]:
-        try:
+        with blaming_export("its weights cannot be read"):
             tensors = self.export.tensors()
-        except Refusal as refusal:
-            raise LoadFailure(str(refusal).rstrip(".")) from None
         self.report.dtype = main_dtype(tensors)
+        self.report.add("precision", check_precision(self.export, tensors))
         shapes = target_shapes(links)
         stored = released_layout(tensors, shapes)
         convolutions = [
@@ -130,16 +156,18 @@ class Check:
         report.length = original.input_ids.numel()
         if (depth := config.get("num_hidden_layers")) != original.depth:
             first_odd = min(depth, original.depth) if type(depth) is int and depth >= 0 else None
-            raise LoadFailure(
+            raise ExportFailure(
                 f"it has {depth} layers where the source has {original.depth}", first_odd
             )
         if config.get("hidden_size") != original.width:
-            raise LoadFailure(
+            raise ExportFailure(
                 f"its width is {config.get('hidden_size')} where the source's is {original.width}"
             )
-        model = load_export(self.export, stored, report)
+        shapes = target_shapes(links)
+        complete = all(name in stored and stored[name].shape == shapes[name] for name in shapes)
+        model = load_export(self.export, stored, report, complete=complete)
         if not needed_vocab <= (vocab := model.config.vocab_size) <= original.vocab:
-            raise LoadFailure(
+            raise ExportFailure(
                 f"it has {vocab:,} embeddings where the source has {original.vocab:,} and uses "
                 f"{needed_vocab:,}"
             )
@@ -156,7 +184,7 @@ class Check:
         original.final_norm()
         yield from original.logits()
 
-    def _explain(self, failure: LoadFailure, links: list[Link]) -> None:
+    def _explain(self, failure: ExportFailure, links: list[Link]) -> None:
         """transformers gave no list of keys, so place the fault by our own."""
         self.report.fail("load", failure.layer, "the export", str(failure))
         with suppress(Refusal):

@@ -1,6 +1,6 @@
 """Walk both models in step, from the embeddings to the logits."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -12,12 +12,13 @@ from olmo_hybrid.convert.links import Link
 
 from .diagnosis import Case, Doctor
 from .export_model import ExportModel, LayerCall
+from .findings import UNKNOWN, Diagnosis, Finding
 from .generation import GenerationCheck, Run
 from .inside import compare_inside
 from .measure import Difference, Judge
 from .options import ParityOptions
 from .original import Original, OriginalLayer
-from .report import Point, Report
+from .report import NOISE_MULTIPLE, OTHER_WEIGHTS, Measure, Point, Report
 from .rounding import RoundingCost
 from .setting_causes import difference_in_words
 from .settings import differing_settings, loaded_settings
@@ -43,13 +44,14 @@ class Comparison:
             report,
         )
         self._judge = Judge(options)
+        self._built_up: list[tuple[Finding, Measure]] = []
+        """Outputs that are past a tolerance only by the error that their input brings."""
+        self._matrices = self._other_matrices = 0
         self._doctor = Doctor(export, config, self._judge)
         self.weights = WeightCheck(links, export, report)
         self._watch = self.weights.watch if options.check_weights else None
         self._generation = (
-            GenerationCheck(export, original.input_ids, self._judge, report)
-            if options.generation
-            else None
+            GenerationCheck(export, original.input_ids, self._judge) if options.generation else None
         )
 
     def run(self, unrounded_logits: Iterator[Tensor] | None, progress: Progress | None) -> None:
@@ -71,21 +73,18 @@ class Comparison:
         expected, alone = original.final_norm(self._watch), export.final_norm(self._last_output)
         differences = Difference.of(expected, normed), Difference.of(expected, alone)
         self._record([self._judge.point("lm_head.norm", None, *differences)])
-        # Once something has failed, only the original's input shows whether the head is sound.
-        self._compare_logits(
-            normed,
-            expected if self._report.checks["function"] == "failed" else None,
-            unrounded_logits,
-        )
+        self._compare_logits(normed, expected, unrounded_logits)
         self._report.ran.add("function")
         if progress:
             progress("Comparing", original.depth + 1, original.depth + 1)
 
     def _compare_layer(self, call: LayerCall, original: OriginalLayer) -> Tensor:
         report, index = self._report, call.index
-        call.routes = original.routes
-        whole = call.run(call.hidden)
-        alone = whole if torch.equal(call.hidden, original.hidden) else call.run(original.hidden)
+        call.routes, call.scores = original.routes, original.scores
+        # The isolated run proves the router. Built-up noise would tip its close choices.
+        alone = call.run(original.hidden)
+        same_input = torch.equal(call.hidden, original.hidden)
+        whole = alone if same_input else call.run(call.hidden, follow=True)
         points = {
             role: self._judge.point(
                 name,
@@ -120,6 +119,9 @@ class Comparison:
         wrong = []
         if source and (self._options.check_weights or not agrees):
             wrong = self.weights.differing(index, source, call.weights)
+        matrices = {name for name, weight in call.weights.items() if weight.ndim > 1}
+        self._matrices += len(matrices)
+        self._other_matrices += len(matrices.intersection(wrong))
         for name in wrong if self._options.check_weights else []:
             report.fail("weights", index, name, f"{name} is not the source's")
         if not agrees and len({point.layer for point in report.inside}) < _LAYERS_OPENED:
@@ -138,13 +140,18 @@ class Comparison:
         return whole["layer"]
 
     def _compare_logits(
-        self, normed: Tensor, isolated: Tensor | None, unrounded: Iterator[Tensor] | None
+        self, normed: Tensor, isolated: Tensor, unrounded: Iterator[Tensor] | None
     ) -> None:
         export, report, every = self._export, self._report, torch.arange(normed.shape[1])
         # A model that is already wrong would fail in generation for the same reason.
-        generated = self._generation.run() if self._generation and isolated is None else {}
+        generated = {}
+        if self._generation and report.checks["function"] != "failed":
+            generated = self._generation.run()
+            report.ran.add("generation")
+            self._built_up += self._generation.failing
         runs = {"whole": Run(every, normed[0]), **generated}
-        if isolated is not None:
+        # Once error has built up, only the original's input shows whether the head is sound.
+        if report.findings or report.points[-1].max_abs > self._options.atol / 100:
             runs["alone"] = Run(every, isolated[0])
         differences = {name: Difference(len(run.positions)) for name, run in runs.items()}
         cost, start = RoundingCost(), 0
@@ -169,25 +176,55 @@ class Comparison:
             point.name = mode
             report.generation.append(point)
             if not point.passed:
-                report.fail(
-                    "generation",
-                    None,
-                    "logits",
-                    f"with {mode}, the logits are off by {point.max_abs:.1e}",
-                )
+                message = f"with {mode}, the logits are off by {point.max_abs:.1e}"
+                self._built_up.append((Finding("generation", None, "logits", message), point))
         if unrounded:
             report.rounding = cost.figures()
 
     def _record(self, points: list[Point]) -> None:
-        """Blame a stage that fails by itself, or else the first where built-up error does."""
+        """Blame a stage that fails by itself. One that fails by its input is judged at the end."""
+        self._report.points += points
+        own = [_finding(point, point.own) for point in points if not point.own.passed]
+        self._report.findings += own[:1]
+        self._built_up += [(_finding(p, p), p) for p in points if p.own.passed and not p.passed]
+
+    def judge_built_up(self, drift: Callable[[], dict[str, Difference]] | None) -> None:
+        """Where nothing else is wrong, allow for what the original drifts from itself."""
+        report, failing = self._report, self._built_up
+        if not failing or report.checks["function"] == "failed":
+            return
+        if drift and not report.findings:
+            own = {name: self._judge.measure(name, found) for name, found in drift().items()}
+            failing = [(f, m) for f, m in failing if not self._judge.is_noise(m, own[f.name])]
+            if not failing:
+                for point in (*report.points, *report.generation):
+                    point.passed = True
+                last, measure = self._built_up[-1]
+                report.noise = {
+                    "name": last.name,
+                    "error": measure.max_abs,
+                    "drift": own[last.name].max_abs,
+                    "multiple": NOISE_MULTIPLE,
+                }
+        report.findings += list({f.check: f for f, _ in reversed(failing)}.values())
+
+    def recognise_other_weights(self) -> None:
+        """Another step of the run differs nearly everywhere, and in no known way."""
         report = self._report
-        report.points += points
-        blamed = [(point, point.own) for point in points if not point.own.passed]
-        if not blamed and report.checks["function"] != "failed":
-            blamed = [(point, point) for point in points if not point.passed]
-        for point, measure in blamed[:1]:
-            message = (
-                f"{point.name} is off by {measure.max_abs:.1e} (relative {measure.relative:.1e}) "
-                f"from token {measure.first_position}"
-            )
-            report.fail("function", point.layer, point.name, message)
+        unexplained = {found.layer for found in report.diagnoses if found.cause == UNKNOWN}
+        if (
+            2 * self._other_matrices > self._matrices
+            and 2 * len(unexplained) > self._original.depth
+            and "failed" not in (report.checks["load"], report.checks["settings"])
+        ):
+            detail = f"{self._other_matrices} of the layers' {self._matrices} matrices differ"
+            fix = "Check that SOURCE is the step that the export was made from."
+            report.diagnoses.append(Diagnosis(None, OTHER_WEIGHTS, detail, fix))
+
+
+def _finding(point: Point, measure: Measure) -> Finding:
+    message = (
+        f"{point.name} is off by {measure.max_abs:.1e} (relative {measure.relative:.1e}) "
+        f"from token {measure.first_position}"
+    )
+    return Finding("function", point.layer, point.name, message)

@@ -10,10 +10,11 @@ import torch
 from torch import Tensor
 
 from .export_model import ExportModel, LayerCall
-from .loading import LoadFailure
+from .failures import ExportFailure
+from .findings import UNKNOWN, Diagnosis
 from .measure import Difference, Judge
 from .original import OriginalLayer
-from .report import UNKNOWN, Diagnosis, Measure
+from .report import Measure
 from .setting_causes import explain_setting, guesses
 from .settings import Settings, differing_settings, using
 from .weight_causes import DECAY, RENAMED, SWAPPED, Repair, Tensors, repairs
@@ -104,7 +105,7 @@ class Doctor:
         try:
             with _replaced(case.weights, tensors), using(case.call, settings):
                 outputs = case.call.run(case.original.hidden)
-        except LoadFailure:
+        except ExportFailure:
             # The setting does not fit this model, as with partial RoPE where it has none.
             return False
         for role, name in case.original.names.items():

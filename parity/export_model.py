@@ -15,17 +15,17 @@ import torch
 from torch import Tensor, nn
 from torch.func import functional_call
 
-from olmo_hybrid.checkpoint.errors import brief
 from olmo_hybrid.checkpoint.tensors import Shape, StoredTensor
 from olmo_hybrid.convert.hf_model import fused_groups
 from olmo_hybrid_ref.hooks import recording
 from olmo_hybrid_ref.scratch import Scratch
 
-from .loading import LoadFailure
+from .failures import blaming_export
 from .mapped_pages import MappedPages
 
 # Scores this close, relatively, are a tie that rounding noise may break either way.
 _ROUTING_TIE = 1e-4
+_CANNOT_RUN = "transformers cannot run it"
 # transformers swaps these for GPU-only versions wherever such are installed.
 _KERNELS = (
     "causal_conv1d_fn",
@@ -33,6 +33,10 @@ _KERNELS = (
     "torch_chunk_gated_delta_rule",
     "torch_recurrent_gated_delta_rule",
 )
+
+
+class _NotTheExports(BaseException):
+    """Carries an error of the comparison through the export's forward pass."""
 
 
 @dataclass
@@ -48,6 +52,8 @@ class LayerCall:
     """Views of its float32 weights, by their names in the files."""
     routes: Tensor | None = None
     """The experts that the original chose for each token."""
+    scores: Tensor | None = None
+    """The original's score for every expert."""
 
     @property
     def is_linear(self) -> bool:
@@ -57,37 +63,49 @@ class LayerCall:
     def mixer(self) -> Any:
         return self.layer.linear_attn if self.is_linear else self.layer.self_attn
 
-    def run(self, hidden: Tensor) -> dict[str, Tensor]:
-        """The outputs of the `mixer`, the `mlp` and the `layer`."""
+    def run(self, hidden: Tensor, *, follow: bool = False) -> dict[str, Tensor]:
+        """The outputs of the `mixer`, the `mlp` and the `layer`.
+
+        With `follow`, tokens go to the original's experts whatever the export would choose.
+        """
         with ExitStack() as stack:
             outputs = stack.enter_context(recording({"mixer": self.mixer, "mlp": self.layer.mlp}))
             if self.routes is not None and hasattr(self.layer.mlp, "gate"):
-                stack.enter_context(self.layer.mlp.gate.register_forward_hook(self._break_ties))
-            try:
+                stack.enter_context(
+                    self.layer.mlp.gate.register_forward_hook(partial(self._route, follow))
+                )
+            with blaming_export(_CANNOT_RUN, self.index):
                 outputs["layer"] = self.forward(hidden, **self.kwargs)
-            except RuntimeError as error:
-                raise LoadFailure(
-                    f"transformers cannot run it: {brief(error)}", self.index
-                ) from None
         return {
             name: value[0] if isinstance(value, tuple) else value for name, value in outputs.items()
         }
 
-    def _break_ties(self, router: Any, inputs: Any, output: tuple[Tensor, Tensor, Tensor]) -> Any:
-        """Follow the original's choice only where the export's own scores call it a tie."""
-        logits, weights, chosen = output
+    def _route(self, follow: bool, router: Any, inputs: Any, output: tuple[Tensor, ...]) -> Any:
+        """Take the original's choice where the scores of both sides call it a tie."""
+        logits, _, chosen = output
         assert self.routes is not None
         routes = self.routes.flatten(0, -2).to(chosen.device)
         if routes.shape != chosen.shape or routes.max() >= logits.shape[-1]:
             return output
         scores = logits.softmax(-1)
-        ours, theirs = (
-            scores.gather(-1, experts).sort(descending=True) for experts in (chosen, routes)
+        if not follow:
+            if self.scores is None or self.scores.shape[-1] != scores.shape[-1]:
+                return output
+            sides = (scores, self.scores.flatten(0, -2).to(chosen.device))
+            tied = torch.stack([_tied(side, chosen, routes) for side in sides]).all(0)
+            routes = torch.where(tied, routes, chosen)
+        # The export's own weighting, of the experts that are now chosen.
+        weights = scores.gather(-1, routes)
+        return (
+            logits,
+            weights / weights.sum(-1, keepdim=True) if router.norm_topk_prob else weights,
+            routes,
         )
-        tied = torch.isclose(ours.values, theirs.values, rtol=_ROUTING_TIE, atol=0).all(
-            -1, keepdim=True
-        )
-        return logits, weights, torch.where(tied, routes.gather(-1, theirs.indices), chosen)
+
+
+def _tied(scores: Tensor, first: Tensor, second: Tensor) -> Tensor:
+    ours, theirs = (scores.gather(-1, experts).sort().values for experts in (first, second))
+    return torch.isclose(ours, theirs, rtol=_ROUTING_TIE, atol=0).all(-1, keepdim=True)
 
 
 class ExportModel:
@@ -117,7 +135,11 @@ class ExportModel:
                     patch.object(layer, "forward", partial(self._call, visit, index, layer.forward))
                 )
             stack.enter_context(patch.object(base.norm, "forward", self.final_norm))
-            return base(input_ids=input_ids, **kwargs)
+            try:
+                with blaming_export(_CANNOT_RUN):
+                    return base(input_ids=input_ids, **kwargs)
+            except _NotTheExports as passed:
+                raise passed.args[0] from None
 
     def final_norm(self, hidden: Tensor) -> Tensor:
         norm = self.model.model.norm
@@ -176,9 +198,11 @@ class ExportModel:
         **kwargs: Any,
     ) -> Tensor:
         with self.widened(f"model.layers.{index}") as weights:
-            return visit(
-                LayerCall(index, self.model.model.layers[index], forward, hidden, kwargs, weights)
-            )
+            layer = self.model.model.layers[index]
+            try:
+                return visit(LayerCall(index, layer, forward, hidden, kwargs, weights))
+            except Exception as error:
+                raise _NotTheExports(error) from None
 
     def _exact_embeddings(self, ids: Tensor, rows: Tensor) -> Tensor:
         name = "model.embed_tokens.weight"

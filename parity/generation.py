@@ -10,8 +10,9 @@ from torch import Tensor
 from olmo_hybrid.checkpoint.errors import Refusal
 
 from .export_model import ExportModel, LayerCall
+from .findings import Finding
 from .measure import Difference, Judge
-from .report import Report
+from .report import Measure
 
 _DECODED_TOKENS = 4
 _MIN_LENGTH = 8
@@ -26,12 +27,11 @@ class Run:
 
 
 class GenerationCheck:
-    def __init__(
-        self, export: ExportModel, input_ids: Tensor, judge: Judge, report: Report
-    ) -> None:
-        self._export, self._ids, self._judge, self._report = export, input_ids[0], judge, report
+    def __init__(self, export: ExportModel, input_ids: Tensor, judge: Judge) -> None:
+        self._export, self._ids, self._judge = export, input_ids[0], judge
         if len(self._ids) < _MIN_LENGTH:
             raise Refusal(f"--generation needs at least {_MIN_LENGTH} tokens. Give a longer input.")
+        self.failing: list[tuple[Finding, Measure]] = []
         self._outputs: list[Tensor] = []
         self._routes: list[Tensor | None] = []
 
@@ -53,7 +53,6 @@ class GenerationCheck:
             "prefill in two parts": every.split([cut, length - cut], dim=1),
             "left-padded batch": padded.split([length - 1, 1], dim=1),
         }
-        self._report.ran.add("generation")
         return {mode: self._run_steps(mode, steps) for mode, steps in modes.items()}
 
     def _run_steps(self, mode: str, steps: tuple[Tensor, ...]) -> Run:
@@ -66,7 +65,7 @@ class GenerationCheck:
             def visit(call: LayerCall, real: Tensor = real, places: Tensor = places) -> Tensor:
                 routes = self._routes[call.index]
                 call.routes = None if routes is None else routes[places]
-                output = call.run(call.hidden)["layer"]
+                output = call.run(call.hidden, follow=True)["layer"]
                 outputs[call.index].append(output[real])
                 return output
 
@@ -92,6 +91,5 @@ class GenerationCheck:
                     f"with {mode}, {name} is off by {measure.max_abs:.1e} (relative "
                     f"{measure.relative:.1e})"
                 )
-                self._report.fail("generation", index, name, message)
-                break
+                self.failing.append((Finding("generation", index, name, message), measure))
         return Run(positions, torch.cat(normed))

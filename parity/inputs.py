@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from olmo_hybrid.checkpoint.documents import decode_text, read_file
 from olmo_hybrid.checkpoint.errors import Refusal, brief
-from olmo_hybrid.checkpoint.folders import Location
+from olmo_hybrid.checkpoint.places import Location
 from olmo_hybrid.convert.tokenizer import SourceTokenizer
 
 from .options import DEFAULT_LENGTH, ParityOptions

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from .options import ParityOptions
-from .report import Measure, Point
+from .report import NOISE_MULTIPLE, Measure, Point
 
 _MAX_POSITIONS = 160
 
@@ -59,6 +59,12 @@ class Judge:
         is_layer = name.startswith("blocks.") and name.count(".") == 1
         rtol = options.isolated_rtol if isolated and is_layer else options.rtol
         return difference.measure(options.atol, rtol, hidden=name not in ("embeddings", "logits"))
+
+    def is_noise(self, error: Measure, drift: Measure) -> bool:
+        """Whether each figure is within its tolerance, or else a small multiple of the drift."""
+        return error.smallest_atol <= max(
+            self._options.atol, NOISE_MULTIPLE * drift.smallest_atol
+        ) and error.relative <= max(self._options.rtol, NOISE_MULTIPLE * drift.relative)
 
     def point(
         self, name: str, layer: int | None, whole: Difference, alone: Difference | None = None

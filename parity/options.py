@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from olmo_hybrid.checkpoint.errors import Refusal, brief
-from olmo_hybrid.checkpoint.folders import Location
+from olmo_hybrid.checkpoint.places import Location
+from olmo_hybrid.convert import ConvertOptions
 
 # Past two 64-token chunks, so that recurrent state is carried from one to the next twice.
 DEFAULT_LENGTH = 135
@@ -20,6 +21,9 @@ class ParityOptions:
 
     config: Location | None = None
     tokenizer: Location | None = None
+    chat_template: Location | None = None
+    eos_tokens: Sequence[str | int] = ()
+    max_sequence_length: int | None = None
     revision: str | None = None
     prompt: str | None = None
     input_ids: Sequence[int] | Location | None = None
@@ -43,6 +47,16 @@ class ParityOptions:
             raise Refusal(f"Unknown kernels '{brief(self.kernels)}'. Choose torch or fla.")
         if self.kernels == "fla" and not self.device.startswith("cuda"):
             raise Refusal("--kernels fla runs only on a GPU. Add --device cuda.")
+
+    @property
+    def as_told(self) -> ConvertOptions:
+        """How the export was converted, for one that does not remember it."""
+        return ConvertOptions(
+            tokenizer=self.tokenizer,
+            chat_template=self.chat_template,
+            eos_tokens=self.eos_tokens,
+            max_sequence_length=self.max_sequence_length,
+        )
 
     @property
     def tolerances(self) -> dict[str, float]:

@@ -14,6 +14,11 @@ from olmo_hybrid_ref.reference import Reference, Watch
 _BAND_BYTES = 32 << 20
 
 
+def band_rows(width: int, tokens: int) -> int:
+    """How much of the vocabulary to take at once, to keep both weights and logits small."""
+    return max(1, _BAND_BYTES // (4 * max(width, tokens)))
+
+
 @dataclass
 class OriginalLayer:
     index: int
@@ -45,6 +50,10 @@ class OriginalLayer:
     def routes(self) -> Tensor | None:
         return self.outputs.get(f"blocks.{self.index}.feed_forward_moe.router")
 
+    @property
+    def scores(self) -> Tensor | None:
+        return self.outputs.get(f"blocks.{self.index}.feed_forward_moe.router.scores")
+
 
 class Original(ABC):
     """Its stages are asked for once each, in order."""
@@ -56,8 +65,7 @@ class Original(ABC):
 
     @property
     def band_rows(self) -> int:
-        """How much of the vocabulary to take at once, to keep both weights and logits small."""
-        return max(1, _BAND_BYTES // (4 * max(self.width, self.input_ids.numel())))
+        return band_rows(self.width, self.input_ids.numel())
 
     @abstractmethod
     def embeddings(self, watch: Watch | None = None) -> Tensor: ...

@@ -3,7 +3,7 @@
 import hashlib
 import os
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from threading import Event
 from typing import Any
@@ -11,9 +11,9 @@ from typing import Any
 from olmo_hybrid.checkpoint.documents import read_versioned, to_json
 from olmo_hybrid.checkpoint.errors import Refusal, listed
 from olmo_hybrid.checkpoint.folders import LocalFolder, cores, unreadable
-from olmo_hybrid.checkpoint.safetensors_files import weight_files
 from olmo_hybrid.checkpoint.staging import write_file
-from olmo_hybrid.convert.model_files import RECEIPT, is_model_file
+from olmo_hybrid.convert.model_files import RECEIPT, TOKENIZER_FILES, matches, model_files
+from olmo_hybrid.convert.told import KEY, read_told
 
 from .options import DEFAULT_LENGTH, ParityOptions
 from .report import Report
@@ -21,19 +21,9 @@ from .report import Report
 RECEIPT_VERSION = 1
 
 
-def model_files(folder: Path) -> list[str]:
-    paths = (*folder.glob("*"), *folder.glob("*/*"))
-    names = (path.relative_to(folder).as_posix() for path in paths if path.is_file())
-    files = set(filter(is_model_file, names))
-    # An index may give its shards any names. A damaged one is for loading to report.
-    with suppress(Refusal):
-        files.update(filter(LocalFolder(folder).has, weight_files(LocalFolder(folder))))
-    return sorted(files)
-
-
 def file_states(folder: Path) -> dict[str, tuple[int, ...]]:
     """Enough to tell whether any model file has been touched."""
-    stats = {name: os.stat(folder / name) for name in model_files(folder)}
+    stats = {name: os.stat(folder / name) for name in model_files(LocalFolder(folder))}
     return {name: (stat.st_ino, stat.st_size, stat.st_mtime_ns) for name, stat in stats.items()}
 
 
@@ -89,6 +79,7 @@ def write_receipt(
         "device",
         "kernels",
         "rounding",
+        "noise",
         "versions",
     )
     points = [
@@ -102,7 +93,10 @@ def write_receipt(
         "files": files,
         "source": source,
         "points": points,
+        "unchecked": report.unchecked,
     }
+    if told := read_told(LocalFolder(folder)):
+        receipt[KEY] = replace(told, tokenizer_place=None).to_record()
     write_file(folder / RECEIPT, to_json(receipt), follow_link=False)
 
 
@@ -124,13 +118,19 @@ def receipt_fault(receipt: dict[str, Any] | None) -> str | None:
             return f"its parity run had a shorter input than the default {DEFAULT_LENGTH} tokens"
         if receipt["checks"]["weights"] != "passed":
             return "its parity run did not check the weights"
+        if unchecked := receipt.get("unchecked"):
+            return f"parity could not check all of it. {str(unchecked[0]).rstrip('.')}"
+        if receipt["checks"]["tokenizer"] != "passed" and any(
+            matches(file, TOKENIZER_FILES) for file in receipt["files"]
+        ):
+            return "its parity run did not check the tokenizer"
         if not (
             isinstance(receipt["files"], dict)
             and receipt["points"]
             and receipt["source"]["identity"]
         ):
             raise TypeError
-    except (KeyError, TypeError):
+    except (AttributeError, KeyError, TypeError):
         return "its parity receipt is damaged"
     return None
 

@@ -2,11 +2,14 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
 from importlib.metadata import PackageNotFoundError, version
 from typing import Any
 
 from olmo_hybrid.checkpoint.errors import layer_list
+
+from .findings import UNKNOWN, Diagnosis, Finding, Note, Outcome, Unchecked
 
 REPORT_VERSION = 1
 CHECKS = {
@@ -16,8 +19,13 @@ CHECKS = {
     "settings": "the loaded settings are the source's",
     "generation": "cached and padded decoding agree",
     "tokenizer": "the tokenizer is the source's",
+    "files": "no other code or weights would be loaded",
+    "precision": "every tensor has the export's precision",
+    "config": "every runtime reads the source's config",
 }
-UNKNOWN = "unknown"
+OTHER_WEIGHTS = "other weights"
+NOISE_MULTIPLE = 8
+"""How many times the original's own drift an export may be off, once that is past a tolerance."""
 
 
 @dataclass
@@ -53,26 +61,13 @@ class Point(Measure):
 
     @property
     def verdict(self) -> str:
-        """'inherited' is a failure that comes with the input: isolated, the point agrees."""
+        """'inherited' is a failure that comes with the input: isolated, the point agrees.
+
+        'noise' is past a tolerance, but within what the original drifts from itself.
+        """
+        if self.passed and self.first_position is not None:
+            return "noise"
         return "ok" if self.passed else "inherited" if self.own.passed else "FAIL"
-
-
-@dataclass(frozen=True)
-class Finding:
-    check: str
-    layer: int | None
-    name: str
-    message: str
-
-
-@dataclass(frozen=True)
-class Diagnosis:
-    layer: int | None
-    cause: str
-    detail: str
-    fix: str
-    restores_agreement: bool = False
-    """Whether undoing the cause was seen to make a failing layer agree."""
 
 
 @dataclass
@@ -93,7 +88,24 @@ class Report:
     generation: list[Point] = field(default_factory=list)
     rounding: dict[str, float] | None = None
     capacity: dict[str, int] | None = None
+    noise: dict[str, Any] | None = None
+    """Where float32 noise builds up past a tolerance, the error beside the original's own drift."""
+    unchecked: list[str] = field(default_factory=list)
+    """What nothing vouches for. It fails no run, but `push` refuses it."""
     notes: list[str] = field(default_factory=list)
+
+    def add(self, check: str, outcomes: Iterable[Outcome]) -> None:
+        self.ran.add(check)
+        for outcome in outcomes:
+            match outcome:
+                case Finding():
+                    self.findings.append(outcome)
+                case Diagnosis():
+                    self.diagnoses.append(outcome)
+                case Unchecked():
+                    self.unchecked.append(outcome.message)
+                case Note():
+                    self.notes.append(outcome.message)
 
     def fail(self, check: str, layer: int | None, name: str, message: str) -> None:
         self.ran.add(check)
@@ -127,9 +139,19 @@ class Report:
         return sorted({finding.layer for finding in self.findings if finding.layer is not None})
 
     @property
+    def other_weights(self) -> Diagnosis | None:
+        return next((found for found in self.diagnoses if found.cause == OTHER_WEIGHTS), None)
+
+    @property
     def verdict(self) -> str:
         if (first := self.first_failure) is None:
-            return f"The export matches its source on {self.length} tokens."
+            caveat = " Not all of it could be checked, so push will refuse it." * bool(
+                self.unchecked
+            )
+            noise = f" {noise_in_words(self.noise)}" if self.noise else ""
+            return f"The export matches its source on {self.length} tokens.{noise}{caveat}"
+        if other := self.other_weights:
+            return f"These are other weights of the same architecture: {other.detail}. {other.fix}"
         where = first.name if first.layer is None else f"layer {first.layer}"
         blamed = (
             f" Blamed: {layer_list(self.failing_layers)}." if len(self.failing_layers) > 1 else ""
@@ -146,7 +168,7 @@ class Report:
     def grouped_diagnoses(self) -> list[tuple[str, Diagnosis]]:
         """Each distinct diagnosis once, with where it applies."""
         groups = defaultdict(list)
-        for diagnosis in self.diagnoses:
+        for diagnosis in [self.other_weights] if self.other_weights else self.diagnoses:
             groups[diagnosis.cause, diagnosis.detail, diagnosis.fix].append(diagnosis)
         return [
             (
@@ -174,7 +196,7 @@ class Report:
                 "The capacity limit would have dropped {dropped} of {routed} token-to-expert "
                 "assignments of this input. Neither side dropped any here.".format(**self.capacity)
             )
-        return remarks + self.notes
+        return remarks + self.unchecked + self.notes
 
     def to_dict(self) -> dict[str, Any]:
         """What `--json` writes. A figure that is NaN or infinite becomes null."""
@@ -190,6 +212,13 @@ class Report:
         return _finite(
             summary | {key: value for key, value in asdict(self).items() if key != "ran"}
         )
+
+
+def noise_in_words(noise: dict[str, Any]) -> str:
+    return (
+        "Every layer agrees alone, but float32 noise builds up: {name} is off by {error:.1e}, "
+        "where the original drifts {drift:.1e} from itself. Up to {multiple:g} times that passes."
+    ).format(**noise)
 
 
 def library_versions() -> dict[str, str]:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import transformers
 from packaging.version import Version
 
-from .report import Diagnosis
+from .findings import Diagnosis
 from .settings import Settings, plain_rope, plain_theta
 
 KNOWN_BUG = "known transformers bug"

@@ -11,10 +11,11 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 from torch import Tensor
 
-from olmo_hybrid.checkpoint.documents import parse_object
-from olmo_hybrid.checkpoint.errors import Refusal, brief
-from olmo_hybrid.checkpoint.folders import Location, public_name
+from olmo_hybrid.checkpoint.documents import check_version, parse_object
+from olmo_hybrid.checkpoint.errors import Refusal
+from olmo_hybrid.checkpoint.model_config import current_model_config
 from olmo_hybrid.checkpoint.parallel import Progress
+from olmo_hybrid.checkpoint.places import Location, Place
 from olmo_hybrid_ref.reference import Watch
 
 from .original import Original, OriginalLayer
@@ -23,7 +24,9 @@ TRACE_VERSION = 1
 METADATA_KEY = "olmo_hybrid_trace"
 
 
-def trace_bytes(originals: Iterator[tuple[str, Original]], progress: Progress | None) -> bytes:
+def trace_bytes(
+    model: dict[str, Any], originals: Iterator[tuple[str, Original]], progress: Progress | None
+) -> bytes:
     """Run the original once for each dtype that its weights are rounded to."""
     tensors: dict[str, Tensor] = {}
     for dtype, original in originals:
@@ -41,7 +44,12 @@ def trace_bytes(originals: Iterator[tuple[str, Original]], progress: Progress | 
         }
         tensors["input_ids"] = original.input_ids
     return save(
-        tensors, {METADATA_KEY: json.dumps({"version": TRACE_VERSION, "settings": settings})}
+        tensors,
+        {
+            METADATA_KEY: json.dumps(
+                {"version": TRACE_VERSION, "settings": settings, "model": model}
+            )
+        },
     )
 
 
@@ -55,7 +63,7 @@ def is_trace(path: Path) -> bool:
 
 class Trace(Original):
     def __init__(self, location: Location, dtype: str, device: str) -> None:
-        self._name, self._prefix, self._device = public_name(location), _prefix(dtype), device
+        self._name, self._prefix, self._device = str(Place(location)), _prefix(dtype), device
         try:
             self._file: Any = safe_open(Path(location).expanduser(), "pt")
         except (OSError, SafetensorError):
@@ -80,6 +88,8 @@ class Trace(Original):
         self.depth = 0
         while f"{self._prefix}blocks.{self.depth}" in self._keys:
             self.depth += 1
+        self.model: dict[str, Any] | None = None
+        """The source's model config, where the trace has it."""
         self._settings = self._read_settings()
 
     def embeddings(self, watch: Watch | None = None) -> Tensor:
@@ -92,8 +102,9 @@ class Trace(Original):
         routed = f"{self._prefix}{path}.feed_forward_moe" in self._keys
         names = (f"{path}.attention", f"{path}.feed_forward{'_moe' * routed}", path)
         outputs = {name: self._get(name) for name in names}
-        if (router := f"{self._prefix}{path}.feed_forward_moe.router") in self._keys:
-            outputs[router.removeprefix(self._prefix)] = self._file.get_tensor(router)
+        for name in (router := f"{path}.feed_forward_moe.router", f"{router}.scores"):
+            if self._prefix + name in self._keys:
+                outputs[name] = self._file.get_tensor(self._prefix + name)
         yield OriginalLayer(index, self._hidden, outputs, self._settings[index])
         self._hidden = outputs[path]
 
@@ -125,17 +136,15 @@ class Trace(Original):
             # Bare activations, recorded by other means.
             return [None] * self.depth
         header = parse_object(text.encode(), f"The header of {self._name}")
-        if header.get("version") != TRACE_VERSION:
-            raise Refusal(
-                f"{self._name} has format version {brief(header.get('version'))}, and this release "
-                f"reads version {TRACE_VERSION}. Upgrade olmo-hybrid."
-            )
+        check_version(header, TRACE_VERSION, self._name)
         settings = header.get("settings")
         if (
             not isinstance(settings, list)
             or [type(layer) for layer in settings] != [dict] * self.depth
         ):
             raise self._unusable("its settings do not match its layers")
+        if "model" in header:
+            self.model = current_model_config(header["model"])
         return settings
 
     def _unusable(self, reason: str) -> Refusal:

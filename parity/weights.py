@@ -10,12 +10,13 @@ from torch import Tensor
 from olmo_hybrid.checkpoint.errors import listed
 from olmo_hybrid.checkpoint.tensors import StoredTensor
 from olmo_hybrid.convert.family import FINAL_NORM, HEAD
+from olmo_hybrid.convert.hf_model import layer_of
 from olmo_hybrid.convert.links import Change, Link
 from olmo_hybrid_ref.reference import Rounding
 
 from .export_model import ExportModel
-from .loading import layer_of
-from .report import Diagnosis, Report
+from .findings import Diagnosis
+from .report import Report
 
 
 def roundings(

@@ -44,7 +44,10 @@ def cli(*words, status=0):
     result = CliRunner().invoke(
         app, list(map(str, words)), catch_exceptions=False, env={"COLUMNS": "80"}
     )
-    assert result.exit_code == status, result.output
+    assert result.exit_code in (status if isinstance(status, tuple) else [status]), (
+        words,
+        result.output,
+    )
     return result.output
 
 

@@ -47,7 +47,7 @@ def test_parity_never_runs_the_folders_code_and_fails_if_it_differs(out, tmp_pat
         code.write(f"open({str(tmp_path / 'ran')!r}, 'w')\n")
     report = parity(step, out)
     assert not (tmp_path / "ran").exists()
-    assert (report.checks["load"], report.checks["function"]) == ("failed", "passed")
+    assert (report.checks["files"], report.checks["function"]) == ("failed", "passed")
 
 
 def test_modeling_file_is_the_released_one():

@@ -103,11 +103,11 @@ def test_padding_is_zeros_and_trims_back(hybrid, out, tmp_path):
     embeddings = load_model(out).embeddings.weight
     assert len(embeddings) == 768 and not embeddings[500:].any()
     assert parity(out, trimmed).passed
-    convert(out, tmp_path / "again", trim_vocab=True)
+    convert(out, tmp_path / "again")
     assert_same_tensors(weights(tmp_path / "again"), weights(trimmed))
 
 
-def test_builds_what_transformers_computes_from_a_sparse_config(export, out):
+def test_builds_what_transformers_computes_from_a_sparse_config(export, out, tmp_path):
     with editing(export / "config.json") as config:
         for key in (
             "head_dim",
@@ -118,7 +118,10 @@ def test_builds_what_transformers_computes_from_a_sparse_config(export, out):
         ):
             del config[key]
         config["rope_parameters"] = None
-    import_model(export, out)
+    assert "ambiguous" in cli("import", export, out, status=2)
+    cli("import", export, tmp_path / "nope", "--rope-theta", "none")
+    assert load_model(tmp_path / "nope").blocks["3"].attention.rope is None
+    import_model(export, out, rope_theta=10_000)
     blocks = read_json(out / "config.json")["model"]["block"]
     assert blocks["gdn"]["sequence_mixer"]["norm_eps"] == 1e-5
     assert blocks["attn"]["sequence_mixer"]["rope"]["theta"] == 10_000

@@ -100,7 +100,7 @@ def test_interrupted_run_leaves_the_earlier_export(sent, hybrid, export):
             "--dtype",
             "float32",
         ]
-        server.fail("distcp", *[503] * 64)
+        server.fail("distcp", *["stall"] * 64)
         process = subprocess.Popen(command, stderr=subprocess.PIPE, text=True)
         while not any("distcp" in path for _, path in server.requests):
             assert process.poll() is None
@@ -108,7 +108,7 @@ def test_interrupted_run_leaves_the_earlier_export(sent, hybrid, export):
         with pytest.raises(Refusal, match="Another process"):
             convert(hybrid, export, overwrite=True)
         process.send_signal(sent)
-        printed = process.communicate()[1]
+        printed = process.communicate(timeout=30)[1]
     assert contents(export) == before
     if sent == signal.SIGKILL:
         assert len(os.listdir(export.parent)) == 2

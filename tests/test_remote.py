@@ -8,7 +8,8 @@ import pytest
 from moto.server import ThreadedMotoServer
 
 from olmo_hybrid.checkpoint import Refusal, remote
-from olmo_hybrid.checkpoint.folders import Folder, public_name
+from olmo_hybrid.checkpoint.folders import Folder
+from olmo_hybrid.checkpoint.places import Place
 from olmo_hybrid.convert import convert
 from tests.servers.files import FileServer
 from tests.support import assert_same_tensors, cli, contents, weights
@@ -148,7 +149,7 @@ def test_gs(emulator, hybrid, verified, out, monkeypatch, tmp_path):
     ],
 )
 def test_urls_are_shown_without_secrets(url, shown):
-    assert public_name(url) == shown
+    assert str(Place(url)) == shown
 
 
 def test_unknown_scheme(out):

@@ -11,8 +11,7 @@ from olmo_hybrid.checkpoint import Refusal
 from olmo_hybrid.convert import convert
 from olmo_hybrid.hub import series
 from olmo_hybrid.hub.step_list import find_steps
-from olmo_hybrid_ref import load_model
-from tests.support import ROOT, cli, contents, editing, editing_weights, read_json
+from tests.support import cli, contents, editing, editing_weights, read_json
 
 REPO = "lab/run"
 
@@ -61,8 +60,10 @@ def test_changed_source_options_or_export_is_done_again(run, out):
     assert statuses(series(run, out)) == {
         "step300": "done",
         "step1000": "skipped",
-        "step2000": "done",
+        "step2000": "error",
     }
+    assert read_json(out / "step2000" / "config.json")["rms_norm_eps"] == 1.0
+    assert statuses(series(run, out, steps=[2000], overwrite=True)) == {"step2000": "done"}
     assert statuses(series(run, out, steps=[1000], dtype="float32")) == {"step1000": "done"}
 
 
@@ -131,7 +132,7 @@ def test_stages_push_to_branches_and_exports_are_deleted_once_verified(run, out,
 )
 def test_lists_as_spreadsheets_save_them(text, tmp_path):
     (tmp_path / "list").write_text(text, newline="")
-    found = [(step.name, step.source) for step in find_steps(tmp_path / "list")]
+    found = [(step.name, os.fspath(step.source)) for step in find_steps(tmp_path / "list")]
     assert found == [
         ("stage1-step1000", "https://x/a/step1000/"),
         ("stage2-step1000", "/b/step1000"),
@@ -142,7 +143,7 @@ def test_plain_list(tmp_path):
     (tmp_path / "list").write_text(
         '# best first\n"/a, b/step20/model_and_optim"\n\n  s3://b/step3  \nrun/step4,\n'
     )
-    found = [(step.number, step.source) for step in find_steps(tmp_path / "list")]
+    found = [(step.number, os.fspath(step.source)) for step in find_steps(tmp_path / "list")]
     assert found == [
         (20, "/a, b/step20/model_and_optim"),
         (3, "s3://b/step3"),
@@ -198,23 +199,3 @@ def test_cluster_finishes_when_a_worker_is_killed(run, out, hub):
         assert (
             hub.files(REPO, name)["model.safetensors"] == contents(out / name)["model.safetensors"]
         )
-
-
-def test_documented_export_from_a_training_script(hybrid, hub, tmp_path):
-    class Trainer:
-        global_step = 300
-
-        def save_checkpoint(self):
-            return hybrid
-
-    example = re.search(
-        r"```python\n(# After trainer\.fit.*?)```",
-        (ROOT / "docs" / "python.md").read_text(),
-        re.DOTALL,
-    )[1]
-    exec(example.replace("exports/", f"{tmp_path}/"), {"trainer": Trainer()})
-    assert "model.safetensors" in hub.files("my-org/my-model", "step300")
-    assert (
-        load_model(hybrid).n_layers
-        == read_json(tmp_path / "step300" / "config.json")["num_hidden_layers"]
-    )

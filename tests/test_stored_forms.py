@@ -37,7 +37,8 @@ def test_shards_that_real_ranks_wrote(hybrid, verified, tmp_path, out, monkeypat
         for t in open_checkpoint(tmp_path / "fsdp").tensors.values()
         for c in t.chunks
     }
-    assert {span for span in taken if span[0].endswith("distcp")} == ours
+    assert {span for span in taken if span[0].endswith("distcp") and span[2] > 1} == ours
+    assert {span[:2] for span in taken if span[0].endswith("distcp")} == {s[:2] for s in ours}
 
 
 @pytest.mark.parametrize("seed", range(8))

@@ -16,6 +16,8 @@ from ..hf_config import HfConfig
 from ..rope import Rope
 from .olmo2 import Olmo2
 
+_LAYER_TYPES = {"full_attention", "sliding_attention"}
+
 
 class Olmo3(Olmo2):
     model_type = "olmo3"
@@ -51,6 +53,27 @@ class Olmo3(Olmo2):
         full, sliding = _rope_by_type(arch)
         nested = {"full_attention": full, "sliding_attention": sliding}
         return rope_in_both_spellings(full) | {"rope_parameters": nested}
+
+    def as_meant(self, stored: Config, rope_theta: str | None) -> tuple[Config, list[str]]:
+        """Releases before 5.13 had one theta for all layers, and saved it flat or at the top."""
+        stored, notes = super().as_meant(stored, rope_theta)
+        config = self.view(stored)
+        if config.get("rope_parameters", v.OBJECT, {}).keys() & _LAYER_TYPES:
+            return stored, notes
+        flat = config.flat_rope_parameters()
+        full = {"rope_type": flat.get("type", "default")} | flat
+        sliding = {"rope_type": "default", "rope_theta": full["rope_theta"]}
+        nested = {"full_attention": full, "sliding_attention": sliding}
+        meant = stored | {"rope_parameters": nested, "rope_scaling": None}
+        if full["rope_theta"] != self.defaults["rope_theta"] or (
+            full["rope_type"] != "default" and not stored.get("rope_scaling")
+        ):
+            notes.append(
+                "The config has the older, single set of RoPE settings. It is read as Olmo 3 "
+                "means it: that theta in every layer, and scaling in the full-attention ones. "
+                "transformers 5.24 loses part of it, so parity with the original folder fails."
+            )
+        return meant, notes
 
     def read_layers(self, config: HfConfig, count: int) -> list[Layer]:
         types = config.layer_types(

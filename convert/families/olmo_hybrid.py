@@ -2,6 +2,8 @@
 
 from typing import ClassVar
 
+from olmo_hybrid.checkpoint.errors import Refusal, brief
+
 from .. import values as v
 from ..architecture import Architecture, Attention, DeltaNet, Layer
 from ..family import (
@@ -84,6 +86,25 @@ class OlmoHybrid(Family):
             return {"rope_parameters": rope_parameters(layers)}
         # A null `rope_parameters` would mean theta 10000.
         return {"rope_parameters": {"rope_type": "default", "rope_theta": None}}
+
+    def as_meant(self, stored: Config, rope_theta: str | None) -> tuple[Config, list[str]]:
+        if stored.get("rope_parameters") or stored.get("rope_scaling") or "rope_theta" in stored:
+            return super().as_meant(stored, rope_theta)
+        if rope_theta is None:
+            raise Refusal(
+                "The config has no rope_parameters, which is ambiguous. transformers runs that "
+                "with theta 10000, but hybrids trained without RoPE have been published so. "
+                "Pass --rope-theta none for no RoPE, or --rope-theta 10000."
+            )
+        try:
+            theta = None if rope_theta.lower() == "none" else float(rope_theta)
+        except ValueError:
+            theta = 0.0
+        if not (theta is None or v.THETA.accepts(theta)):
+            raise Refusal(f"--rope-theta is {brief(rope_theta)}. Give none, or {v.THETA.wanted}.")
+        note = "transformers runs the original folder with theta 10000, so parity with it fails."
+        parameters = {"rope_type": "default", "rope_theta": theta}
+        return stored | {"rope_parameters": parameters}, [] if theta == 10_000 else [note]
 
     def read_layers(self, config: HfConfig, count: int) -> list[Layer]:
         usual = full_every(min(4, count), count, "linear_attention")

@@ -1,5 +1,6 @@
 """An HTTP server on loopback that logs its requests and can be told to fail."""
 
+import json
 import re
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -14,6 +15,12 @@ class Handler(BaseHTTPRequestHandler):
         self.fault = self.server.next_fault(f"{self.command} {self.path}")
         if self.fault == "drop":
             self.close_connection = True
+        elif self.fault == "stall":
+            self.server.released.wait()
+            self.close_connection = True
+        elif isinstance(self.fault, tuple):
+            self.body()
+            self.reply(self.fault[0], json.dumps({"error": self.fault[1]}).encode())
         elif isinstance(self.fault, int):
             self.body()
             self.reply(self.fault, b"<html>no</html>", {"Retry-After": 0})
@@ -47,11 +54,14 @@ class Server(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.lock = threading.RLock()
+        self.released = threading.Event()
         self.requests, self.faults = [], []
         threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
 
     def fail(self, pattern, *faults):
-        """Meet the next matching requests with these: a status, 'drop' or a server's own kind."""
+        """Meet the next matching requests with these: a status, alone or with the server's words,
+        'drop', 'stall' or a server's own kind.
+        """
         self.faults += [(pattern, fault) for fault in faults]
 
     def next_fault(self, request):
@@ -66,5 +76,6 @@ class Server(ThreadingHTTPServer):
         pass  # Clients hang up on purpose.
 
     def __exit__(self, *args):
+        self.released.set()
         self.shutdown()
         self.server_close()

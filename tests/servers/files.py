@@ -10,7 +10,7 @@ from .base import Server
 class FileServer(Server):
     def __init__(self, root, delay=0.0, query="", authorization=None):
         self.root, self.delay, self.query, self.authorization = root, delay, query, authorization
-        self.honours_ranges = True
+        self.honours_ranges = self.gives_etags = True
         self.sent = self.active = self.most_active = 0
         super().__init__()
 
@@ -37,7 +37,9 @@ class FileServer(Server):
             return request.reply(404)
         size = path.stat().st_size
         start, stop, status = 0, size, 200
-        headers = {"ETag": '"1"', "Last-Modified": "Thu, 01 Jan 2026 00:00:00 GMT"}
+        headers = {"ETag": f'"{path.stat().st_mtime_ns}"'} if self.gives_etags else {}
+        if self.gives_etags:
+            headers["Last-Modified"] = "Thu, 01 Jan 2026 00:00:00 GMT"
         asked = re.fullmatch(r"bytes=(\d+)-(\d+)", request.headers.get("Range", ""))
         if asked and self.honours_ranges:
             start, stop, status = int(asked[1]), min(size, int(asked[2]) + 1), 206

@@ -1,0 +1,83 @@
+"""What `series` keeps of a step: what it may skip, and which export is its own to replace."""
+
+from dataclasses import asdict, dataclass, field, fields
+from pathlib import Path
+
+from olmo_hybrid.checkpoint.documents import read_versioned, to_json
+from olmo_hybrid.checkpoint.errors import Refusal, listed
+from olmo_hybrid.checkpoint.folders import LocalFolder
+from olmo_hybrid.checkpoint.source import setting
+from olmo_hybrid.checkpoint.staging import write_file
+from olmo_hybrid.parity.receipt import file_states, read_receipt, receipt_fault
+
+FOLDER = ".series"
+VERSION = 1
+
+States = dict[str, list[int]]
+
+
+def states(export: Path) -> States:
+    # Without the inode, which differs between machines that share a filesystem.
+    return {name: list(state[1:]) for name, state in file_states(export).items()}
+
+
+@dataclass
+class Record:
+    path: Path
+    source: str | None = None
+    work: str | None = None
+    """A digest of the checkpoint's identity and the options, once the export has passed."""
+    stamp: str | None = None
+    weights: str | None = None
+    files: States | None = None
+    """The export as it passed."""
+    written: list[States] = field(default_factory=list)
+    """The export as it was written, and the one that it replaced, until it has passed."""
+    commits: dict[str, str | None] = field(default_factory=dict)
+    saved: bool = False
+
+    @classmethod
+    def read(cls, out: Path, name: str) -> "Record":
+        stored = read_versioned(LocalFolder(out / FOLDER), f"{name}.json", VERSION) or {}
+        return cls(out / FOLDER / f"{name}.json", **{k: stored[k] for k in _KEPT if k in stored})
+
+    def save(self) -> None:
+        kept = {key: value for key, value in asdict(self).items() if key in _KEPT}
+        write_file(self.path, to_json(kept | {"version": VERSION}), follow_link=False)
+        self.saved = True
+
+    def vouches_for(self, export: Path) -> bool:
+        """Whether the export is as it was when it passed."""
+        try:
+            return self.files == states(export) and not receipt_fault(read_receipt(export))
+        except Refusal:
+            return False
+
+    def objection(self, export: Path, source: str, work: str, identity: str) -> str | None:
+        """Why the export, or the branch that it went to, is not ours to replace."""
+        present = states(export)
+        if self.source is None:
+            # Release 0.1.0 did not record the source, but its receipts identify it.
+            checked = setting(read_receipt(export), "source", "identity") == identity
+            if (present or self.commits) and not (self.files and (checked or self.work == work)):
+                return "is not known to be an export that series made of this source"
+        elif self.source != source and (present or (self.commits and self.work != work)):
+            return f"was made from another source, {self.source}"
+        known = [self.files or {}, *self.written]
+        if edited := [n for n in present if all(present[n] != own.get(n) for own in known)]:
+            return f"has been changed since series wrote it ({listed(edited)})"
+        return None
+
+    def claim(self, new: States, replaced: States, source: str) -> None:
+        self.written, self.files, self.stamp, self.source = [new, replaced], None, None, source
+        self.save()
+
+    def finish(self, export: Path, work: str, stamp: str | None, source: str, weights: str) -> None:
+        if (work, weights) != (self.work, self.weights):
+            self.commits = {}
+        self.work, self.stamp, self.source, self.weights = work, stamp, source, weights
+        self.files, self.written = states(export), []
+        self.save()
+
+
+_KEPT = [item.name for item in fields(Record) if item.name not in ("path", "saved")]

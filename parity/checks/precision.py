@@ -1,0 +1,36 @@
+"""Is every tensor stored at least as exactly as the export says?"""
+
+from collections import Counter
+from collections.abc import Iterator
+
+from olmo_hybrid.checkpoint.errors import brief
+from olmo_hybrid.checkpoint.source import CONFIG
+from olmo_hybrid.checkpoint.tensors import StoredTensor
+from olmo_hybrid.convert.hf_model import HfModel, layer_of
+
+from ..findings import CONVERT_AGAIN, Diagnosis, Finding, Outcome
+
+
+def main_dtype(tensors: dict[str, StoredTensor]) -> str:
+    sizes: Counter[str] = Counter()
+    for tensor in tensors.values():
+        sizes[tensor.dtype.name] += tensor.nbytes // tensor.dtype.itemsize
+    return max(sizes, key=lambda name: sizes[name], default="float32")
+
+
+def check_precision(export: HfModel, tensors: dict[str, StoredTensor]) -> Iterator[Outcome]:
+    dtype = main_dtype(tensors)
+    for key in ("dtype", "torch_dtype"):
+        if export.config.get(key) not in (None, dtype):
+            message = (
+                f"{key} is {brief(export.config[key], 40)}, which runtimes would cast the weights "
+                f"to, but they are stored as {dtype}"
+            )
+            yield Finding("precision", None, CONFIG, message)
+            yield Diagnosis(None, "precision", message, f"Set {key} to {dtype}, or convert again.")
+    for name, tensor in tensors.items():
+        # Neither 16-bit type holds all the values of the other.
+        if tensor.dtype.name not in (dtype, "float32"):
+            stored = f"stored as {tensor.dtype.name} in a {dtype} export"
+            yield Finding("precision", layer_of(name), name, f"{name} is {stored}")
+            yield Diagnosis(layer_of(name), "precision", f"tensors are {stored}", CONVERT_AGAIN)

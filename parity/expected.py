@@ -1,0 +1,98 @@
+"""What the export's tokenizer and small files should say, worked out as `convert` does it."""
+
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from enum import Enum, auto
+
+from olmo_hybrid.checkpoint.errors import Refusal, Unable
+from olmo_hybrid.checkpoint.source import Checkpoint
+from olmo_hybrid.checkpoint.staging import MANIFEST
+from olmo_hybrid.convert.exporting import ConvertOptions, read_options
+from olmo_hybrid.convert.hf_model import HfModel
+from olmo_hybrid.convert.origin import Lineage, trace_lineage
+from olmo_hybrid.convert.tokenizer import (
+    SourceTokenizer,
+    find_tokenizer,
+    open_tokenizer_folder,
+    read_tokenizer,
+)
+from olmo_hybrid.convert.told import Told, read_told
+from olmo_hybrid.convert.usage import Usage, plan_usage
+
+
+class Maker(Enum):
+    """Who wrote the export, which says how exactly its small files can be known."""
+
+    CONVERT = auto()
+    FORGETFUL_CONVERT = auto()
+    """Release 0.1.0, which kept no record of its options."""
+    OTHER = auto()
+
+
+@dataclass(frozen=True)
+class Expected:
+    maker: Maker
+    told: Told
+    tokenizer: SourceTokenizer | None
+    usage: Usage
+    is_import: bool
+    """The source is an import that has not been trained."""
+    is_whole: bool
+    """No tokenizer is missing that might account for other ids."""
+
+
+def expect(
+    checkpoint: Checkpoint, vocab: int, export: HfModel, options: ConvertOptions
+) -> Expected:
+    remembered, lineage = read_told(export.folder), trace_lineage(checkpoint)
+    maker = Maker.FORGETFUL_CONVERT if export.folder.has(MANIFEST) else Maker.OTHER
+    is_import = checkpoint.step.has(MANIFEST)
+    # A receipt in the model that was imported tells of some earlier source.
+    remembered = None if is_import and maker is Maker.OTHER else remembered
+    told = remembered or Told()
+    told = replace(told, origin=lineage.origin or told.origin)
+    told, tokenizer = read_options(options, told)
+    if told.tokenizer_digest:
+        tokenizer = tokenizer or _recall(told, export)
+    elif export.has_tokenizer or not remembered:
+        found = own_tokenizer(
+            checkpoint, replace(lineage, origin=told.origin), ask_hub=export.has_tokenizer
+        )
+        tokenizer = found and found.with_template(told.chat_template)
+    without = told.no_tokenizer and not export.has_tokenizer
+    is_whole = tokenizer is not None or without
+    # Only a tokenizer can say which ids the remembered words have.
+    known = (
+        told if tokenizer else replace(told, eos_tokens=[*filter(str.isdecimal, told.eos_tokens)])
+    )
+    return Expected(
+        Maker.CONVERT if remembered else maker,
+        told,
+        tokenizer,
+        plan_usage(checkpoint, vocab, None if without else tokenizer, known),
+        is_import=is_import,
+        is_whole=is_whole,
+    )
+
+
+def own_tokenizer(
+    checkpoint: Checkpoint, lineage: Lineage, *, ask_hub: bool
+) -> SourceTokenizer | None:
+    """None if there is none to be found. One that is there but damaged is refused."""
+    try:
+        folder = find_tokenizer(checkpoint, lineage, ask_hub=ask_hub)
+    except Unable:
+        raise
+    except Refusal:
+        return None
+    return read_tokenizer(folder) if folder.has("tokenizer.json") else None
+
+
+def _recall(told: Told, export: HfModel) -> SourceTokenizer | None:
+    """The tokenizer that `convert` was given, from wherever its digest shows it to be."""
+    for place in filter(None, (str(export.folder), told.tokenizer_place)):
+        with suppress(Refusal):
+            found = read_tokenizer(open_tokenizer_folder(place)).with_template(told.chat_template)
+            if found.digest == told.tokenizer_digest:
+                return replace(found, stop_ids=told.tokenizer_stops)
+    return None

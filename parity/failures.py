@@ -1,0 +1,62 @@
+"""Tell an export that cannot run from a machine that cannot run it."""
+
+import errno
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from olmo_hybrid.checkpoint.errors import Refusal, Unable, brief, causes
+
+# torch, safetensors and tokenizers report these as plain errors, with only their words to go by.
+_NO_MEMORY = re.compile(
+    r"(can't|cannot|unable to|failed to) (allocate|mmap|map segment)|out of memory|bad_alloc"
+    r"|not enough memory|can't start new thread",
+    re.IGNORECASE,
+)
+_SYSTEM_ERRORS = (errno.EACCES, errno.EIO, errno.EMFILE, errno.ENFILE, errno.ESTALE)
+
+
+class ExportFailure(Exception):
+    """The export cannot be loaded, or run to its end."""
+
+    def __init__(self, message: str, layer: int | None = None) -> None:
+        super().__init__(message)
+        self.layer = layer
+
+
+def out_of_memory() -> Unable:
+    return Unable(
+        "There is not enough memory to finish, so there is no verdict. "
+        "Free some, or run on a shorter input."
+    )
+
+
+@contextmanager
+def blaming_machine() -> Iterator[None]:
+    """Raise an interrupt or a lack of resources as such, whatever a library has wrapped it in."""
+    try:
+        yield
+    except (Refusal, ExportFailure):
+        raise
+    except Exception as error:
+        for cause in causes(error):
+            if isinstance(cause, KeyboardInterrupt | Unable):
+                raise cause from None
+            if isinstance(cause, MemoryError) or _NO_MEMORY.search(str(cause)):
+                raise out_of_memory() from None
+            if isinstance(cause, OSError) and cause.errno in _SYSTEM_ERRORS:
+                raise Unable(f"{brief(cause)}. Mend that and run again.") from None
+        raise
+
+
+@contextmanager
+def blaming_export(what: str, layer: int | None = None) -> Iterator[None]:
+    """Any error that is not the machine's is the export's, as a user would meet it too."""
+    try:
+        with blaming_machine():
+            yield
+    except (ExportFailure, Unable):
+        raise
+    except Exception as error:
+        said = error if isinstance(error, Refusal) else f"{type(error).__name__}: {error}"
+        raise ExportFailure(f"{what}: {brief(said, 300).rstrip('.')}", layer) from None
