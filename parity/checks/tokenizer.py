@@ -16,7 +16,7 @@ from olmo_hybrid.convert.tokenizer import FILE, SourceTokenizer, added_tokens, r
 
 from ..expected import Expected, Maker
 from ..failures import ExportFailure, blaming_export
-from ..findings import Diagnosis, Finding, Outcome, Unchecked
+from ..findings import Diagnosis, Finding, Note, Outcome, Unchecked
 from .pipeline import pipeline_differences
 
 # Where pre-tokenizers part ways: digits, contractions, white space, code and other scripts.
@@ -61,7 +61,9 @@ def check_tokenizer(export: HfModel, expected: Expected) -> Iterator[Outcome]:
         fix = "Set tokenizer_class to PreTrainedTokenizerFast in tokenizer_config.json."
         # The model that an import was made from disagrees with itself, not with the import.
         if expected.is_import and expected.maker is Maker.OTHER:
-            doubts, faults = [f"{faults[0]}. The import follows {FILE}."], []
+            same_ids = all(loaded(text)["input_ids"] == source.encode(text) for text in _PROBES)
+            yield (Note if same_ids else Unchecked)(f"{faults[0]}. The import follows {FILE}.")
+            faults = []
     templates = list(_template_faults(loaded.chat_template, source.templates))
     # Only a difference that the source or `convert` speaks against is a fault.
     if expected.maker is Maker.CONVERT or (expected.maker is Maker.OTHER and source.templates):
