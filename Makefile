@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.installed
 # A strict editable install links each file, so it is redone when one of these folders changes.
-PACKAGES := checkpoint cli configs convert convert/custom_code convert/families hub olmo_hybrid_ref parity parity/checks
+PACKAGES := $(shell find checkpoint cli configs convert hub olmo_hybrid_ref parity -type d ! -name __pycache__)
 
 .PHONY: install demo test lint bench
 

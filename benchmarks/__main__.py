@@ -5,7 +5,7 @@ import platform
 import tempfile
 from pathlib import Path
 
-from olmo_hybrid.checkpoint.folders import cores
+from olmo_hybrid.checkpoint.storage.folders import cores
 
 from . import targets
 from .bench import Bench, row

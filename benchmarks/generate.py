@@ -14,7 +14,7 @@ import torch
 from olmo_core.distributed.checkpoint.filesystem import _StorageInfo
 from torch.distributed.checkpoint import metadata as dcp
 
-from olmo_hybrid.checkpoint.model_config import current_model_config
+from olmo_hybrid.checkpoint.native.schema import current_model_config
 from olmo_hybrid.parity.example import write_tokenizer
 from olmo_hybrid_ref.model import build_model
 

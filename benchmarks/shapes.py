@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from olmo_hybrid.checkpoint.model_config import CLASS, CLASSES
+from olmo_hybrid.checkpoint.native.classes import CLASS, CLASSES
 from olmo_hybrid.configs import example_config
 
 Config = dict[str, Any]

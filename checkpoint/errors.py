@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from itertools import groupby
 
-from .places import redacted
+from .storage.places import redacted
 
 
 class Refusal(Exception):

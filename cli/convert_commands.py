@@ -19,7 +19,7 @@ def convert(
     context: typer.Context,
     source: o.Source,
     out: o.Out,
-    dtype: o.Dtype = "bfloat16",
+    dtype: o.ExportDtype = None,
     tokenizer: o.Tokenizer = None,
     no_tokenizer: o.NoTokenizer = False,
     chat_template: o.ChatTemplate = None,
@@ -27,27 +27,23 @@ def convert(
     config: o.Config = None,
     max_sequence_length: o.MaxSequenceLength = None,
     trim_vocab: o.TrimVocab = False,
-    max_shard_size: o.MaxShardSize = "50GB",
+    max_shard_size: o.MaxShardSize = None,
     custom_code: o.CustomCode = False,
     dry_run: o.DryRun = False,
     overwrite: o.Overwrite = False,
     parity: Annotated[bool, o.option("Check the export straight away.", "--parity")] = False,
 ) -> None:
     """Convert an OLMo-core checkpoint to a Hugging Face model."""
-    from olmo_hybrid.checkpoint.places import Place
+    from olmo_hybrid.checkpoint.storage.places import Place
     from olmo_hybrid.convert import convert
 
     with progress_bar() as progress:
-        plan = convert(**o.given(context, "parity"), progress=progress)
+        plan = convert(**o.given(context), progress=progress)
     _show_plan(plan, out, dry_run)
     if not no_tokenizer:
         say(f"from {plan.chat_template}" if plan.chat_template else "none", label="Chat template:")
-    if parity and not dry_run:
-        from olmo_hybrid.parity import parity as check
-
-        with progress_bar() as progress:
-            report = check(source, out, config=config, progress=progress)
-        conclude(report, layerwise=False)
+    if plan.report:
+        conclude(plan.report, layerwise=False)
     elif not dry_run:
         words = [str(Place(source)), out, *(["--config", str(Place(config))] if config else [])]
         say(f"Check it with: olmo-hybrid parity {shlex.join(words)}")

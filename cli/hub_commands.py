@@ -78,7 +78,7 @@ def series(
     overwrite: Annotated[
         bool, o.option("Also replace exports that are edited, or not of this run.", "--overwrite")
     ] = False,
-    dtype: o.Dtype = "bfloat16",
+    dtype: o.ExportDtype = None,
     tokenizer: o.Tokenizer = None,
     no_tokenizer: o.NoTokenizer = False,
     chat_template: o.ChatTemplate = None,
@@ -86,7 +86,7 @@ def series(
     config: o.Config = None,
     max_sequence_length: o.MaxSequenceLength = None,
     trim_vocab: o.TrimVocab = False,
-    max_shard_size: o.MaxShardSize = "50GB",
+    max_shard_size: o.MaxShardSize = None,
     custom_code: o.CustomCode = False,
 ) -> None:
     """Convert, check and push many steps of a run. A rerun skips what is finished."""

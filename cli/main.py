@@ -13,7 +13,7 @@ import typer
 from typer.core import TyperGroup
 
 from olmo_hybrid.checkpoint.errors import Refusal, brief
-from olmo_hybrid.checkpoint.places import redacted
+from olmo_hybrid.checkpoint.storage.places import redacted
 
 from . import convert_commands, hub_commands, parity_commands
 from .terminal import say

@@ -23,6 +23,9 @@ Source = Annotated[
 Out = Annotated[str, typer.Argument(help="The folder to write.")]
 
 Dtype = Annotated[str, option("bfloat16, float16 or float32.", metavar="DTYPE")]
+ExportDtype = Annotated[
+    str | None, option("bfloat16 (the default), float16 or float32.", metavar="DTYPE")
+]
 Config = Annotated[
     str | None, option("The experiment config, if not SOURCE's own.", metavar="FILE")
 ]
@@ -49,7 +52,9 @@ MaxSequenceLength = Annotated[
 TrimVocab = Annotated[
     bool, option("Drop the embedding rows that are only padding.", "--trim-vocab")
 ]
-MaxShardSize = Annotated[str, option("The largest weight file.", metavar="SIZE")]
+MaxShardSize = Annotated[
+    str | None, option("The largest weight file. Default: 50GB.", metavar="SIZE")
+]
 CustomCode = Annotated[
     bool,
     option("Bundle a modeling file if the stock model cannot express the hybrid.", "--custom-code"),

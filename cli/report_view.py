@@ -8,7 +8,8 @@ import typer
 from .terminal import say, show_notes, show_table
 
 if TYPE_CHECKING:
-    from olmo_hybrid.parity.report import Point, Report
+    from olmo_hybrid.parity import Report
+    from olmo_hybrid.parity.findings import Point
 
 _WIDTH = 80
 _FINDINGS_SHOWN = 8
@@ -27,7 +28,7 @@ def conclude(report: "Report", *, layerwise: bool) -> NoReturn:
 
 
 def _show_details(report: "Report", *, layerwise: bool) -> None:
-    from olmo_hybrid.parity.report import CHECKS
+    from olmo_hybrid.parity.report.report import CHECKS
 
     if report.points:
         _show_points("Output", report.points if layerwise else _highlights(report))

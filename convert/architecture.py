@@ -7,110 +7,72 @@ writing it and reading it back changes none of its settings.
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar, cast
 
 from olmo_hybrid.checkpoint.errors import layer_list
 
-from .rope import Rope
+from .parts import Mixer, Part
 
 T = TypeVar("T")
 
-
-@dataclass(frozen=True)
-class Attention:
-    heads: int
-    kv_heads: int
-    head_dim: int
-    bias: bool
-    qk_norm: str
-    """'off', 'over all heads' or 'per head'."""
-    qk_eps: float
-    gated: bool
-    window: int | None
-    rope: Rope | None
-    packed: bool = False
-
-    def settings(self) -> dict[str, Any]:
-        return {
-            "type": "attention",
-            "n_heads": self.heads,
-            "n_kv_heads": self.kv_heads,
-            "head_dim": self.head_dim,
-            "bias": self.bias,
-            "qk_norm (use_head_qk_norm)": self.qk_norm,
-            **({} if self.qk_norm == "off" else {"qk_norm.eps": self.qk_eps}),
-            "gate": "elementwise" if self.gated else "off",
-            "sliding_window": self.window or "off",
-            "rope": self.rope or "off",
-        }
+ORDERS = {"pre": ("before",), "post": ("after",), "peri": ("before", "after")}
+"""Where the norms of each sublayer stand."""
+FIELD_PREFIXES = ("sequence_mixer.", "feed_forward.")
+"""How messages name the settings of each sublayer."""
+_ORDER_WORDS = {
+    "pre": "default (pre-norm)",
+    "post": "reordered_norm (post-norm)",
+    "peri": "peri_norm (a norm before and after)",
+}
 
 
-@dataclass(frozen=True)
-class DeltaNet:
-    key_heads: int
-    value_heads: int
-    key_dim: int
-    value_dim: int
-    conv_size: int
-    negative_eigenvalues: bool
-    eps: float
-    conv_activation: str = "silu"
-
-    def settings(self) -> dict[str, Any]:
-        return {
-            "type": "gated_delta_net",
-            "n_heads": self.key_heads,
-            "n_v_heads": self.value_heads,
-            "head_dim": self.key_dim,
-            "head_dim * expand_v": self.value_dim,
-            "conv_size": self.conv_size,
-            "allow_neg_eigval": self.negative_eigenvalues,
-            "norm_eps": self.eps,
-            "convolution activation (hidden_act, shared with the MLP)": self.conv_activation,
-        }
+class Norm(NamedTuple):
+    place: str
+    module: str
+    """Its name in OLMo-core's block."""
 
 
-@dataclass(frozen=True)
-class Mlp:
-    width: int
-    bias: bool
-    activation: str
-
-    def settings(self) -> dict[str, Any]:
-        return {
-            "type": "dense",
-            "hidden_size": self.width,
-            "bias": self.bias,
-            "activation": self.activation,
-        }
-
-
-@dataclass(frozen=True)
-class Experts:
-    width: int
-    count: int
-    top_k: int
-    normalize: float | None
-    activation: str = "silu"
-    has_capacity: bool = False
-
-    def settings(self) -> dict[str, Any]:
-        return {
-            "type": "feed_forward_moe",
-            "hidden_size": self.width,
-            "num_experts": self.count,
-            "router.top_k": self.top_k,
-            "router.normalize_expert_weights": self.normalize or "off",
-            "activation": self.activation,
-        }
+class Sublayer(NamedTuple):
+    part: Part
+    norms: tuple[Norm, ...]
 
 
 @dataclass(frozen=True)
 class Layer:
-    mixer: Attention | DeltaNet
-    mlp: Mlp | Experts
-    post_norm: bool
+    sublayers: tuple[Sublayer, ...]
     eps: float
+
+    @classmethod
+    def of(
+        cls, mixer: Part, mlp: Part, order: str, eps: float, norms: Iterable[str] = ()
+    ) -> "Layer":
+        """`norms` names them in the order of the forward pass, where OLMo-core's names matter."""
+        names = iter(norms)
+        sublayers = (
+            Sublayer(part, tuple(Norm(place, next(names, place)) for place in ORDERS[order]))
+            for part in (mixer, mlp)
+        )
+        return cls(tuple(sublayers), eps)
+
+    @property
+    def mixer(self) -> Mixer:
+        return cast(Mixer, self.sublayers[0].part)
+
+    @property
+    def mlp(self) -> Part:
+        return self.sublayers[-1].part
+
+    @property
+    def norms(self) -> list[Norm]:
+        return [norm for sublayer in self.sublayers for norm in sublayer.norms]
+
+    @property
+    def order(self) -> str:
+        places = tuple(norm.place for norm in self.sublayers[0].norms)
+        return next(order for order in ORDERS if ORDERS[order] == places)
+
+    def describe(self) -> str:
+        return f"{self.order}-norm " + "; ".join(part.describe() for part, _ in self.sublayers)
 
 
 @dataclass(frozen=True)
@@ -120,11 +82,22 @@ class Architecture:
     layers: tuple[Layer, ...]
     final_eps: float
     tied: bool
+    embed_scale: float = 1.0
+
+    @property
+    def every_part(self) -> list[Part]:
+        return [part for layer in self.layers for part, _ in layer.sublayers]
 
     def parts(self, kind: type[T]) -> list[T]:
-        """Every mixer or MLP of one kind, in layer order."""
-        every = (part for layer in self.layers for part in (layer.mixer, layer.mlp))
-        return [part for part in every if isinstance(part, kind)]
+        """Every mixer or MLP of one class, in layer order."""
+        return [part for part in self.every_part if isinstance(part, kind)]
+
+    def describe_layers(self) -> dict[str, str]:
+        """Groups of like layers, such as 'layers 0-2', each with its description."""
+        groups = defaultdict(list)
+        for index, layer in enumerate(self.layers):
+            groups[layer.describe()].append(index)
+        return {layer_list(indices): text for text, indices in groups.items()}
 
 
 class Objection(NamedTuple):
@@ -150,17 +123,23 @@ def differences(wanted: Architecture, got: Architecture, other: str) -> Iterator
             "d_model": arch.width,
             "n_layers": len(arch.layers),
             "lm_head.layer_norm.eps": arch.final_eps,
+            # It multiplies float32 values, so finer differences are none.
+            "model.embed_scale": f"{arch.embed_scale:.7g}",
         }
 
     def block(layer: Layer) -> dict[str, Any]:
-        order = "reordered_norm (post-norm)" if layer.post_norm else "default (pre-norm)"
-        return {"name": order, "layer_norm.eps": layer.eps}
+        return {"name": _ORDER_WORDS[layer.order], "layer_norm.eps": layer.eps}
 
     yield from compare("", model(wanted), model(got), None)
-    for index, (ours, theirs) in enumerate(zip(wanted.layers, got.layers, strict=False)):
-        yield from compare("block.", block(ours), block(theirs), index)
-        yield from compare("sequence_mixer.", ours.mixer.settings(), theirs.mixer.settings(), index)
-        yield from compare("feed_forward.", ours.mlp.settings(), theirs.mlp.settings(), index)
+    for index, layers in enumerate(zip(wanted.layers, got.layers, strict=False)):
+        yield from compare("block.", block(layers[0]), block(layers[1]), index)
+        for prefix, *sublayers in zip(
+            FIELD_PREFIXES,
+            *(layer.sublayers for layer in layers),
+            strict=True,
+        ):
+            ours, theirs = ({"type": part.kind} | part.settings() for part, _ in sublayers)
+            yield from compare(prefix, ours, theirs, index)
 
 
 def summarise(objections: Iterable[Objection]) -> list[str]:

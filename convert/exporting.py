@@ -1,91 +1,73 @@
 """`convert`: a native checkpoint to a Hugging Face folder."""
 
-import re
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import replace
 
-from olmo_hybrid.checkpoint.documents import MAX_BYTES, to_json
-from olmo_hybrid.checkpoint.dtypes import dtype_named
 from olmo_hybrid.checkpoint.errors import Fatal, Refusal, brief, fatal, listed
+from olmo_hybrid.checkpoint.formats.dtypes import dtype_named
+from olmo_hybrid.checkpoint.formats.safetensors_files import SafetensorsSink
+from olmo_hybrid.checkpoint.native.step import CONFIG, Checkpoint, check_shapes, open_checkpoint
 from olmo_hybrid.checkpoint.parallel import Progress
-from olmo_hybrid.checkpoint.places import Location, Place
-from olmo_hybrid.checkpoint.safetensors_files import SafetensorsSink
-from olmo_hybrid.checkpoint.source import CONFIG, Checkpoint, check_shapes, open_checkpoint
-from olmo_hybrid.checkpoint.staging import Destination
+from olmo_hybrid.checkpoint.storage.documents import MAX_BYTES, to_json
+from olmo_hybrid.checkpoint.storage.places import Location, Place
+from olmo_hybrid.checkpoint.storage.staging import Destination
 
-from . import told as memory
 from .architecture import Architecture
-from .family import Family
-from .links import Link, source_shapes, target_shapes
-from .model_files import GENERATION, goes_with_model, is_licence
-from .origin import Lineage, trace_lineage
-from .plan import Plan
+from .families.family import Family
+from .hf.files import GENERATION, goes_with_model, is_licence
+from .options import DEFAULT_DTYPE, DEFAULT_SHARD_SIZE, ConvertOptions, byte_count, from_arguments
 from .support import assess
-from .tokenizer import (
+from .usage import told as memory
+from .usage.origin import Lineage, trace_lineage
+from .usage.settings import EOS, plan_usage, used_vocab
+from .usage.tokenizer import (
     SourceTokenizer,
     find_tokenizer,
     open_tokenizer_folder,
     read_template,
     read_tokenizer,
 )
-from .told import Told
-from .usage import EOS, plan_usage, used_vocab
-from .values import LENGTH
-
-_SIZE = re.compile(r"\s*([0-9]{1,15}(?:\.[0-9]+)?)\s*(?:([KMGT])(i?))?B?\s*", re.IGNORECASE)
-
-
-@dataclass(frozen=True)
-class ConvertOptions:
-    """What shapes an export. Each field is the command-line option of the same name."""
-
-    dtype: str = "bfloat16"
-    tokenizer: Location | None = None
-    no_tokenizer: bool = False
-    chat_template: Location | None = None
-    eos_tokens: Sequence[str | int] = ()
-    config: Location | None = None
-    max_sequence_length: int | None = None
-    trim_vocab: bool = False
-    max_shard_size: str | int = "50GB"
-    custom_code: bool = False
-
-    def __post_init__(self) -> None:
-        dtype_named(self.dtype)
-        _byte_count(self.max_shard_size)
-        if isinstance(self.eos_tokens, str):
-            raise Refusal("eos_tokens should be a list. Put the token in brackets.")
-        if not (self.max_sequence_length is None or LENGTH.accepts(self.max_sequence_length)):
-            raise Refusal(
-                f"--max-sequence-length is {self.max_sequence_length}. Give a positive number."
-            )
-        if self.no_tokenizer and (self.tokenizer or self.chat_template):
-            raise Refusal(
-                "--no-tokenizer rules out --tokenizer and --chat-template. Drop one side."
-            )
+from .usage.told import Told
+from .weights.links import Link, source_shapes, target_shapes
+from .weights.plan import Plan
 
 
 def convert(
     source: Location,
     out: Location,
     *,
+    dtype: str = DEFAULT_DTYPE,
+    tokenizer: Location | None = None,
+    no_tokenizer: bool = False,
+    chat_template: Location | None = None,
+    eos_tokens: Sequence[str | int] = (),
+    config: Location | None = None,
+    max_sequence_length: int | None = None,
+    trim_vocab: bool = False,
+    max_shard_size: str | int = DEFAULT_SHARD_SIZE,
+    custom_code: bool = False,
+    parity: bool = False,
     overwrite: bool = False,
     dry_run: bool = False,
     progress: Progress | None = None,
-    **options: Any,
 ) -> Plan:
     """Write the checkpoint at `source` as a Hugging Face model in `out`, or raise `Refusal`.
 
-    `options` are the fields of `ConvertOptions`. With `dry_run`, only metadata is read and nothing
-    is written.
+    With `parity`, the result's `report` says whether the export passed. With `dry_run`, only
+    metadata is read and nothing is written.
     """
-    chosen = ConvertOptions(**options)
-    checkpoint = open_checkpoint(source, chosen.config)
+    options = from_arguments(ConvertOptions, locals())
+    checkpoint = open_checkpoint(source, config)
     destination = export_destination(out, checkpoint, overwrite=overwrite)
-    plan = plan_export(checkpoint, chosen)
-    if not dry_run:
-        plan.write(destination, progress)
+    plan = plan_export(checkpoint, options)
+    if dry_run:
+        return plan
+    plan.write(destination, progress)
+    if parity:
+        # The one step up the flow of data, taken late so that converting needs none of parity.
+        from olmo_hybrid.parity.checking import check_converted
+
+        return replace(plan, report=check_converted(checkpoint, destination.path, progress))
     return plan
 
 
@@ -111,6 +93,8 @@ def plan_export(checkpoint: Checkpoint, options: ConvertOptions) -> Plan:
     vocab = _exported_vocab(checkpoint, arch.vocab, tokenizer, told, trim=options.trim_vocab)
     if vocab != arch.vocab:
         links = family.links(arch, vocab)
+    # A tied head need not be stored.
+    links = [link for link in links if link.source.name in checkpoint.tensors]
     usage = plan_usage(checkpoint, vocab, tokenizer, told)
     if usage.length is None:
         raise Refusal("The sequence length is not in the config. Pass --max-sequence-length.")
@@ -121,13 +105,13 @@ def plan_export(checkpoint: Checkpoint, options: ConvertOptions) -> Plan:
             "Pass a working --chat-template, or name the token with --eos-token."
         )
 
-    dtype, notes = dtype_named(options.dtype), family.notes(arch)
+    dtype, notes = dtype_named(options.dtype), support.notes(family)
     config = family.write(arch) | usage.config_ids
     config |= {"vocab_size": vocab, "max_position_embeddings": usage.length, "dtype": dtype.name}
     documents = {
         **_licences(lineage, notes),
         **(tokenizer.files(usage.length) if tokenizer else {}),
-        **family.code_files(),
+        **({family.bundle.file: family.bundle.code} if family.bundle else {}),
         GENERATION: to_json(usage.generation),
         CONFIG: to_json(config),
     }
@@ -139,7 +123,7 @@ def plan_export(checkpoint: Checkpoint, options: ConvertOptions) -> Plan:
         notes.append(
             "No end-of-text token is known, so generation will not stop. Pass --eos-token."
         )
-    sink = SafetensorsSink(target_shapes(links), dtype, _byte_count(options.max_shard_size))
+    sink = SafetensorsSink(target_shapes(links), dtype, byte_count(options.max_shard_size))
     return Plan(
         family.model_type,
         dtype,
@@ -215,12 +199,3 @@ def _template_source(tokenizer: SourceTokenizer | None, options: ConvertOptions)
     named = sorted(tokenizer.templates.keys() - {"default"})
     place = Place(options.chat_template or tokenizer.place)
     return f"{place}, with the named templates {listed(named)}" if named else str(place)
-
-
-def _byte_count(size: str | int) -> int:
-    found = _SIZE.fullmatch(str(size))
-    if found:
-        unit = (1024 if found[3] else 1000) ** " KMGT".index((found[2] or " ").upper())
-        if count := int(float(found[1]) * unit):
-            return count
-    raise Refusal(f"--max-shard-size {brief(size)} is not a size. Write it like 5GB or 500MiB.")

@@ -3,30 +3,32 @@
 from dataclasses import replace
 from typing import Any
 
-from olmo_hybrid.checkpoint.dcp_sink import DcpSink
-from olmo_hybrid.checkpoint.documents import MAX_BYTES, read_object, to_json
-from olmo_hybrid.checkpoint.downloads import is_hub_id
-from olmo_hybrid.checkpoint.dtypes import dtype_named
 from olmo_hybrid.checkpoint.errors import Refusal
-from olmo_hybrid.checkpoint.model_config import CLASS, current_model_config
+from olmo_hybrid.checkpoint.formats.dcp_sink import DcpSink
+from olmo_hybrid.checkpoint.formats.dtypes import dtype_named
+from olmo_hybrid.checkpoint.native.classes import CLASS
+from olmo_hybrid.checkpoint.native.schema import current_model_config
+from olmo_hybrid.checkpoint.native.step import CONFIG, check_shapes
 from olmo_hybrid.checkpoint.parallel import Progress
-from olmo_hybrid.checkpoint.places import Location
-from olmo_hybrid.checkpoint.source import CONFIG, check_shapes
-from olmo_hybrid.checkpoint.staging import Destination
+from olmo_hybrid.checkpoint.storage.documents import MAX_BYTES, read_object, to_json
+from olmo_hybrid.checkpoint.storage.downloads import is_hub_id
+from olmo_hybrid.checkpoint.storage.places import Location
+from olmo_hybrid.checkpoint.storage.staging import Destination
 
-from . import origin as origins
-from . import tokenizer as tokenizers
 from . import values as v
 from .architecture import Architecture, differences, summarise
-from .family import EMBEDDINGS, HEAD
-from .hf_model import HfModel, open_hf_folder, read_hf_model, released_layout
-from .links import source_shapes, target_shapes
-from .model_files import CARD, GENERATION, is_licence
-from .native_reader import read_native
-from .native_writer import write_native
-from .origin import Origin
-from .plan import Plan
-from .usage import EOS, ID_KEYS, PAD
+from .families.family import EMBEDDINGS, HEAD
+from .hf.files import CARD, GENERATION, is_licence
+from .hf.fusion import Fusion
+from .hf.model import HfModel, open_hf_folder, read_hf_model
+from .native.reader import read_native
+from .native.writer import write_native
+from .usage import origin as origins
+from .usage import tokenizer as tokenizers
+from .usage.origin import Origin
+from .usage.settings import EOS, ID_KEYS, PAD
+from .weights.links import source_shapes, target_shapes
+from .weights.plan import Plan
 
 _LICENCE_FIELDS = ("license", "license_name", "license_link")
 _BOOKKEEPING = ("transformers_version", "_from_model_config", "_commit_hash")
@@ -61,10 +63,11 @@ def import_model(
     )
     original = source.family.read(config)
     arch = replace(original, vocab=-(-original.vocab // pad_vocab) * pad_vocab)
-    native = _native_config(arch)
+    native, arch = _native_config(arch)
     links = [link.reversed() for link in source.family.links(arch, original.vocab)]
-    shapes = source_shapes(links)
-    tensors = released_layout(source.tensors(), shapes)
+    tensors = Fusion.of(source.family, source_shapes(links), len(arch.layers)).recut(
+        source.tensors()
+    )
     if arch.tied and HEAD in tensors:
         # The tied weight may be stored under either name, or under both.
         tensors.setdefault(EMBEDDINGS, tensors[HEAD])
@@ -79,7 +82,7 @@ def import_model(
         notes.append(
             f"Weights were rounded to {dtype}, so parity with the original will not be exact."
         )
-    if any(link.change.shift for link in links):
+    if any(link.transform.shift for link in links):
         notes.append(
             "Norm gains are stored minus one in this family. Adding it back rounds once, "
             f"to {dtype}."
@@ -89,6 +92,8 @@ def import_model(
             "Only the language model is imported, "
             f"without any {' or '.join(f'{name}*' for name in unused)}."
         )
+    tables = (links[0].target, links[-1].target)
+    padding = [table.part(original.vocab, arch.vocab - original.vocab) for table in tables]
     sink = DcpSink(target_shapes(links), wanted)
     plan = Plan(
         source.family.model_type,
@@ -99,19 +104,21 @@ def import_model(
         tensors,
         sink,
         source.folder.check_unchanged,
+        padding=padding,
     )
     if not dry_run:
         plan.write(destination, progress)
     return plan
 
 
-def _native_config(arch: Architecture) -> dict[str, Any]:
+def _native_config(arch: Architecture) -> tuple[dict[str, Any], Architecture]:
+    """The config, and the model as read back from it, which knows how OLMo-core stores it."""
     native = write_native(arch)
     echoed, _ = read_native(current_model_config(native))
     if reasons := summarise(differences(arch, echoed, "the nearest OLMo-core model")):
         lines = ["OLMo-core cannot express this model:", *(f"  {reason}" for reason in reasons)]
         raise Refusal("\n".join([*lines, "See docs/support.md for what converts."]))
-    return native
+    return native, echoed
 
 
 def _origin(source: HfModel, vocab: int, repo: str | None) -> Origin:
@@ -139,16 +146,15 @@ def _card_licence(source: HfModel) -> dict[str, str]:
     if not source.folder.has(CARD):
         return {}
 
-    import yaml
-    from huggingface_hub.repocard import REGEX_YAML_BLOCK
+    from huggingface_hub import RepoCard
+    from yaml import YAMLError
 
     text = source.folder.read_whole(CARD, MAX_BYTES).decode("utf-8-sig", errors="replace")
-    front = REGEX_YAML_BLOCK.match(text)
     try:
-        fields = yaml.safe_load(front[2]) if front else {}
-        return {key: fields[key] for key in _LICENCE_FIELDS if isinstance(fields.get(key), str)}
-    except (yaml.YAMLError, AttributeError, RecursionError):
+        fields: Any = RepoCard(text).data if text.lstrip().startswith("---") else {}
+    except (YAMLError, ValueError, TypeError, RecursionError):
         return {}
+    return {key: fields[key] for key in _LICENCE_FIELDS if isinstance(fields.get(key), str)}
 
 
 def _documents(source: HfModel, native: dict[str, Any], origin: Origin) -> dict[str, bytes]:

@@ -1,14 +1,11 @@
 """`inspect`: what a native checkpoint is, and whether it converts."""
 
 import math
-from collections import defaultdict
 from dataclasses import dataclass
 
-from olmo_hybrid.checkpoint.errors import layer_list
-from olmo_hybrid.checkpoint.places import Location
-from olmo_hybrid.checkpoint.source import open_checkpoint
+from olmo_hybrid.checkpoint.native.step import open_checkpoint
+from olmo_hybrid.checkpoint.storage.places import Location
 
-from .architecture import Architecture, DeltaNet, Experts, Layer
 from .exporting import checked_links
 from .support import assess
 
@@ -47,7 +44,7 @@ def inspect(source: Location, *, config: Location | None = None) -> Inspection:
         checked_links(checkpoint, family, arch)
         verdict, notes = (
             "needs --custom-code" if support.reasons else "converts",
-            family.notes(arch),
+            support.notes(family),
         )
     tensors = checkpoint.tensors.values()
     counted = [t for t in tensors if not (arch.tied and t.name == "lm_head.w_out.weight")]
@@ -61,32 +58,10 @@ def inspect(source: Location, *, config: Location | None = None) -> Inspection:
         width=arch.width,
         vocab=arch.vocab,
         tied=arch.tied,
-        layers=describe_layers(arch),
+        layers=arch.describe_layers(),
         tensors=len(tensors),
         chunks=sum(len(tensor.chunks) for tensor in tensors),
         parameters=sum(math.prod(tensor.shape) for tensor in counted),
         nbytes=sum(tensor.nbytes for tensor in tensors),
         dtypes=sorted({tensor.dtype.name for tensor in tensors}),
     )
-
-
-def describe_layers(arch: Architecture) -> dict[str, str]:
-    groups = defaultdict(list)
-    for index, layer in enumerate(arch.layers):
-        groups[_describe(layer)].append(index)
-    return {layer_list(indices): text for text, indices in groups.items()}
-
-
-def _describe(layer: Layer) -> str:
-    mixer, mlp = layer.mixer, layer.mlp
-    if isinstance(mixer, DeltaNet):
-        text = (
-            f"GatedDeltaNet, {mixer.key_heads} key heads of {mixer.key_dim}, "
-            f"{mixer.value_heads} value heads of {mixer.value_dim}"
-        )
-    else:
-        text = f"attention, {mixer.heads} heads of {mixer.head_dim}, {mixer.kv_heads} KV heads"
-        text += f", window {mixer.window}" if mixer.window else ""
-        text += f", RoPE {mixer.rope.summary}" if mixer.rope else ", no RoPE"
-    tail = f"{mlp.top_k} of {mlp.count} experts" if isinstance(mlp, Experts) else "MLP"
-    return f"{'post' if layer.post_norm else 'pre'}-norm {text}; {tail} of width {mlp.width}"

@@ -6,18 +6,30 @@ from typing import Any
 from olmo_hybrid.checkpoint.errors import Refusal
 
 from .architecture import Architecture, summarise
-from .families import CUSTOM, OlmoHybrid, family_for
-from .family import Family
-from .native_reader import read_native
+from .families import CUSTOM, FAMILIES, OlmoHybrid
+from .families.family import Family
+from .native.reader import read_native
 
 
 @dataclass(frozen=True)
 class Support:
     architecture: Architecture
     stock: Family
+    """The family without objections, or else the nearest."""
     reasons: list[str]
     """What the stock family cannot express."""
     custom_code_helps: bool
+
+    def notes(self, family: Family) -> list[str]:
+        arch = self.architecture
+        notes = [note for part in arch.every_part for note in part.notes()]
+        notes += family.notes(arch)
+        if family.bundle:
+            notes.append(
+                "This export loads in transformers with trust_remote_code=True. "
+                "vLLM and mlx-lm have no model of its type."
+            )
+        return list(dict.fromkeys(notes))
 
     def family(self, *, custom_code: bool) -> Family:
         """The stock family wherever it serves, since every runtime can load that."""
@@ -41,7 +53,13 @@ class Support:
 
 def assess(model: dict[str, Any]) -> Support:
     arch, unplaceable = read_native(model)
-    stock = family_for(arch)
-    reasons = summarise([*unplaceable, *stock.objections(arch)])
-    helps = isinstance(stock, OlmoHybrid) and not unplaceable and not CUSTOM.objections(arch)
-    return Support(arch, stock, reasons, helps)
+    stock = {family: family.objections(arch) for family in FAMILIES if family is not CUSTOM}
+
+    def distance(family: Family) -> tuple[int, int]:
+        return len(summarise(family.misfits(arch))), len(summarise(stock[family]))
+
+    nearest = min(stock, key=distance)
+    helps = not (unplaceable or CUSTOM.objections(arch))
+    if helps and stock[nearest]:
+        nearest = next(family for family in stock if type(family) is OlmoHybrid)
+    return Support(arch, nearest, summarise([*unplaceable, *stock[nearest]]), helps)

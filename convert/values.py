@@ -57,6 +57,7 @@ EXPERTS = whole(1024)
 TOKEN_ID = whole(1 << 24, least=0)
 FLAG = Kind("true or false", lambda value: type(value) is bool)
 TEXT = Kind("text", lambda value: isinstance(value, str))
+UNSET = Kind("none", lambda value: not value)
 OBJECT = Kind("an object", lambda value: isinstance(value, dict))
 POSITIVE = number("a positive number", lambda value: 1e-30 < value < 1e30)
 THETA = number("a number above 1", lambda value: 1 < value < 1e30)
@@ -64,3 +65,6 @@ EPSILON = number("a number from 0 to 1", lambda value: 0 <= value <= 1)
 FRACTION = number("a number above 0, up to 1", lambda value: 1e-30 < value <= 1)
 PROPORTION = number("a number from 0 to below 1", lambda value: 0 <= value < 1)
 WINDOW = Kind("a window size or -1", lambda value: value == -1 or LENGTH.accepts(value))
+
+HF_ACTIVATIONS = {"silu": ("silu", "swish"), "gelu_tanh": ("gelu_pytorch_tanh", "gelu_new")}
+"""For each of OLMo-core's, the names that transformers has for it. The first is written."""

@@ -4,20 +4,14 @@ import json
 import re
 from typing import Any
 
-import yaml
+from huggingface_hub.repocard_data import ModelCardData
 
-from olmo_hybrid.convert.hf_model import HfModel
-from olmo_hybrid.convert.inspection import describe_layers
-from olmo_hybrid.convert.told import read_told
-from olmo_hybrid.parity.report import noise_in_words
+from olmo_hybrid.convert.hf.model import HfModel
+from olmo_hybrid.convert.usage.told import read_told
+from olmo_hybrid.parity.report.report import noise_in_words
 
 BEGIN, END = "<!-- olmo-hybrid: begin -->", "<!-- olmo-hybrid: end -->"
 
-_METADATA = {
-    "library_name": "transformers",
-    "pipeline_tag": "text-generation",
-    "tags": ["olmo-core"],
-}
 _UNVERIFIED = (
     "**Not verified.** These files were pushed with `--no-verify`: nothing shows that they "
     "compute what their source checkpoint does."
@@ -44,8 +38,15 @@ def model_card(
     section = "\n\n".join(parts)
     if existing is None:
         told = read_told(model.folder)
-        front = yaml.safe_dump(_METADATA | (told.origin.card if told and told.origin else {}))
-        return f"---\n{front}---\n\n# {_text(repo_id.rpartition('/')[2])}\n\n{section}\n"
+        licence: dict[str, Any] = told.origin.card if told and told.origin else {}
+        front = ModelCardData(
+            library_name="transformers",
+            pipeline_tag="text-generation",
+            tags=["olmo-core"],
+            **licence,
+        )
+        title = _text(repo_id.rpartition("/")[2])
+        return f"---\n{front.to_yaml()}\n---\n\n# {title}\n\n{section}\n"
     return _SECTION.sub(lambda _: section, existing, count=1)
 
 
@@ -60,7 +61,7 @@ def _description(model: HfModel, receipt: dict[str, Any] | None) -> str:
         "Architecture": (
             f"`{model.family.model_type}`, {len(arch.layers)} layers of width {arch.width}"
         ),
-        **{group.capitalize(): text for group, text in describe_layers(arch).items()},
+        **{group.capitalize(): text for group, text in arch.describe_layers().items()},
         "Parameters": f"{sum(tensor.nbytes // tensor.dtype.itemsize for tensor in tensors):,}",
         "Vocabulary": f"{arch.vocab:,}",
         "Weights": ", ".join(sorted({tensor.dtype.name for tensor in tensors})),
@@ -74,7 +75,7 @@ def _description(model: HfModel, receipt: dict[str, Any] | None) -> str:
 
 def _usage(model: HfModel, repo_id: str, branch: str) -> str:
     where = json.dumps(repo_id) + ("" if branch == "main" else f", revision={json.dumps(branch)}")
-    where += ", trust_remote_code=True" if model.family.code_files() else ""
+    where += ", trust_remote_code=True" if model.family.bundle else ""
     load = f"model = AutoModelForCausalLM.from_pretrained({where})"
     if model.folder.has("tokenizer.json"):
         lines = [

@@ -3,7 +3,6 @@
 import hashlib
 import json
 import re
-import time
 from collections.abc import Callable, Container, Iterable
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -18,17 +17,18 @@ from huggingface_hub.errors import (
 )
 from huggingface_hub.hf_api import RepoFile
 from huggingface_hub.utils import parse_ratelimit_headers
+from huggingface_hub.utils.sha import git_hash
 
 from olmo_hybrid.checkpoint.errors import Fatal, Refusal, brief, causes, listed
 from olmo_hybrid.checkpoint.parallel import interruptible
-from olmo_hybrid.checkpoint.places import redact_library_logs
-from olmo_hybrid.convert.model_files import CARD, goes_with_model
+from olmo_hybrid.checkpoint.retries import Setback, retried
+from olmo_hybrid.checkpoint.storage.places import redact_library_logs
+from olmo_hybrid.convert.hf.files import CARD, goes_with_model
 
 T = TypeVar("T")
 
 ATTEMPTS = 5
 FIRST_WAIT_SECONDS = 1.0
-_LONGEST_WAIT_SECONDS = 300
 # 409 and 412: another push changed the repo in the meantime.
 _PASSING_FAULTS = (408, 409, 412, 429)
 _DENIALS = (401, 402, 403, 507)
@@ -139,39 +139,31 @@ class Branch:
             return Path(path).read_bytes()
 
     def _retried(self, action: Callable[[], T]) -> T:
-        attempt = 0
-        while True:
-            attempt += 1
-            try:
-                return action()
-            except (httpx.HTTPError, OSError, RuntimeError, ValueError) as error:
-                chain: list[Any] = list(causes(error))
-                answered = next((cause for cause in chain if hasattr(cause, "response")), None)
-                response = None if answered is None else answered.response
-                status = None if response is None else response.status_code
-                words = getattr(answered, "server_message", None) or ("" if status else str(error))
-                if status in _DENIALS or (status != 429 and _FULL.search(words)):
-                    raise Fatal(self._denial(status, words)) from None
-                if status is None:
-                    lost = httpx.TransportError | ConnectionError | json.JSONDecodeError
-                    passing = not isinstance(error, OfflineModeIsEnabled) and any(
-                        isinstance(cause, lost) for cause in chain
-                    )
-                else:
-                    passing = status >= 500 or status in _PASSING_FAULTS
-                if not passing:
-                    detail = brief(words or f"HTTP {status}")
-                    raise Refusal(
-                        f"The push to {self.repo_id} failed: {detail}. Mend that and run it again."
-                    ) from None
-                if attempt == ATTEMPTS:
-                    what = f"answered HTTP {status}" if status else "could not be reached"
-                    raise Refusal(
-                        f"The Hub {what} on each of {ATTEMPTS} tries. "
-                        "Run the same command again later."
-                    ) from None
-                wait = _wait_asked(response) or FIRST_WAIT_SECONDS * 2 ** (attempt - 1)
-                time.sleep(min(wait, _LONGEST_WAIT_SECONDS))
+        errors = (httpx.HTTPError, OSError, RuntimeError, ValueError)
+        return retried(action, errors, self._judge, ATTEMPTS, FIRST_WAIT_SECONDS)
+
+    def _judge(self, error: Exception) -> Setback:
+        chain: list[Any] = list(causes(error))
+        answered = next((cause for cause in chain if hasattr(cause, "response")), None)
+        response = None if answered is None else answered.response
+        status = None if response is None else response.status_code
+        words = getattr(answered, "server_message", None) or ("" if status else str(error))
+        if status in _DENIALS or (status != 429 and _FULL.search(words)):
+            return Setback(Fatal(self._denial(status, words)))
+        if status is None:
+            lost = httpx.TransportError | ConnectionError | json.JSONDecodeError
+            offline = isinstance(error, OfflineModeIsEnabled)
+            may_pass = not offline and any(isinstance(cause, lost) for cause in chain)
+        else:
+            may_pass = status >= 500 or status in _PASSING_FAULTS
+        if not may_pass:
+            detail = brief(words or f"HTTP {status}")
+            return Setback(
+                Refusal(f"The push to {self.repo_id} failed: {detail}. Mend that and run it again.")
+            )
+        what = f"answered HTTP {status}" if status else "could not be reached"
+        message = f"The Hub {what} on each of {ATTEMPTS} tries. Run the same command again later."
+        return Setback(Refusal(message), True, _wait_asked(response))
 
     def _denial(self, status: int | None, words: str) -> str:
         said = (f" (HTTP {status})" if status else "") + (f': "{brief(words, 500)}"' * bool(words))
@@ -203,7 +195,4 @@ def _holds(file: RepoFile | None, sha256: str, read: Callable[[], bytes]) -> boo
     if file.lfs:
         return file.lfs.sha256 == sha256
     data = read()
-    return hashlib.sha256(data).hexdigest() == sha256 and (
-        file.blob_id
-        == hashlib.sha1(b"blob %d\0%s" % (len(data), data), usedforsecurity=False).hexdigest()
-    )
+    return hashlib.sha256(data).hexdigest() == sha256 and file.blob_id == git_hash(data)

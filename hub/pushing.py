@@ -6,22 +6,28 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from olmo_hybrid.checkpoint.documents import decode_text, read_file
 from olmo_hybrid.checkpoint.errors import Refusal, brief, listed
-from olmo_hybrid.checkpoint.places import Location, Place
-from olmo_hybrid.checkpoint.staging import MANIFEST
-from olmo_hybrid.convert.hf_model import HfModel, open_hf_folder, read_hf_model
-from olmo_hybrid.convert.model_files import CARD, RECEIPT, is_licence
+from olmo_hybrid.checkpoint.storage.documents import decode_text, read_file
+from olmo_hybrid.checkpoint.storage.downloads import is_repo_id
+from olmo_hybrid.checkpoint.storage.places import Location, Place
+from olmo_hybrid.checkpoint.storage.staging import MANIFEST
+from olmo_hybrid.convert.hf.files import CARD, RECEIPT, is_licence
+from olmo_hybrid.convert.hf.model import HfModel, open_hf_folder, read_hf_model
 from olmo_hybrid.parity.checks.config import check_config
 from olmo_hybrid.parity.checks.files import check_files
 from olmo_hybrid.parity.checks.precision import check_precision
 from olmo_hybrid.parity.findings import Finding, Unchecked
-from olmo_hybrid.parity.receipt import Hashing, read_receipt, receipt_fault, sha256, staleness
+from olmo_hybrid.parity.report.receipt import (
+    Hashing,
+    read_receipt,
+    receipt_fault,
+    sha256,
+    staleness,
+)
 
 from .card import model_card
 
 _NAME = r"\w(?:[\w.-]{0,94}\w)?"
-_REPO_ID = re.compile(f"(?:{_NAME}/)?{_NAME}", re.ASCII)
 _BRANCH = re.compile(f"(?!refs/){_NAME}(?:/{_NAME})*", re.ASCII)
 
 
@@ -107,7 +113,7 @@ def push(
 
 
 def check_names(repo_id: str, branch: str) -> None:
-    if not _REPO_ID.fullmatch(repo_id) or re.search(r"--|\.\.|\.git$", repo_id):
+    if not is_repo_id(repo_id):
         raise Refusal(f"'{brief(repo_id)}' is not a repo id. Write it like my-org/my-model.")
     if not _BRANCH.fullmatch(branch) or re.search(r"\.\.|\.lock$|^[0-9a-f]{40}$", branch):
         raise Refusal(

@@ -3,12 +3,12 @@
 from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 
-from olmo_hybrid.checkpoint.documents import read_versioned, to_json
 from olmo_hybrid.checkpoint.errors import Refusal, listed
-from olmo_hybrid.checkpoint.folders import LocalFolder
-from olmo_hybrid.checkpoint.source import setting
-from olmo_hybrid.checkpoint.staging import write_file
-from olmo_hybrid.parity.receipt import file_states, read_receipt, receipt_fault
+from olmo_hybrid.checkpoint.native.step import setting
+from olmo_hybrid.checkpoint.storage.documents import read_versioned, to_json
+from olmo_hybrid.checkpoint.storage.folders import LocalFolder
+from olmo_hybrid.checkpoint.storage.staging import write_file
+from olmo_hybrid.parity.report.receipt import file_states, read_receipt, receipt_fault
 
 FOLDER = ".series"
 VERSION = 1

@@ -9,13 +9,18 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from olmo_hybrid.checkpoint.documents import to_json
 from olmo_hybrid.checkpoint.errors import Refusal, brief, listed
 from olmo_hybrid.checkpoint.parallel import Progress
-from olmo_hybrid.checkpoint.places import Location, Place
-from olmo_hybrid.checkpoint.staging import local_output, write_file
-from olmo_hybrid.convert import ConvertOptions
-from olmo_hybrid.parity.api import check_report_path
+from olmo_hybrid.checkpoint.storage.documents import to_json
+from olmo_hybrid.checkpoint.storage.places import Location, Place
+from olmo_hybrid.checkpoint.storage.staging import local_output, write_file
+from olmo_hybrid.convert.options import (
+    DEFAULT_DTYPE,
+    DEFAULT_SHARD_SIZE,
+    ConvertOptions,
+    from_arguments,
+)
+from olmo_hybrid.parity.checking import check_report_path
 
 from .pushing import check_names
 from .series_step import Attempt, Job, StepResult, run_step
@@ -64,23 +69,31 @@ def series(
     delete_after_push: bool = False,
     overwrite: bool = False,
     scheduler: str | None = None,
+    dtype: str = DEFAULT_DTYPE,
+    tokenizer: Location | None = None,
+    no_tokenizer: bool = False,
+    chat_template: Location | None = None,
+    eos_tokens: Sequence[str | int] = (),
+    config: Location | None = None,
+    max_sequence_length: int | None = None,
+    trim_vocab: bool = False,
+    max_shard_size: str | int = DEFAULT_SHARD_SIZE,
+    custom_code: bool = False,
     json: Location | None = None,
     progress: Progress | None = None,
     on_step: Callable[[StepResult], None] | None = None,
-    **options: Any,
 ) -> SeriesResult:
     """Export every step of a run to `out`, and with `push` to a branch each of that repo.
 
     A bad step is named in the result and stops nothing. A bad option, or a Hub that denies the
-    push, raises `Refusal` at once. `options` are those of `convert`.
+    push, raises `Refusal` at once. The options from `dtype` on are those of `convert`.
     """
-    folder = local_output(out)
     # Workers have their own current directories.
-    paths = {key: options.get(key) for key in ("config", "tokenizer", "chat_template")}
-    options |= {
-        key: os.path.abspath(path) for key, path in paths.items() if path and os.path.exists(path)
-    }
-    chosen = ConvertOptions(**options)
+    config, tokenizer, chat_template = (
+        os.path.abspath(path) if path and os.path.exists(path) else path
+        for path in (config, tokenizer, chat_template)
+    )
+    chosen, folder = from_arguments(ConvertOptions, locals()), local_output(out)
     jobs = [
         Job(
             step,

@@ -5,15 +5,16 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from olmo_hybrid.checkpoint.documents import to_json
 from olmo_hybrid.checkpoint.errors import Fatal, Occupied, Refusal, brief
+from olmo_hybrid.checkpoint.native.step import Checkpoint, open_checkpoint
 from olmo_hybrid.checkpoint.parallel import Progress
-from olmo_hybrid.checkpoint.source import Checkpoint, open_checkpoint
-from olmo_hybrid.checkpoint.staging import remove_output
+from olmo_hybrid.checkpoint.storage.documents import to_json
+from olmo_hybrid.checkpoint.storage.staging import remove_output
 from olmo_hybrid.convert import Plan
-from olmo_hybrid.convert.exporting import ConvertOptions, export_destination, plan_export
-from olmo_hybrid.parity import parity
-from olmo_hybrid.parity.receipt import read_receipt
+from olmo_hybrid.convert.exporting import export_destination, plan_export
+from olmo_hybrid.convert.options import ConvertOptions
+from olmo_hybrid.parity.checking import check_converted
+from olmo_hybrid.parity.report.receipt import read_receipt
 
 from .pushing import push
 from .series_record import Record, states
@@ -98,7 +99,7 @@ def _run(job: Job, record: Record, progress: Progress | None) -> StepResult:
             _export(job, record, checkpoint, plan, progress)
         if not record.vouches_for(export):
             status = "done"
-            report = parity(checkpoint, export, progress=progress)
+            report = check_converted(checkpoint, export, progress)
             if not report.passed:
                 return job.result("failed", report.verdict)
         record.finish(export, work, stamp, str(job.step.source), _weights(export))

@@ -9,10 +9,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from olmo_hybrid.checkpoint.documents import decode_text, read_file
 from olmo_hybrid.checkpoint.errors import Refusal, brief
-from olmo_hybrid.checkpoint.places import Location, Place
-from olmo_hybrid.checkpoint.source import step_number
+from olmo_hybrid.checkpoint.native.step import step_number
+from olmo_hybrid.checkpoint.storage.documents import decode_text, read_file
+from olmo_hybrid.checkpoint.storage.places import Location, Place
 
 MAX_STEPS = 100_000
 _MAX_LIST_BYTES = 16 << 20

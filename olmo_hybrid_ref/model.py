@@ -9,14 +9,15 @@ from olmo_core.distributed.checkpoint import save_model_and_optim_state
 from olmo_core.exceptions import OLMoConfigurationError
 from olmo_core.nn.transformer import Transformer, TransformerConfig
 
-from olmo_hybrid.checkpoint.dcp_sink import WEIGHTS_FOLDER
-from olmo_hybrid.checkpoint.documents import to_json
 from olmo_hybrid.checkpoint.errors import Refusal, brief
-from olmo_hybrid.checkpoint.model_config import CLASS, KINDS, current_model_config
-from olmo_hybrid.checkpoint.places import Location
-from olmo_hybrid.checkpoint.source import CONFIG, Checkpoint, check_shapes, open_checkpoint
+from olmo_hybrid.checkpoint.formats.dcp_sink import WEIGHTS_FOLDER
+from olmo_hybrid.checkpoint.native.classes import CLASS, KINDS
+from olmo_hybrid.checkpoint.native.schema import current_model_config
+from olmo_hybrid.checkpoint.native.step import CONFIG, Checkpoint, check_shapes, open_checkpoint
+from olmo_hybrid.checkpoint.storage.documents import to_json
+from olmo_hybrid.checkpoint.storage.places import Location
 
-from .kernels import KERNELS, torch_kernels
+from .kernels import KERNELS, torch_kernels, use_kernels
 
 HEAD = "lm_head.w_out.weight"
 EMBEDDINGS = "embeddings.weight"
@@ -50,12 +51,7 @@ def build_model(model_config: dict[str, Any], device: str, kernels: str = "torch
         raise Refusal(
             f"OLMo-core cannot build this model: {brief(error, 300)}. Check the config."
         ) from None
-    for block in model.blocks.values():
-        block.forward = KERNELS[kernels]()(block.forward)
-    for module in model.modules():
-        # Where grouped_gemm is installed, experts would compute in bfloat16.
-        if hasattr(module, "_gmm"):
-            module._gmm = None  # type: ignore[assignment]
+    use_kernels(model, kernels)
     return model.float().eval().requires_grad_(False)
 
 

@@ -1,6 +1,6 @@
 """Run the original model a stage at a time, with one layer's weights in memory."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple
@@ -10,20 +10,27 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from olmo_hybrid.checkpoint.dtypes import checked_cast
+from olmo_hybrid.checkpoint.formats.dtypes import checked_cast
+from olmo_hybrid.checkpoint.formats.tensors import locate_large_chunks, workers_for
+from olmo_hybrid.checkpoint.native.step import Checkpoint
 from olmo_hybrid.checkpoint.parallel import Task, run_tasks
-from olmo_hybrid.checkpoint.source import Checkpoint
-from olmo_hybrid.checkpoint.tensors import locate_large_chunks, workers_for
 
-from .hooks import recording, watching_router
+from .hooks import recording
+from .kernels import Steer, steering
 from .model import EMBEDDINGS, HEAD, build_model, check_tensors
 from .scratch import Scratch
 from .settings import block_settings
 
-Watch = Callable[[str, int, Tensor], None]
-"""Shown each band of a weight outside the layers as it is read: its name, first row and values."""
 
-_BAND_BYTES = 32 << 20
+class Pass(NamedTuple):
+    """One run of a block."""
+
+    outputs: dict[str, Tensor]
+    """By OLMo-core's module names."""
+    mlp: str
+    """The name of the MLP's."""
+    capacity: int | None
+    """How many tokens each expert would have taken in training, where that is limited."""
 
 
 class Rounding(NamedTuple):
@@ -48,24 +55,32 @@ class Reference:
         self._tensors, self._rounding, self._device = checkpoint.tensors, rounding or {}, device
         self._workers = workers_for(list(checkpoint.tensors.values()))
         self._scratch = Scratch()
-        self.dropped_slots = self.routed_slots = 0
-        """How many (token, expert) pairs a capacity limit would have dropped, and of how many."""
 
     def settings(self, index: int) -> dict[str, Any]:
         return block_settings(self.model.blocks[str(index)])
 
-    def embed(self, input_ids: Tensor, watch: Watch | None = None) -> tuple[Tensor, Tensor]:
-        """The embeddings, and the first layer's input."""
-        ids = input_ids.to(self._device)
-        embedded = torch.empty(*ids.shape, self.model.d_model, device=self._device)
-        for start, rows in self._table(EMBEDDINGS, _BAND_BYTES // (4 * self.model.d_model), watch):
-            here = (ids >= start) & (ids < start + len(rows))
-            embedded[here] = rows[ids[here] - start]
+    def rows(self, name: str, start: int, stop: int) -> Tensor:
+        """Part of the embeddings or the head, valid until more is read. The last checks the CRC."""
+        name = EMBEDDINGS if name == HEAD and self.model.tie_word_embeddings else name
+        (rows,) = self._read([(name, start, stop)])
+        if stop == self._tensors[name].shape[0]:
+            self._tensors[name].verify()
+        return rows
+
+    def first_input(self, embedded: Tensor) -> Tensor:
         hidden = embedded if self.model.embed_scale is None else embedded * self.model.embed_scale
         if self.model.embedding_norm is not None:
             with self.loaded("embedding_norm"):
                 hidden = self.model.embedding_norm(hidden)
-        return embedded, hidden
+        return hidden
+
+    def outer_weights(self) -> dict[str, Tensor]:
+        """Those outside the blocks, but for the embeddings and the head."""
+        names = [
+            n for n in self._tensors if not n.startswith("blocks.") and n not in (EMBEDDINGS, HEAD)
+        ]
+        weights = self._read([(name, 0, self._tensors[name].shape[0]) for name in names])
+        return {name: weight.clone() for name, weight in zip(names, weights, strict=True)}
 
     @contextmanager
     def loaded(self, path: str) -> Iterator[dict[str, Tensor]]:
@@ -82,68 +97,30 @@ class Reference:
         finally:
             module.to("meta")
 
-    def run_layer(
-        self, index: int, hidden: Tensor, *, inside: bool = False, routes: Tensor | None = None
-    ) -> dict[str, Tensor]:
-        """The outputs of a loaded block, its mixer and its MLP, or with `inside` of every part.
-
-        A router gives its choice of experts, which `routes` can dictate, and all their scores.
-        """
+    def run_layer(self, index: int, hidden: Tensor, steer: Steer, *, inside: bool = False) -> Pass:
+        """The outputs of a loaded block and its children, or with `inside` of every module."""
         path = f"blocks.{index}"
         block = self.model.get_submodule(path)
-        wanted = ("attention", "feed_forward", "feed_forward_moe")
-        modules = {
-            f"{path}.{name}": m
-            for name, m in block.named_modules()
-            if name and (inside or name in wanted)
-        }
-        moe, router = getattr(block, "feed_forward_moe", None), f"{path}.feed_forward_moe.router"
-        with recording(modules) as outputs, watching_router(moe and moe.router, routes) as routing:
+        modules = block.named_modules() if inside else block.named_children()
+        watched = {f"{path}.{name}": module for name, module in modules if name}
+        with recording(watched) as outputs, steering(block, steer):
             outputs[path] = block(hidden)
-        if moe:
-            outputs[router], outputs[f"{router}.scores"] = routing
-            if hasattr(moe.experts, "expert_capacity") and not inside:
-                loads = torch.bincount(routing[0].flatten())
-                capacity = moe.experts.expert_capacity(hidden.shape[:-1].numel())
-                self.dropped_slots += int((loads - capacity).clamp(min=0).sum())
-                self.routed_slots += int(loads.sum())
-        return outputs
+        if (mlp := f"{path}.feed_forward_moe") not in outputs:
+            return Pass(outputs, f"{path}.feed_forward", None)
+        limit = getattr(block.feed_forward_moe.experts, "expert_capacity", None)
+        return Pass(outputs, mlp, limit and limit(hidden.shape[:-1].numel()))
 
-    def final_norm(self, hidden: Tensor, watch: Watch | None = None) -> Tensor:
-        with self.loaded("lm_head.norm") as weights:
-            for name, weight in weights.items():
-                if watch:
-                    watch(name, 0, weight)
+    def final_norm(self, hidden: Tensor) -> Tensor:
+        with self.loaded("lm_head.norm"):
             return self.model.lm_head.norm(hidden)
 
-    def logits(
-        self, normed: Tensor, band_rows: int, watch: Watch | None = None
-    ) -> Iterator[Tensor]:
-        """The logits of `band_rows` tokens of the vocabulary at a time."""
+    def logits(self, normed: Tensor, rows: Tensor, start: int) -> Tensor:
+        """Of the tokens from `start`, whose rows of the head are given."""
         bias = self._tensors.get("lm_head.w_out.bias")
-        biases = (
-            None
-            if bias is None
-            else torch.from_numpy(bias.read_all().astype(np.float32)).to(self._device)
-        )
-        name = EMBEDDINGS if self.model.tie_word_embeddings else HEAD
-        shown = watch and (lambda _, start, rows: watch(HEAD, start, rows))
-        for start, rows in self._table(name, band_rows, shown):
-            yield F.linear(
-                normed, rows, None if biases is None else biases[start : start + len(rows)]
-            )
-
-    def _table(
-        self, name: str, band_rows: int, watch: Watch | None
-    ) -> Iterator[tuple[int, Tensor]]:
-        count = self._tensors[name].shape[0]
-        for start in range(0, count, band_rows):
-            (rows,) = self._read([(name, start, min(start + band_rows, count))])
-            if start + band_rows >= count:
-                self._tensors[name].verify()
-            if watch:
-                watch(name, start, rows)
-            yield start, rows
+        if bias is None:
+            return F.linear(normed, rows)
+        values = bias.read_all()[start : start + len(rows)].astype(np.float32)
+        return F.linear(normed, rows, torch.from_numpy(values).to(self._device))
 
     def _read(self, spans: list[tuple[str, int, int]]) -> list[Tensor]:
         """Rows of tensors as float32, in memory that the next read takes over."""

@@ -3,34 +3,64 @@
 from typing import Any
 
 import torch
-from olmo_core.nn.attention import GatedDeltaNet
-from olmo_core.nn.transformer import MoEReorderedNormTransformerBlock, ReorderedNormTransformerBlock
+from olmo_core.nn.attention import Attention, GatedDeltaNet
+from olmo_core.nn.feed_forward import FeedForward
+from olmo_core.nn.moe import MoEBase
+from olmo_core.nn.transformer import (
+    MoEReorderedNormTransformerBlock,
+    PeriNormTransformerBlock,
+    ReorderedNormTransformerBlock,
+)
 from torch import Tensor
 from torch.nn import functional as F
 
+Settings = dict[str, Any]
 
-def block_settings(block: Any) -> dict[str, Any]:
-    post_norm = isinstance(block, ReorderedNormTransformerBlock | MoEReorderedNormTransformerBlock)
-    activation = block.feed_forward.activation_fn if hasattr(block, "feed_forward") else F.silu
-    mixer = block.attention
+_NORM_ORDERS = {
+    ReorderedNormTransformerBlock: "post-norm",
+    MoEReorderedNormTransformerBlock: "post-norm",
+    PeriNormTransformerBlock: "peri-norm",
+}
+
+
+def block_settings(block: Any) -> Settings:
     settings = {
-        "norm_order": "post-norm" if post_norm else "pre-norm",
+        "norm_order": _NORM_ORDERS.get(type(block), "pre-norm"),
         "norm_eps": block.attention_norm.eps,
-        "activation": "silu" if activation is F.silu else "gelu_pytorch_tanh",
     }
-    if isinstance(mixer, GatedDeltaNet):
-        return settings | {
-            "conv_activation": mixer.q_conv1d.activation,
-            "output_norm_eps": mixer.o_norm.eps,
-            "negative_eigenvalues": mixer.allow_neg_eigval,
-        }
-    if mixer.q_norm is not None:
-        settings["qk_norm_eps"] = mixer.q_norm.eps
+    for part in block.children():
+        for kind, read in _PARTS.items():
+            settings |= read(part) if isinstance(part, kind) else {}
+    return settings
+
+
+def _attention(mixer: Any) -> Settings:
     reach = mixer.backend.window_size[0]
-    return settings | {
+    return {
+        **({} if mixer.q_norm is None else {"qk_norm_eps": mixer.q_norm.eps}),
         "window": None if reach == -1 else reach + 1,
         "rope": mixer.rope and _rope(mixer.rope),
+        "score_scale": mixer.backend.scale or mixer.head_dim**-0.5,
     }
+
+
+def _delta_net(mixer: Any) -> Settings:
+    return {
+        "conv_activation": mixer.q_conv1d.activation,
+        "output_norm_eps": mixer.o_norm.eps,
+        "negative_eigenvalues": mixer.allow_neg_eigval,
+    }
+
+
+def _mlp(mlp: Any) -> Settings:
+    return {"activation": "silu" if mlp.activation_fn is F.silu else "gelu_pytorch_tanh"}
+
+
+def _experts(moe: Any) -> Settings:
+    return {"activation": "silu", "normalized_routing": bool(moe.router.normalize_expert_weights)}
+
+
+_PARTS = {Attention: _attention, GatedDeltaNet: _delta_net, FeedForward: _mlp, MoEBase: _experts}
 
 
 def rotation(cos: Tensor, sin: Tensor) -> dict[str, Any]:

@@ -3,8 +3,10 @@
 torch is imported only when one of the functions is called.
 """
 
-from .api import demo, parity, record
+from .checking import parity
+from .demonstration import demo
 from .options import ParityOptions
-from .report import Report
+from .recording import record
+from .report.report import Report
 
 __all__ = ["ParityOptions", "Report", "demo", "parity", "record"]

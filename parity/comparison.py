@@ -1,230 +1,153 @@
-"""Walk both models in step, from the embeddings to the logits."""
+"""Walk two sides in step, from the embeddings to the logits."""
 
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from olmo_hybrid.checkpoint.parallel import Progress
-from olmo_hybrid.convert.family import HEAD
-from olmo_hybrid.convert.links import Link
 
-from .diagnosis import Case, Doctor
-from .export_model import ExportModel, LayerCall
-from .findings import UNKNOWN, Diagnosis, Finding
-from .generation import GenerationCheck, Run
-from .inside import compare_inside
-from .measure import Difference, Judge
-from .options import ParityOptions
-from .original import Original, OriginalLayer
-from .report import NOISE_MULTIPLE, OTHER_WEIGHTS, Measure, Point, Report
-from .rounding import RoundingCost
-from .setting_causes import difference_in_words
-from .settings import differing_settings, loaded_settings
-from .weights import WeightCheck
-
-_LAYERS_OPENED = 4
+from .checks.drift import measure_drift
+from .checks.generation import Run
+from .checks.outputs import NOISE_MULTIPLE, Difference, Judge, output_finding
+from .checks.routing import breaking_ties, following
+from .checks.weights import differing_rows
+from .findings import Finding, Measure, Measured, Outcome, Point
+from .sides.side import Layer, Output, Side
+from .sides.trace import FIRST_INPUT
 
 
+class Pair(NamedTuple):
+    """A layer of each side, while both have their weights."""
+
+    number: int
+    original: Layer
+    other: Layer
+    hidden: Tensor
+    """The original's input."""
+    expected: Output
+    points: dict[str, Point]
+    """By role."""
+
+    @property
+    def agrees(self) -> bool:
+        return all(point.own.passed for point in self.points.values())
+
+
+@dataclass
 class Comparison:
-    def __init__(
-        self,
-        original: Original,
-        export: ExportModel,
-        links: list[Link],
-        config: dict[str, Any],
-        options: ParityOptions,
-        report: Report,
-    ) -> None:
-        self._original, self._export, self._options, self._report = (
-            original,
-            export,
-            options,
-            report,
-        )
-        self._judge = Judge(options)
-        self._built_up: list[tuple[Finding, Measure]] = []
-        """Outputs that are past a tolerance only by the error that their input brings."""
-        self._matrices = self._other_matrices = 0
-        self._doctor = Doctor(export, config, self._judge)
-        self.weights = WeightCheck(links, export, report)
-        self._watch = self.weights.watch if options.check_weights else None
-        self._generation = (
-            GenerationCheck(export, original.input_ids, self._judge) if options.generation else None
-        )
+    """Call `embeddings`, `layers`, `final_norm` and `logits`, in that order."""
 
-    def run(self, unrounded_logits: Iterator[Tensor] | None, progress: Progress | None) -> None:
-        original, export = self._original, self._export
-        embedded = original.embeddings(self._watch)
+    original: Side
+    other: Side
+    input_ids: Tensor
+    judge: Judge
 
-        def visit(call: LayerCall) -> Tensor:
-            if call.index == 0:
-                self._record(
-                    [self._judge.point("embeddings", None, Difference.of(embedded, call.hidden))]
-                )
-            with original.layer(call.index) as layer:
-                output, self._last_output = self._compare_layer(call, layer), layer.output
-            if progress:
-                progress("Comparing", call.index + 1, original.depth + 1)
-            return output
+    def embeddings(self) -> list[Point]:
+        ours, theirs = self.original.embed(self.input_ids), self.other.embed(self.input_ids)
+        points = [self.judge.point("embeddings", None, Difference.of(ours.rows, theirs.rows))]
+        known = [side.hidden for side in (ours, theirs) if side.hidden is not None] or [ours.rows]
+        self._hidden, self._other_hidden = known[0], known[-1]
+        if len(known) == 2 and not (
+            torch.equal(known[0], ours.rows) and torch.equal(known[1], theirs.rows)
+        ):
+            points.append(self.judge.point(FIRST_INPUT, None, Difference.of(*known)))
+        return points
 
-        normed = export.forward(original.input_ids, visit, use_cache=False).last_hidden_state
-        expected, alone = original.final_norm(self._watch), export.final_norm(self._last_output)
-        differences = Difference.of(expected, normed), Difference.of(expected, alone)
-        self._record([self._judge.point("lm_head.norm", None, *differences)])
-        self._compare_logits(normed, expected, unrounded_logits)
-        self._report.ran.add("function")
-        if progress:
-            progress("Comparing", original.depth + 1, original.depth + 1)
-
-    def _compare_layer(self, call: LayerCall, original: OriginalLayer) -> Tensor:
-        report, index = self._report, call.index
-        call.routes, call.scores = original.routes, original.scores
-        # The isolated run proves the router. Built-up noise would tip its close choices.
-        alone = call.run(original.hidden)
-        same_input = torch.equal(call.hidden, original.hidden)
-        whole = alone if same_input else call.run(call.hidden, follow=True)
-        points = {
-            role: self._judge.point(
-                name,
-                index,
-                *(Difference.of(original.outputs[name], run[role]) for run in (whole, alone)),
-            )
-            for role, name in original.names.items()
-        }
-        self._record(list(points.values()))
-        if self._generation:
-            self._generation.remember(original.output, original.routes)
-
-        loaded = loaded_settings(call, self._export.model.config)
-        if original.settings is not None:
-            report.ran.add("settings")
-            if ("window" in loaded) != ("window" in original.settings):
-                report.fail(
-                    "settings",
-                    index,
-                    f"blocks.{index}",
-                    "the layer is of the other type in the source",
-                )
-            for key, wanted in differing_settings(original.settings, loaded).items():
-                report.fail(
-                    "settings",
-                    index,
-                    f"blocks.{index}",
-                    difference_in_words(key, wanted, loaded[key]),
-                )
-
-        agrees, source = all(point.own.passed for point in points.values()), original.weights or {}
-        wrong = []
-        if source and (self._options.check_weights or not agrees):
-            wrong = self.weights.differing(index, source, call.weights)
-        matrices = {name for name, weight in call.weights.items() if weight.ndim > 1}
-        self._matrices += len(matrices)
-        self._other_matrices += len(matrices.intersection(wrong))
-        for name in wrong if self._options.check_weights else []:
-            report.fail("weights", index, name, f"{name} is not the source's")
-        if not agrees and len({point.layer for point in report.inside}) < _LAYERS_OPENED:
-            report.inside += compare_inside(call, original, self.weights.links(index), self._judge)
-        if index in report.failing_layers:
-            measures = {role: point.own for role, point in points.items()}
-            case = Case(
-                call,
-                original,
-                measures,
-                loaded,
-                wrong,
-                lambda name: self.weights.expected(index, name, source),
-            )
-            report.diagnoses += self._doctor.diagnose(case)
-        return whole["layer"]
-
-    def _compare_logits(
-        self, normed: Tensor, isolated: Tensor, unrounded: Iterator[Tensor] | None
-    ) -> None:
-        export, report, every = self._export, self._report, torch.arange(normed.shape[1])
-        # A model that is already wrong would fail in generation for the same reason.
-        generated = {}
-        if self._generation and report.checks["function"] != "failed":
-            generated = self._generation.run()
-            report.ran.add("generation")
-            self._built_up += self._generation.failing
-        runs = {"whole": Run(every, normed[0]), **generated}
-        # Once error has built up, only the original's input shows whether the head is sound.
-        if report.findings or report.points[-1].max_abs > self._options.atol / 100:
-            runs["alone"] = Run(every, isolated[0])
-        differences = {name: Difference(len(run.positions)) for name, run in runs.items()}
-        cost, start = RoundingCost(), 0
-        for expected in self._original.logits(self._watch):
-            exact = next(unrounded) if unrounded else None
-            rows = export.rows(HEAD, start, start + expected.shape[-1])
-            # The export may have trimmed the vocabulary's padding.
-            if len(rows):
-                for name, run in runs.items():
-                    differences[name].add(
-                        expected[0, run.positions, : len(rows)], export.logits(run.normed, rows)
+    def layers(self) -> Iterator[Pair]:
+        for index in range(self.original.depth):
+            with self.original.layer(index) as original, self.other.layer(index) as other:
+                hidden = self._hidden
+                expected = original.run(hidden)
+                # The isolated run proves the router. Built-up noise would tip its close choices.
+                alone = whole = other.run(hidden, breaking_ties(expected.routing))
+                if not torch.equal(hidden, self._other_hidden):
+                    whole = other.run(self._other_hidden, following(expected.routing))
+                points = {
+                    role: self._point(
+                        name, index, expected.values[role], whole.values[role], alone.values[role]
                     )
-                if exact is not None:
-                    cost.add(exact[..., : len(rows)], expected[..., : len(rows)], start)
-            start += expected.shape[-1]
+                    for role, name in expected.names(index).items()
+                }
+                self._hidden, self._other_hidden = expected.values["layer"], whole.values["layer"]
+                yield Pair(index, original, other, hidden, expected, points)
 
-        self._record(
-            [self._judge.point("logits", None, differences["whole"], differences.get("alone"))]
-        )
-        for mode in generated:
-            point = self._judge.point("logits", None, differences[mode])
-            point.name = mode
-            report.generation.append(point)
-            if not point.passed:
-                message = f"with {mode}, the logits are off by {point.max_abs:.1e}"
-                self._built_up.append((Finding("generation", None, "logits", message), point))
-        if unrounded:
-            report.rounding = cost.figures()
+    def final_norm(self) -> Point:
+        self.normed = self.original.final_norm(self._hidden)
+        self._other_normed = self.other.final_norm(self._other_hidden)
+        alone = self.other.final_norm(self._hidden)
+        return self._point("lm_head.norm", None, self.normed, self._other_normed, alone)
 
-    def _record(self, points: list[Point]) -> None:
-        """Blame a stage that fails by itself. One that fails by its input is judged at the end."""
-        self._report.points += points
-        own = [_finding(point, point.own) for point in points if not point.own.passed]
-        self._report.findings += own[:1]
-        self._built_up += [(_finding(p, p), p) for p in points if p.own.passed and not p.passed]
+    def logits(
+        self, runs: dict[str, Run], *, isolate: bool
+    ) -> tuple[Point, list[Point], list[int]]:
+        """The whole pass's point, one for each of `runs`, and the head's rows that differ.
 
-    def judge_built_up(self, drift: Callable[[], dict[str, Difference]] | None) -> None:
-        """Where nothing else is wrong, allow for what the original drifts from itself."""
-        report, failing = self._report, self._built_up
-        if not failing or report.checks["function"] == "failed":
-            return
-        if drift and not report.findings:
-            own = {name: self._judge.measure(name, found) for name, found in drift().items()}
-            failing = [(f, m) for f, m in failing if not self._judge.is_noise(m, own[f.name])]
+        The head is also run on the original's input if `isolate` is set, or else once it fails.
+        """
+        every = torch.arange(self.input_ids.numel())
+        inputs = {"whole": (every, self._other_normed[0])}
+        inputs |= {mode: (run.positions, run.normed) for mode, run in runs.items()}
+        if isolate and self.other.reruns:
+            inputs["alone"] = (every, self.normed[0])
+        differences = {name: Difference(len(positions)) for name, (positions, _) in inputs.items()}
+        bad_rows = []
+        for tokens in self.original.bands(len(every)):
+            ours = self.original.head(tokens)
+            # The export may have trimmed the vocabulary's padding.
+            if kept := range(tokens.start, min(tokens.stop, self.other.vocab)):
+                expected, theirs = (
+                    ours.logits(self.normed)[0, :, : len(kept)],
+                    self.other.head(kept),
+                )
+                bad_rows += differing_rows(tokens, ours.weight, theirs.weight)
+                for name, (positions, normed) in inputs.items():
+                    differences[name].add(expected[positions], theirs.logits(normed))
+        point = self.judge.point("logits", None, differences["whole"], differences.get("alone"))
+        if not (point.passed or isolate):
+            return self.logits(runs, isolate=True)
+        generated = [self.judge.point("logits", None, differences[mode]) for mode in runs]
+        for mode, own in zip(runs, generated, strict=True):
+            own.name = mode
+        return point, generated, bad_rows
+
+    def _point(
+        self, name: str, index: int | None, expected: Tensor, whole: Tensor, alone: Tensor
+    ) -> Point:
+        isolated = Difference.of(expected, alone) if self.other.reruns else None
+        return self.judge.point(name, index, Difference.of(expected, whole), isolated)
+
+    def judge_built_up(
+        self,
+        failing: list[tuple[Finding, Measure]],
+        names: list[dict[str, str]] | None,
+        progress: Progress | None,
+    ) -> Iterator[Outcome]:
+        """Outputs that fail only by the error that their input brings.
+
+        With `names`, each layer's outputs, allow for what the model drifts from itself. Where the
+        original is a recording the other side stands in, since its every layer computes the same.
+        """
+        if failing and names:
+            side = self.original if self.original.reruns else self.other
+            drift = measure_drift(side, self.input_ids, names, progress)
+            own = {name: self.judge.measure(name, found) for name, found in drift.items()}
+            last, measure = failing[-1]
+            failing = [(f, m) for f, m in failing if not self.judge.is_noise(m, own[f.name])]
             if not failing:
-                for point in (*report.points, *report.generation):
-                    point.passed = True
-                last, measure = self._built_up[-1]
-                report.noise = {
+                figures = {
                     "name": last.name,
                     "error": measure.max_abs,
                     "drift": own[last.name].max_abs,
-                    "multiple": NOISE_MULTIPLE,
                 }
-        report.findings += list({f.check: f for f, _ in reversed(failing)}.values())
-
-    def recognise_other_weights(self) -> None:
-        """Another step of the run differs nearly everywhere, and in no known way."""
-        report = self._report
-        unexplained = {found.layer for found in report.diagnoses if found.cause == UNKNOWN}
-        if (
-            2 * self._other_matrices > self._matrices
-            and 2 * len(unexplained) > self._original.depth
-            and "failed" not in (report.checks["load"], report.checks["settings"])
-        ):
-            detail = f"{self._other_matrices} of the layers' {self._matrices} matrices differ"
-            fix = "Check that SOURCE is the step that the export was made from."
-            report.diagnoses.append(Diagnosis(None, OTHER_WEIGHTS, detail, fix))
+                yield Measured("noise", figures | {"multiple": NOISE_MULTIPLE})
+        yield from {finding.check: finding for finding, _ in reversed(failing)}.values()
 
 
-def _finding(point: Point, measure: Measure) -> Finding:
-    message = (
-        f"{point.name} is off by {measure.max_abs:.1e} (relative {measure.relative:.1e}) "
-        f"from token {measure.first_position}"
-    )
-    return Finding("function", point.layer, point.name, message)
+def stage_outcomes(points: Iterable[Point]) -> Iterator[Outcome]:
+    """The points of one stage, and a finding for the first that fails by itself."""
+    every = list(points)
+    yield from (Measured("points", point) for point in every)
+    yield from [output_finding(point, point.own) for point in every if not point.own.passed][:1]

@@ -5,8 +5,8 @@ from pathlib import Path
 
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from olmo_hybrid.checkpoint.documents import to_json
-from olmo_hybrid.checkpoint.staging import write_file, writing
+from olmo_hybrid.checkpoint.storage.documents import to_json
+from olmo_hybrid.checkpoint.storage.staging import write_file, writing
 from olmo_hybrid.configs import example_config
 from olmo_hybrid_ref import save_random_checkpoint
 

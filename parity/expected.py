@@ -5,19 +5,20 @@ from dataclasses import dataclass, replace
 from enum import Enum, auto
 
 from olmo_hybrid.checkpoint.errors import Refusal, Unable
-from olmo_hybrid.checkpoint.source import Checkpoint
-from olmo_hybrid.checkpoint.staging import MANIFEST
-from olmo_hybrid.convert.exporting import ConvertOptions, read_options
-from olmo_hybrid.convert.hf_model import HfModel
-from olmo_hybrid.convert.origin import Lineage, trace_lineage
-from olmo_hybrid.convert.tokenizer import (
+from olmo_hybrid.checkpoint.native.step import Checkpoint
+from olmo_hybrid.checkpoint.storage.staging import MANIFEST
+from olmo_hybrid.convert.exporting import read_options
+from olmo_hybrid.convert.hf.model import HfModel
+from olmo_hybrid.convert.options import ConvertOptions
+from olmo_hybrid.convert.usage.origin import Lineage, trace_lineage
+from olmo_hybrid.convert.usage.settings import Usage, plan_usage
+from olmo_hybrid.convert.usage.tokenizer import (
     SourceTokenizer,
     find_tokenizer,
     open_tokenizer_folder,
     read_tokenizer,
 )
-from olmo_hybrid.convert.told import Told, read_told
-from olmo_hybrid.convert.usage import Usage, plan_usage
+from olmo_hybrid.convert.usage.told import Told, read_told
 
 
 class Maker(Enum):

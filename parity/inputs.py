@@ -6,14 +6,15 @@ import random
 import re
 from collections.abc import Sequence
 
-from olmo_hybrid.checkpoint.documents import decode_text, read_file
 from olmo_hybrid.checkpoint.errors import Refusal, brief
-from olmo_hybrid.checkpoint.places import Location
-from olmo_hybrid.convert.tokenizer import SourceTokenizer
+from olmo_hybrid.checkpoint.storage.documents import decode_text, read_file
+from olmo_hybrid.checkpoint.storage.places import Location
+from olmo_hybrid.convert.usage.tokenizer import SourceTokenizer
 
 from .options import DEFAULT_LENGTH, ParityOptions
 
 MAX_LENGTH = 131_072
+_MIN_FOR_GENERATION = 8
 _MAX_FILE_BYTES = 4 << 20
 _SEPARATORS = re.compile(r"""[\s,;\[\]"']+""")
 
@@ -34,11 +35,19 @@ def choose_input(
         _check_length(length)
         ids = random.Random(0).choices(range(vocab), k=length)
     _check_length(len(ids))
+    check_generation_length(options, len(ids))
     if outside := [token for token in ids if not 0 <= token < vocab]:
         raise Refusal(
             f"Token id {outside[0]} is outside the vocabulary. Give ids from 0 to {vocab - 1}."
         )
     return ids
+
+
+def check_generation_length(options: ParityOptions, length: int) -> None:
+    if options.generation and length < _MIN_FOR_GENERATION:
+        raise Refusal(
+            f"--generation needs at least {_MIN_FOR_GENERATION} tokens. Give a longer input."
+        )
 
 
 def _check_length(length: int) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from olmo_hybrid.checkpoint.errors import Refusal, brief
-from olmo_hybrid.checkpoint.places import Location
+from olmo_hybrid.checkpoint.storage.places import Location
 from olmo_hybrid.convert import ConvertOptions
 
 # Past two 64-token chunks, so that recurrent state is carried from one to the next twice.
@@ -24,7 +24,6 @@ class ParityOptions:
     chat_template: Location | None = None
     eos_tokens: Sequence[str | int] = ()
     max_sequence_length: int | None = None
-    revision: str | None = None
     prompt: str | None = None
     input_ids: Sequence[int] | Location | None = None
     length: int | None = None
@@ -54,7 +53,7 @@ class ParityOptions:
         return ConvertOptions(
             tokenizer=self.tokenizer,
             chat_template=self.chat_template,
-            eos_tokens=self.eos_tokens,
+            eos_tokens=self.eos_tokens or (),
             max_sequence_length=self.max_sequence_length,
         )
 

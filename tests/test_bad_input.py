@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from olmo_hybrid.checkpoint import Refusal
-from olmo_hybrid.checkpoint.folders import Folder
+from olmo_hybrid.checkpoint.storage.folders import Folder
 from olmo_hybrid.convert import convert
 from olmo_hybrid.parity import parity
 from tests.handmade import editing_index, flip_bit

@@ -9,13 +9,13 @@ import pytest
 import torch
 
 from olmo_hybrid.checkpoint import Refusal
-from olmo_hybrid.checkpoint.dtypes import DTYPES, checked_cast
-from olmo_hybrid.checkpoint.folders import Folder
-from olmo_hybrid.checkpoint.model_config import current_model_config
+from olmo_hybrid.checkpoint.formats.dtypes import DTYPES, checked_cast
+from olmo_hybrid.checkpoint.native.schema import current_model_config
+from olmo_hybrid.checkpoint.storage.folders import Folder
 from olmo_hybrid.configs import example_config
 from olmo_hybrid.convert import convert
-from olmo_hybrid.convert.links import source_shapes, target_shapes
 from olmo_hybrid.convert.support import assess
+from olmo_hybrid.convert.weights.links import source_shapes, target_shapes
 from olmo_hybrid.parity import parity
 from olmo_hybrid_ref import load_model
 from olmo_hybrid_ref.model import build_model
@@ -85,7 +85,7 @@ def test_bytes_do_not_depend_on_pieces_or_threads(name, tmp_path, monkeypatch):
     step = a.save(a.REARRANGED[name], tmp_path)
     convert(step, tmp_path / "first")
     monkeypatch.setattr(Folder, "piece_bytes", 3000)
-    monkeypatch.setattr("olmo_hybrid.checkpoint.folders.cores", lambda: 5)
+    monkeypatch.setattr("olmo_hybrid.checkpoint.storage.folders.cores", lambda: 5)
     convert(step / "model_and_optim", tmp_path / "second")
     assert contents(tmp_path / "first") == contents(tmp_path / "second")
 

@@ -1,15 +1,17 @@
-import hashlib
+import shutil
 
 import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
 from olmo_hybrid.convert import convert
-from olmo_hybrid.convert.families import CUSTOM
+from olmo_hybrid.convert.custom_code import digest
+from olmo_hybrid.convert.families import CUSTOM, FAMILIES
+from olmo_hybrid.hub import push
 from olmo_hybrid.parity import parity
 from olmo_hybrid_ref import load_model
 from tests import architectures as a
-from tests.support import fixture, read_json, token_ids
+from tests.support import ROOT, fixture, read_json, token_ids
 
 
 @pytest.mark.parametrize("attention", ["sdpa", "eager"])
@@ -50,7 +52,14 @@ def test_parity_never_runs_the_folders_code_and_fails_if_it_differs(out, tmp_pat
     assert (report.checks["files"], report.checks["function"]) == ("failed", "passed")
 
 
-def test_modeling_file_is_the_released_one():
-    """Stored exports hold this file. Before it changes, parity must learn to accept both."""
-    (code,) = CUSTOM.code_files().values()
-    assert hashlib.sha256(b"\n".join(code.splitlines())).hexdigest()[:16] == "d7820080f1e598d1"
+def test_the_file_of_an_earlier_release_is_what_runs(out, monkeypatch):
+    convert(step := fixture("hybrid-postnorm"), out, custom_code=True)
+    shutil.copy(ROOT / "tests/released/0.1.0/custom-code" / CUSTOM.bundle.file, out)
+    monkeypatch.setattr(type(CUSTOM.bundle), "code", b"raise ImportError")
+    assert parity(step, out).passed
+    assert push(out, "lab/model", dry_run=True).verified
+
+
+@pytest.mark.parametrize("bundle", [f.bundle for f in FAMILIES if f.bundle], ids=lambda b: b.module)
+def test_todays_file_is_listed_for_later_releases(bundle):
+    assert digest(bundle.code) in bundle.released

@@ -37,8 +37,8 @@ def rounded(step):
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_olmo_cores_loader_reads_it(dtype, hybrid, export, out, monkeypatch):
-    monkeypatch.setattr("olmo_hybrid.checkpoint.dcp_sink._CHUNK_BYTES", 9000)
-    monkeypatch.setattr("olmo_hybrid.checkpoint.dcp_sink._FILE_BYTES", 200_000)
+    monkeypatch.setattr("olmo_hybrid.checkpoint.formats.dcp_sink._CHUNK_BYTES", 9000)
+    monkeypatch.setattr("olmo_hybrid.checkpoint.formats.dcp_sink._FILE_BYTES", 200_000)
     cli("import", export, out, "--dtype", dtype)
     with torch_kernels():
         model = TransformerConfig.from_dict(read_json(out / "config.json")["model"]).build()

@@ -11,10 +11,11 @@ from transformers import OlmoHybridConfig
 from transformers.models.olmo_hybrid.modeling_olmo_hybrid import OlmoHybridRotaryEmbedding
 
 from olmo_hybrid.checkpoint import Refusal
-from olmo_hybrid.checkpoint.model_config import CLASSES, current_model_config
+from olmo_hybrid.checkpoint.native.classes import CLASSES
+from olmo_hybrid.checkpoint.native.schema import current_model_config
 from olmo_hybrid.convert import convert
-from olmo_hybrid.convert.native_fields import FIELDS
-from olmo_hybrid.convert.native_reader import read_native
+from olmo_hybrid.convert.native.blocks import FIELDS
+from olmo_hybrid.convert.native.reader import read_native
 from olmo_hybrid.convert.support import assess
 from tests import architectures as a
 from tests.support import cli, contents, editing, fixture, read_json
@@ -163,8 +164,8 @@ def test_older_schema_has_its_own_defaults(indices, attention_at):
     model["block"]["fla_hybrid_attention_indices"] = indices
     model["block"]["fla"]["fla_layer_kwargs"] = {"num_v_heads": 4}
     layers = read_native(current_model_config(model))[0].layers
-    assert [index for index, layer in enumerate(layers) if layer.post_norm] == attention_at
-    mixer = next(layer.mixer for layer in layers if not layer.post_norm)
+    assert [index for index, layer in enumerate(layers) if layer.order == "post"] == attention_at
+    mixer = next(layer.mixer for layer in layers if layer.order == "pre")
     assert (mixer.key_heads, mixer.value_heads, mixer.key_dim, mixer.value_dim) == (2, 4, 256, 512)
     assert not mixer.negative_eigenvalues
     model["block"]["fla"]["fla_layer_kwargs"]["use_gate"] = False

@@ -82,7 +82,9 @@ def test_full_disk_leaves_the_earlier_export(hybrid, export, monkeypatch):
         raise OSError(errno.ENOSPC, "No space left on device")
 
     before = contents(export.parent)
-    monkeypatch.setattr("olmo_hybrid.checkpoint.safetensors_files.SafetensorsSink.write", full)
+    monkeypatch.setattr(
+        "olmo_hybrid.checkpoint.formats.safetensors_files.SafetensorsSink.write", full
+    )
     assert "No space left" in cli("convert", hybrid, export, "--overwrite", status=2)
     assert contents(export.parent) == before
 

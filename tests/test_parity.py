@@ -9,8 +9,8 @@ from transformers.models.olmo_hybrid import modeling_olmo_hybrid
 from olmo_hybrid.checkpoint import Refusal
 from olmo_hybrid.convert import convert
 from olmo_hybrid.parity import ParityOptions, parity, record
+from olmo_hybrid.parity.checks.outputs import Difference
 from olmo_hybrid.parity.inputs import choose_input
-from olmo_hybrid.parity.measure import Difference
 from olmo_hybrid_ref import load_model
 from tests.support import (
     FIXTURES,
@@ -168,7 +168,7 @@ def test_hub_id_with_a_revision(hybrid, export, hub):
 
 
 def test_rounding_cost_equals_a_direct_computation(hybrid, export, monkeypatch):
-    monkeypatch.setattr("olmo_hybrid.parity.original._BAND_BYTES", 100_000)
+    monkeypatch.setattr("olmo_hybrid.parity.sides.side._BAND_BYTES", 100_000)
     ids = token_ids()
     exact, rounded = (
         x[0].double().log_softmax(-1) for x in (load_model(hybrid)(ids), hf_logits(export, ids))
@@ -206,24 +206,24 @@ def test_generation_catches_what_a_full_pass_cannot(
 
 
 def test_one_layer_is_loaded_at_a_time(hybrid, export, monkeypatch):
-    from olmo_hybrid.parity.comparison import Comparison
+    from olmo_hybrid.parity.examination import Examination
 
-    def counted(self, call, original):
+    def counted(self, pair, links):
         wide = {
             n.split(".")[2]
-            for n, p in self._export.model.named_parameters()
+            for n, p in self.export.model.named_parameters()
             if p.dtype == torch.float32 and p.ndim == 2
         }
         real = {
             n.split(".")[1]
-            for n, p in self._original.reference.model.named_parameters()
+            for n, p in self.comparison.original._reference.model.named_parameters()
             if not p.is_meta
         }
         seen.append((wide, real))
-        return compare(self, call, original)
+        return compare(self, pair, links)
 
-    seen, compare = [], Comparison._compare_layer
-    monkeypatch.setattr(Comparison, "_compare_layer", counted)
+    seen, compare = [], Examination._examine_layer
+    monkeypatch.setattr(Examination, "_examine_layer", counted)
     assert parity(hybrid, export).passed
     assert seen == [({str(n)}, {str(n)}) for n in range(4)]
 

@@ -6,7 +6,7 @@ import torch
 from olmo_core.distributed.checkpoint import load_model_and_optim_state
 from olmo_core.nn.attention import flash_linear_attn_api, recurrent
 
-from olmo_hybrid.checkpoint.source import open_checkpoint
+from olmo_hybrid.checkpoint.native.step import open_checkpoint
 from olmo_hybrid_ref import load_model, torch_kernels
 from olmo_hybrid_ref.model import build_model
 from tests import architectures as a

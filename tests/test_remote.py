@@ -7,9 +7,10 @@ import boto3
 import pytest
 from moto.server import ThreadedMotoServer
 
-from olmo_hybrid.checkpoint import Refusal, remote
-from olmo_hybrid.checkpoint.folders import Folder
-from olmo_hybrid.checkpoint.places import Place
+from olmo_hybrid.checkpoint import Refusal
+from olmo_hybrid.checkpoint.storage import remote
+from olmo_hybrid.checkpoint.storage.folders import Folder
+from olmo_hybrid.checkpoint.storage.places import Place
 from olmo_hybrid.convert import convert
 from tests.servers.files import FileServer
 from tests.support import assert_same_tensors, cli, contents, weights

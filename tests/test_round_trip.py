@@ -134,6 +134,13 @@ def test_tokens_that_tokenizer_json_lacks_are_kept(file, export, out, tmp_path):
     assert AutoTokenizer.from_pretrained(out)("a<|spare|>").input_ids[-1] == 500
 
 
+def test_added_token_past_the_embeddings_comes_back(model, tmp_path, out):
+    (model / "added_tokens.json").write_text('{"<image>": 500}')
+    import_model(model, native := tmp_path / "native")
+    assert convert(native, out, parity=True).report.passed
+    assert read_json(out / "config.json")["vocab_size"] == 500
+
+
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
 
 

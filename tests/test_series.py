@@ -77,7 +77,7 @@ def test_identical_weights_warn_without_failing(run, out):
 
 def test_failed_parity_exits_1_and_is_not_pushed(run, out, hub, monkeypatch):
     monkeypatch.setattr(
-        "olmo_hybrid.convert.stream.checked_cast",
+        "olmo_hybrid.convert.weights.stream.checked_cast",
         lambda values, dtype, name: (2 * values).astype(dtype),
     )
     assert "First failure" in cli("series", run, out, "--steps", 300, "--push", REPO, status=1)

@@ -11,9 +11,9 @@ import pytest
 from safetensors.torch import save_file
 
 from olmo_hybrid.checkpoint import Refusal
-from olmo_hybrid.checkpoint.folders import Folder
-from olmo_hybrid.checkpoint.places import redacted
-from olmo_hybrid.checkpoint.staging import Destination
+from olmo_hybrid.checkpoint.storage.folders import Folder
+from olmo_hybrid.checkpoint.storage.places import redacted
+from olmo_hybrid.checkpoint.storage.staging import Destination
 from olmo_hybrid.convert import convert, import_model
 from olmo_hybrid.hub import push, series
 from olmo_hybrid.parity import parity

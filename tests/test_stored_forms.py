@@ -5,8 +5,8 @@ import torch
 import torch.distributed.checkpoint as dcp
 from olmo_core.distributed.checkpoint import unshard_checkpoint
 
-from olmo_hybrid.checkpoint.folders import Folder, LocalFolder
-from olmo_hybrid.checkpoint.source import open_checkpoint
+from olmo_hybrid.checkpoint.native.step import open_checkpoint
+from olmo_hybrid.checkpoint.storage.folders import Folder, LocalFolder
 from olmo_hybrid.convert import convert
 from olmo_hybrid.parity import parity
 from olmo_hybrid_ref import load_model
@@ -46,8 +46,8 @@ def test_uneven_empty_and_strided_chunks_cut_on_any_axis(seed, step, verified, o
     write_chunks(step, load_model(step).state_dict(), seed)
     if seed % 2:
         monkeypatch.setattr(Folder, "piece_bytes", 2000)
-        monkeypatch.setattr("olmo_hybrid.checkpoint.blobs._MAX_READ", 700)
-        monkeypatch.setattr("olmo_hybrid.checkpoint.tensors._STRIDED_BAND_BYTES", 5000)
+        monkeypatch.setattr("olmo_hybrid.checkpoint.formats.blobs._MAX_READ", 700)
+        monkeypatch.setattr("olmo_hybrid.checkpoint.formats.tensors._STRIDED_BAND_BYTES", 5000)
     assert_converts(step, verified, out)
 
 

@@ -1,9 +1,8 @@
-"""The Hugging Face families, and the choice among them."""
+"""The Hugging Face families, one in each file."""
 
 from olmo_hybrid.checkpoint.errors import Refusal, brief
 
-from ..architecture import Architecture
-from ..family import Family
+from .family import Family
 from .flex_olmo import FlexOlmo
 from .llama import Llama
 from .olmo2 import Olmo2
@@ -14,12 +13,17 @@ from .qwen3 import Qwen3
 from .qwen3_5 import Qwen35
 
 CUSTOM = OlmoHybridCustom()
-# The first to claim a model gets it, so the more particular come first.
-FAMILIES = (FlexOlmo(), Qwen35(), OlmoHybrid(), Olmo3(), Olmo2(), Qwen3(), Llama(), CUSTOM)
-
-
-def family_for(arch: Architecture) -> Family:
-    return next(family for family in FAMILIES if family.claims(arch))
+# In no special order: no two stock families can express the same model.
+FAMILIES: tuple[Family, ...] = (
+    FlexOlmo(),
+    Llama(),
+    Olmo2(),
+    Olmo3(),
+    OlmoHybrid(),
+    Qwen3(),
+    Qwen35(),
+    CUSTOM,
+)
 
 
 def family_named(model_type: object) -> Family:

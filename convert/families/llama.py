@@ -1,11 +1,16 @@
 """Llama: pre-norm attention without a QK norm."""
 
+from collections.abc import Iterator
 from typing import ClassVar
 
 from .. import values as v
-from ..architecture import Architecture, Attention, Mlp, Objection
-from ..family import Config, Family
-from ..hf_config import HfConfig
+from ..architecture import Architecture, Layer
+from ..hf.config import HfConfig
+from ..parts import Attention, Mlp
+from . import keys
+from .family import Family
+from .keys import Config
+from .modules import MLP, PRE_NORMS, attention
 
 
 class Llama(Family):
@@ -17,23 +22,18 @@ class Llama(Family):
         "max_position_embeddings": 2048,
         "mlp_bias": False,
     }
-    qk_norm = "off"
-
-    def claims(self, arch: Architecture) -> bool:
-        return True
-
-    def objections(self, arch: Architecture) -> list[Objection]:
-        objections = super().objections(arch)
-        if arch.width % arch.parts(Attention)[0].heads:
-            objections.append(Objection("n_heads does not divide d_model, which llama requires"))
-        return objections
+    modules: ClassVar = {Attention.kind: attention(qk_norm=False), Mlp.kind: MLP}
+    norms: ClassVar = {"pre": PRE_NORMS}
 
     def write(self, arch: Architecture) -> Config:
-        return super().write(arch) | {"mlp_bias": arch.parts(Mlp)[0].bias}
+        mlp = arch.parts(Mlp)[0]
+        own = keys.write_rope(arch.parts(Attention)) | keys.write_mlp(mlp) | {"mlp_bias": mlp.bias}
+        return super().write(arch) | own
 
-    def read_mlp(self, config: HfConfig) -> Mlp:
-        return Mlp(
-            config.get("intermediate_size", v.SIZE),
-            config.get("mlp_bias", v.FLAG),
-            config.activation(),
-        )
+    def read_layers(self, config: HfConfig, count: int) -> list[Layer]:
+        mlp = keys.read_mlp(config, bias=config.get("mlp_bias", v.FLAG))
+        return [keys.make_layer(config, keys.read_attention(config, "off"), mlp, "pre")] * count
+
+    def limits(self, arch: Architecture) -> Iterator[str]:
+        if arch.width % arch.parts(Attention)[0].heads:
+            yield "n_heads does not divide d_model, which llama requires"

@@ -1,39 +1,19 @@
 """OLMo Hybrid: pre-norm GatedDeltaNet layers among post-norm attention layers."""
 
+from collections.abc import Iterator
 from typing import ClassVar
 
 from olmo_hybrid.checkpoint.errors import Refusal, brief
 
 from .. import values as v
-from ..architecture import Architecture, Attention, DeltaNet, Layer
-from ..family import (
-    Config,
-    Family,
-    full_every,
-    layer_types,
-    read_delta_net,
-    rope_parameters,
-    write_delta_net,
-)
-from ..hf_config import HfConfig
-from ..rope import Rope
-from ..rules import ATTENTION, MLP, POST_NORMS, PRE_NORMS, Rule, Rules
-
-DELTA_NET = (
-    Rule("attention.w_q.weight", "linear_attn.q_proj.weight"),
-    Rule("attention.w_k.weight", "linear_attn.k_proj.weight"),
-    Rule("attention.w_v.weight", "linear_attn.v_proj.weight"),
-    Rule("attention.w_a.weight", "linear_attn.a_proj.weight"),
-    Rule("attention.w_b.weight", "linear_attn.b_proj.weight"),
-    Rule("attention.w_g.weight", "linear_attn.g_proj.weight"),
-    Rule("attention.w_out.weight", "linear_attn.o_proj.weight"),
-    Rule("attention.q_conv1d.weight", "linear_attn.q_conv1d.weight"),
-    Rule("attention.k_conv1d.weight", "linear_attn.k_conv1d.weight"),
-    Rule("attention.v_conv1d.weight", "linear_attn.v_conv1d.weight"),
-    Rule("attention.o_norm.weight", "linear_attn.o_norm.weight"),
-    Rule("attention.A_log", "linear_attn.A_log"),
-    Rule("attention.dt_bias", "linear_attn.dt_bias"),
-)
+from ..architecture import Architecture, Layer
+from ..hf.config import HfConfig
+from ..parts import Attention, DeltaNet, Mlp
+from ..parts.rope import Rope
+from . import keys
+from .family import Family
+from .keys import FULL, LINEAR, Config
+from .modules import DELTA_NET, MLP, POST_NORMS, PRE_NORMS, attention
 
 # transformers has this as a constant, whatever rms_norm_eps says.
 OUTPUT_NORM_EPS = 1e-5
@@ -48,44 +28,48 @@ class OlmoHybrid(Family):
         "max_position_embeddings": 65_536,
         "linear_allow_neg_eigval": True,
     }
-
-    def claims(self, arch: Architecture) -> bool:
-        return bool(arch.parts(DeltaNet))
-
-    def rules(self, layer: Layer) -> Rules:
-        if isinstance(layer.mixer, DeltaNet):
-            return (*DELTA_NET, *MLP, *PRE_NORMS)
-        return (*ATTENTION, *MLP, *POST_NORMS)
-
-    def notes(self, arch: Architecture) -> list[str]:
-        attention, notes = arch.parts(Attention)[0], super().notes(arch)
-        if attention.head_dim != arch.width // attention.heads:
-            notes.append(
-                f"vLLM ignores head_dim ({attention.head_dim}) for olmo_hybrid. Use transformers."
-            )
-        if attention.bias:
-            notes.append("vLLM ignores attention_bias for olmo_hybrid. Use transformers.")
-        if attention.rope and attention.rope.scaled:
-            notes.append(
-                "mlx-lm ignores RoPE scaling for olmo_hybrid, so its outputs will be wrong."
-            )
-        return notes
+    modules: ClassVar = {Attention.kind: attention(), DeltaNet.kind: DELTA_NET, Mlp.kind: MLP}
+    norms: ClassVar = {"pre": PRE_NORMS, "post": POST_NORMS}
+    # What `save_pretrained` writes.
+    renamed: ClassVar = {
+        r"\.attention_layer_norm\.": ".input_layernorm.",
+        r"\.feedforward_layer_norm\.": ".post_attention_layernorm.",
+    }
 
     def write(self, arch: Architecture) -> Config:
-        mixer = arch.parts(DeltaNet)[0]
+        mixer, layers = arch.parts(DeltaNet)[0], arch.parts(Attention)
+        # A null `rope_parameters` would mean theta 10000.
+        no_rope = {"rope_type": "default", "rope_theta": None}
         return {
             **super().write(arch),
-            **write_delta_net(mixer),
+            **keys.write_delta_net(mixer),
+            **keys.write_mlp(arch.parts(Mlp)[0]),
             "linear_allow_neg_eigval": mixer.negative_eigenvalues,
-            "layer_types": layer_types(arch, windows=False),
+            "layer_types": keys.layer_types(arch, windows=False),
+            "rope_parameters": keys.rope_parameters(layers)
+            if any(a.rope for a in layers)
+            else no_rope,
         }
 
-    def write_rope(self, arch: Architecture) -> Config:
-        layers = arch.parts(Attention)
-        if any(attention.rope for attention in layers):
-            return {"rope_parameters": rope_parameters(layers)}
-        # A null `rope_parameters` would mean theta 10000.
-        return {"rope_parameters": {"rope_type": "default", "rope_theta": None}}
+    def read_layers(self, config: HfConfig, count: int) -> list[Layer]:
+        negative, mlp = config.get("linear_allow_neg_eigval", v.FLAG), keys.read_mlp(config)
+        linear = keys.read_delta_net(config, negative_eigenvalues=negative, eps=OUTPUT_NORM_EPS)
+        full = keys.read_attention(config, "over all heads", rope=_rope)
+        layers = {
+            LINEAR: keys.make_layer(config, linear, mlp, "pre"),
+            FULL: keys.make_layer(config, full, mlp, "post"),
+        }
+        types = config.layer_types(keys.full_every(min(4, count), count, LINEAR), *layers)
+        return [layers[kind] for kind in types]
+
+    def notes(self, arch: Architecture) -> Iterator[str]:
+        full = arch.parts(Attention)[0]
+        if full.head_dim != arch.width // full.heads:
+            yield f"vLLM ignores head_dim ({full.head_dim}) for olmo_hybrid. Use transformers."
+        if full.bias:
+            yield "vLLM ignores attention_bias for olmo_hybrid. Use transformers."
+        if full.rope and full.rope.scaled:
+            yield "mlx-lm ignores RoPE scaling for olmo_hybrid, so its outputs will be wrong."
 
     def as_meant(self, stored: Config, rope_theta: str | None) -> tuple[Config, list[str]]:
         if stored.get("rope_parameters") or stored.get("rope_scaling") or "rope_theta" in stored:
@@ -106,17 +90,11 @@ class OlmoHybrid(Family):
         parameters = {"rope_type": "default", "rope_theta": theta}
         return stored | {"rope_parameters": parameters}, [] if theta == 10_000 else [note]
 
-    def read_layers(self, config: HfConfig, count: int) -> list[Layer]:
-        usual = full_every(min(4, count), count, "linear_attention")
-        linear = self.layer(config, self.read_delta_net(config), post_norm=False)
-        full = self.layer(config, self.read_attention(config), post_norm=True)
-        types = config.layer_types(usual, "linear_attention", "full_attention")
-        return [linear if kind == "linear_attention" else full for kind in types]
+    def norm_names(self, layer: Layer) -> tuple[str, ...]:
+        # The class goes by the layer's type, whatever order the source has.
+        return self.norms["pre" if layer.mixer.layer_type == LINEAR else "post"]
 
-    def read_delta_net(self, config: HfConfig) -> DeltaNet:
-        negative = config.get("linear_allow_neg_eigval", v.FLAG)
-        return read_delta_net(config, negative_eigenvalues=negative, eps=OUTPUT_NORM_EPS)
 
-    def read_rope(self, config: HfConfig, head_dim: int, sliding: bool) -> Rope | None:
-        parameters = config.flat_rope_parameters()
-        return None if parameters["rope_theta"] is None else config.rope(parameters, head_dim)
+def _rope(config: HfConfig, head_dim: int, sliding: bool) -> Rope | None:
+    parameters = config.flat_rope_parameters()
+    return None if parameters["rope_theta"] is None else config.rope(parameters, head_dim)

@@ -3,9 +3,13 @@
 from typing import ClassVar
 
 from .. import values as v
-from ..architecture import Architecture, Attention, Layer
-from ..family import Config, Family, first_window, layer_types
-from ..hf_config import HfConfig
+from ..architecture import Architecture, Layer
+from ..hf.config import HfConfig
+from ..parts import Attention, Mlp
+from . import keys
+from .family import Family
+from .keys import FULL, SLIDING, Config
+from .modules import MLP, PRE_NORMS, attention
 
 
 class Qwen3(Family):
@@ -21,24 +25,27 @@ class Qwen3(Family):
         "sliding_window": 4096,
         "max_window_layers": 28,
     }
-    qk_norm = "per head"
-
-    def claims(self, arch: Architecture) -> bool:
-        return arch.parts(Attention)[0].qk_norm != "off"
+    modules: ClassVar = {Attention.kind: attention(windows=True), Mlp.kind: MLP}
+    norms: ClassVar = {"pre": PRE_NORMS}
 
     def write(self, arch: Architecture) -> Config:
-        return super().write(arch) | {
-            "layer_types": layer_types(arch, windows=True),
-            "use_sliding_window": first_window(arch) is not None,
-            "sliding_window": first_window(arch),
+        return {
+            **super().write(arch),
+            **keys.write_rope(arch.parts(Attention)),
+            **keys.write_mlp(arch.parts(Mlp)[0]),
+            "layer_types": keys.layer_types(arch),
+            "use_sliding_window": keys.first_window(arch) is not None,
+            "sliding_window": keys.first_window(arch),
         }
 
     def read_layers(self, config: HfConfig, count: int) -> list[Layer]:
-        kinds, usual = ["full_attention"], ["full_attention"] * count
+        kinds, usual = [FULL], [FULL] * count
         if config.get("use_sliding_window", v.FLAG) and config.get(
             "sliding_window", v.LENGTH, None
         ):
-            kinds.append("sliding_attention")
+            kinds.append(SLIDING)
             first = config.get("max_window_layers", v.whole(1 << 24, least=0))
             usual = [kinds[index >= first] for index in range(count)]
-        return self.windowed_layers(config, config.layer_types(usual, *kinds))
+        types, mlp = config.layer_types(usual, *kinds), keys.read_mlp(config)
+        mixers = {kind: keys.read_attention(config, "per head", kind) for kind in set(types)}
+        return [keys.make_layer(config, mixers[kind], mlp, "pre") for kind in types]

@@ -4,34 +4,37 @@ from dataclasses import replace
 from typing import ClassVar
 
 from .. import values as v
-from ..architecture import Architecture, Attention, DeltaNet, Layer
-from ..family import Config, Family, full_every, layer_types, read_delta_net, write_delta_net
-from ..hf_config import HfConfig
-from ..rope import Rope
-from ..rules import MLP, Rule, Rules
+from ..architecture import Architecture, Layer
+from ..hf.config import HfConfig
+from ..parts import Attention, DeltaNet, Mlp
+from ..parts.rope import Rope
+from ..weights.rules import Rule
+from . import keys
+from .family import Family
+from .keys import FULL, LINEAR, Config
+from .modules import CONVOLUTIONS, DELTA_NET, MLP, PRE_NORMS, attention
 
-DELTA_NET = (
-    Rule(tuple(f"attention.w_{x}.weight" for x in "qkv"), "linear_attn.in_proj_qkv.weight"),
-    Rule(tuple(f"attention.{x}_conv1d.weight" for x in "qkv"), "linear_attn.conv1d.weight"),
-    Rule("attention.w_a.weight", "linear_attn.in_proj_a.weight"),
-    Rule("attention.w_b.weight", "linear_attn.in_proj_b.weight"),
-    Rule("attention.w_g.weight", "linear_attn.in_proj_z.weight"),
-    Rule("attention.w_out.weight", "linear_attn.out_proj.weight"),
-    Rule("attention.o_norm.weight", "linear_attn.norm.weight"),
-    Rule("attention.A_log", "linear_attn.A_log"),
-    Rule("attention.dt_bias", "linear_attn.dt_bias"),
+_DELTA_NET = replace(
+    DELTA_NET,
+    rules=(
+        Rule(tuple(f"w_{letter}.weight" for letter in "qkv"), "in_proj_qkv.weight"),
+        Rule(CONVOLUTIONS, "conv1d.weight"),
+        Rule("w_a.weight", "in_proj_a.weight"),
+        Rule("w_b.weight", "in_proj_b.weight"),
+        Rule("w_g.weight", "in_proj_z.weight"),
+        Rule("w_out.weight", "out_proj.weight"),
+        Rule("o_norm.weight", "norm.weight"),
+        Rule("A_log", "A_log"),
+        Rule("dt_bias", "dt_bias"),
+    ),
+    fused={},
+    knobs={"conv_activation": ("activation",), "output_norm_eps": ("norm",)},
+    fixed={"negative_eigenvalues": False},
 )
-GATED_ATTENTION = (
-    Rule(("attention.w_q.*", "attention.w_g.*"), "self_attn.q_proj.*", by_head=True),
-    Rule("attention.w_k.*", "self_attn.k_proj.*"),
-    Rule("attention.w_v.*", "self_attn.v_proj.*"),
-    Rule("attention.w_out.*", "self_attn.o_proj.*"),
-    Rule("attention.q_norm.weight", "self_attn.q_norm.weight", shift=-1),
-    Rule("attention.k_norm.weight", "self_attn.k_norm.weight", shift=-1),
-)
-NORMS = (
-    Rule("attention_norm.weight", "input_layernorm.weight", shift=-1),
-    Rule("feed_forward_norm.weight", "post_attention_layernorm.weight", shift=-1),
+_PLAIN_ATTENTION = attention(norm_shift=-1)
+_GATED_ATTENTION = replace(
+    _PLAIN_ATTENTION,
+    rules=(Rule(("w_q.*", "w_g.*"), "q_proj.*", by_head=True), *_PLAIN_ATTENTION.rules[1:]),
 )
 
 
@@ -46,50 +49,40 @@ class Qwen35(Family):
         "head_dim": 256,
         "partial_rotary_factor": 0.25,
     }
-    qk_norm = "per head"
-    final_norm_shift = -1.0
+    modules: ClassVar = {Attention.kind: _GATED_ATTENTION, DeltaNet.kind: _DELTA_NET, Mlp.kind: MLP}
+    norms: ClassVar = {"pre": PRE_NORMS}
+    norm_shift = -1.0
+    eps_attributes: ClassVar = {"norm_eps": "eps", "qk_norm_eps": "eps"}
     wrapper_type = "qwen3_5"
+    renamed: ClassVar = {r"^model\.language_model\.": "model."}
     unused_tensors = ("model.visual.", "mtp.")
 
-    def claims(self, arch: Architecture) -> bool:
-        gated = any(part.gated and part.qk_norm == self.qk_norm for part in arch.parts(Attention))
-        return (
-            gated
-            and bool(arch.parts(DeltaNet))
-            and not any(layer.post_norm for layer in arch.layers)
-        )
-
-    def rules(self, layer: Layer) -> Rules:
-        return (
-            *(DELTA_NET if isinstance(layer.mixer, DeltaNet) else GATED_ATTENTION),
-            *MLP,
-            *NORMS,
-        )
-
     def write(self, arch: Architecture) -> Config:
-        config = super().write(arch) | write_delta_net(arch.parts(DeltaNet)[0])
+        rope = keys.write_rope(arch.parts(Attention))
         # Left out, it would be a quarter.
         partial = {
-            "partial_rotary_factor": config["rope_parameters"].get("partial_rotary_factor", 1.0)
+            "partial_rotary_factor": rope["rope_parameters"].get("partial_rotary_factor", 1.0)
         }
-        return (
-            config
-            | partial
-            | {
-                "rope_parameters": config["rope_parameters"] | partial,
-                "layer_types": layer_types(arch, windows=False),
-            }
-        )
+        return {
+            **super().write(arch),
+            **keys.write_delta_net(arch.parts(DeltaNet)[0]),
+            **keys.write_mlp(arch.parts(Mlp)[0]),
+            **rope,
+            **partial,
+            "rope_parameters": rope["rope_parameters"] | partial,
+            "layer_types": keys.layer_types(arch, windows=False),
+        }
 
     def read_layers(self, config: HfConfig, count: int) -> list[Layer]:
-        usual = full_every(
-            config.get("full_attention_interval", v.SIZE, 4), count, "linear_attention"
-        )
-        eps = config.get("rms_norm_eps", v.EPSILON)
-        linear = self.layer(config, read_delta_net(config, negative_eigenvalues=False, eps=eps))
-        full = self.layer(config, replace(self.read_attention(config), gated=True))
-        types = config.layer_types(usual, "linear_attention", "full_attention")
-        return [linear if kind == "linear_attention" else full for kind in types]
+        usual = keys.full_every(config.get("full_attention_interval", v.SIZE, 4), count, LINEAR)
+        eps, mlp = config.get("rms_norm_eps", v.EPSILON), keys.read_mlp(config)
+        mixers = {
+            LINEAR: keys.read_delta_net(config, negative_eigenvalues=False, eps=eps),
+            FULL: replace(keys.read_attention(config, "per head", rope=_rope), gate="elementwise"),
+        }
+        types = config.layer_types(usual, *mixers)
+        return [keys.make_layer(config, mixers[kind], mlp, "pre") for kind in types]
 
-    def read_rope(self, config: HfConfig, head_dim: int, sliding: bool) -> Rope | None:
-        return config.rope(config.flat_rope_parameters(), head_dim, partial=True)
+
+def _rope(config: HfConfig, head_dim: int, sliding: bool) -> Rope:
+    return config.rope(config.flat_rope_parameters(), head_dim, partial=True)

@@ -8,10 +8,10 @@ from collections.abc import Iterator
 from typing import Any
 
 from olmo_hybrid.checkpoint.errors import Refusal, brief
-from olmo_hybrid.checkpoint.source import CONFIG
-from olmo_hybrid.convert.architecture import Architecture, Attention, differences, summarise
-from olmo_hybrid.convert.family import Config
-from olmo_hybrid.convert.hf_model import HfModel
+from olmo_hybrid.checkpoint.native.step import CONFIG
+from olmo_hybrid.convert.architecture import Architecture, differences, summarise
+from olmo_hybrid.convert.families.keys import Config
+from olmo_hybrid.convert.hf.model import HfModel
 
 from ..findings import Finding, Note, Outcome
 
@@ -59,7 +59,12 @@ _OTHER_DEFAULTS = {
 }
 _OLDER_ROPE = ("rope_theta", "rope_scaling")
 # Reading the config has judged these by what they mean.
-_SPELLED_MANY_WAYS = ("hidden_act", "rope_parameters", *_OLDER_ROPE, "auto_map")
+_SPELLED_MANY_WAYS = (
+    "hidden_act",
+    "rope_parameters",
+    *_OLDER_ROPE,
+    "auto_map",
+)
 
 
 def check_config(export: HfModel, source: Architecture | None) -> Iterator[Outcome]:
@@ -73,7 +78,7 @@ def check_config(export: HfModel, source: Architecture | None) -> Iterator[Outco
     if source and built.tied and not source.tied:
         faults.append("tie_word_embeddings is true, but the source has a head of its own")
     yield from map(_fault, faults)
-    if not faults and built.parts(Attention):
+    if not faults and not export.family.misfits(built):
         written = export.family.write(built)
         yield from _check_keys(export, written)
         yield from _check_rope(export, written)
@@ -90,7 +95,7 @@ def _check_keys(export: HfModel, written: Config) -> Iterator[Outcome]:
         # `save_pretrained` writes the class's default, for layers that there are none of.
         allowed["sliding_window"] += (export.family.defaults["sliding_window"],)
     for key, value in config.items():
-        if key in allowed and key not in (*inert, *_SPELLED_MANY_WAYS):
+        if key in allowed and key not in (*inert, *_SPELLED_MANY_WAYS, *export.family.free_keys):
             right = allowed[key]
             if value is not None and value not in right:
                 wanted = _shown(right[0]) if right and right[0] is not None else "absent"

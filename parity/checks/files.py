@@ -3,17 +3,17 @@
 from collections.abc import Iterator
 from contextlib import suppress
 
-from olmo_hybrid.checkpoint.documents import MAX_BYTES, read_object
 from olmo_hybrid.checkpoint.errors import Refusal, brief, listed
-from olmo_hybrid.checkpoint.safetensors_files import (
+from olmo_hybrid.checkpoint.formats.safetensors_files import (
     SHARD_INDEX,
     SINGLE,
     read_model_files,
     weight_files,
 )
-from olmo_hybrid.checkpoint.source import CONFIG
-from olmo_hybrid.convert.hf_model import HfModel
-from olmo_hybrid.convert.model_files import CODE_PATTERNS, matches, model_files
+from olmo_hybrid.checkpoint.native.step import CONFIG
+from olmo_hybrid.checkpoint.storage.documents import MAX_BYTES, read_object
+from olmo_hybrid.convert.hf.files import CODE_PATTERNS, matches, model_files
+from olmo_hybrid.convert.hf.model import HfModel
 
 from ..findings import Finding, Outcome, Unchecked
 
@@ -26,17 +26,17 @@ _POINTERS = {
 
 def check_files(export: HfModel) -> Iterator[Outcome]:
     folder, files = export.folder, model_files(export.folder)
-    bundled = export.family.code_files()
-    for file in sorted({*bundled, *(file for file in files if matches(file, CODE_PATTERNS))}):
-        if file not in bundled:
+    bundle = export.family.bundle
+    for file in files:
+        if matches(file, CODE_PATTERNS) and not (bundle and file == bundle.file):
             yield _fault(file, f"{file} is code that parity did not run. Remove it")
-        elif file not in files or (
-            folder.read_whole(file, MAX_BYTES).splitlines() != bundled[file].splitlines()
-        ):
-            yield _fault(file, f"{file} is not what convert writes, which is what parity ran")
+    if bundle and not (
+        bundle.file in files and bundle.is_ours(folder.read_whole(bundle.file, MAX_BYTES))
+    ):
+        yield _fault(bundle.file, f"{bundle.file} is not what convert writes, which parity ran")
 
     for file, keys in _POINTERS.items():
-        wanted = {"auto_map": export.family.auto_map} if file == CONFIG else {}
+        wanted = {"auto_map": bundle.auto_map} if bundle and file == CONFIG else {}
         # The tokenizer check reports a config that cannot be read.
         with suppress(Refusal):
             document = read_object(folder, file)

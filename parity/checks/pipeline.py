@@ -7,7 +7,7 @@ from typing import Any
 from tokenizers import Tokenizer
 
 from olmo_hybrid.checkpoint.errors import brief
-from olmo_hybrid.convert.tokenizer import added_tokens
+from olmo_hybrid.convert.usage.tokenizer import added_tokens
 
 _STAGES = ("normalizer", "pre_tokenizer", "post_processor", "decoder")
 

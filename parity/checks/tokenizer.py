@@ -8,15 +8,15 @@ from typing import Any
 from tokenizers import Tokenizer
 from transformers import AutoTokenizer
 
-from olmo_hybrid.checkpoint.documents import MAX_BYTES, decode_text, read_object
 from olmo_hybrid.checkpoint.errors import Refusal, brief
-from olmo_hybrid.checkpoint.folders import Folder
-from olmo_hybrid.convert.hf_model import HfModel
-from olmo_hybrid.convert.tokenizer import FILE, SourceTokenizer, added_tokens, read_tokenizer
+from olmo_hybrid.checkpoint.storage.documents import MAX_BYTES, decode_text, read_object
+from olmo_hybrid.checkpoint.storage.folders import Folder
+from olmo_hybrid.convert.hf.model import HfModel
+from olmo_hybrid.convert.usage.tokenizer import FILE, SourceTokenizer, added_tokens, read_tokenizer
 
 from ..expected import Expected, Maker
 from ..failures import ExportFailure, blaming_export
-from ..findings import Diagnosis, Finding, Note, Outcome, Unchecked
+from ..findings import Diagnosis, Finding, Note, Outcome, Ran, Unchecked
 from .pipeline import pipeline_differences
 
 # Where pre-tokenizers part ways: digits, contractions, white space, code and other scripts.
@@ -40,9 +40,10 @@ _FIX = (
 
 def check_tokenizer(export: HfModel, expected: Expected) -> Iterator[Outcome]:
     source, fix, doubts = expected.tokenizer, _FIX, []
-    if source is None:
-        yield from _without_source(export, expected)
+    if source is None or not export.has_tokenizer:
+        yield from _one_is_missing(export, expected)
         return
+    yield Ran("tokenizer")
     try:
         with blaming_export("AutoTokenizer cannot load it"):
             loaded = AutoTokenizer.from_pretrained(
@@ -84,8 +85,15 @@ def check_tokenizer(export: HfModel, expected: Expected) -> Iterator[Outcome]:
         yield Diagnosis(None, "tokenizer", "; ".join(faults), fix)
 
 
-def _without_source(export: HfModel, expected: Expected) -> Iterator[Outcome]:
-    if expected.told.tokenizer_digest:
+def _one_is_missing(export: HfModel, expected: Expected) -> Iterator[Outcome]:
+    if not export.has_tokenizer:
+        if expected.maker is Maker.CONVERT and not expected.told.no_tokenizer:
+            yield Finding(
+                "tokenizer", None, "tokenizer", "the tokenizer that convert wrote is gone"
+            )
+        else:
+            yield Note("The export has no tokenizer to check.")
+    elif expected.told.tokenizer_digest:
         message = (
             "the tokenizer's files have changed since convert wrote them, and the one that it "
             "was given is out of reach (name it with --tokenizer)"

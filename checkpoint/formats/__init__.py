@@ -1,0 +1,1 @@
+"""How tensors are stored: distributed checkpoints, torch's archives and safetensors."""

@@ -1,0 +1,64 @@
+"""The weight dtypes, their names in each format, and checked casts between them."""
+
+import ml_dtypes
+import numpy as np
+
+from ..errors import Refusal, brief
+
+DTYPES: dict[str, np.dtype] = {
+    "bfloat16": np.dtype(ml_dtypes.bfloat16),
+    "float16": np.dtype(np.float16),
+    "float32": np.dtype(np.float32),
+}
+SAFETENSORS_NAMES = {"bfloat16": "BF16", "float16": "F16", "float32": "F32"}
+STORAGE_NAMES = {"bfloat16": "BFloat16Storage", "float16": "HalfStorage", "float32": "FloatStorage"}
+
+_INFINITY_BITS = {
+    DTYPES["bfloat16"]: 0x7F80,
+    DTYPES["float16"]: 0x7C00,
+    DTYPES["float32"]: 0x7F800000,
+}
+
+
+def dtype_named(name: str) -> np.dtype:
+    if name not in DTYPES:
+        raise Refusal(f"Unknown dtype '{brief(name)}'. Choose one of {', '.join(DTYPES)}.")
+    return DTYPES[name]
+
+
+def checked_cast(values: np.ndarray, dtype: np.dtype, tensor: str) -> np.ndarray:
+    """Round to nearest even, as torch does, and refuse whatever comes out not finite."""
+    with np.errstate(over="ignore", invalid="ignore"):
+        exact = values if values.dtype == dtype else values.astype(np.float32, copy=False)
+        result = np.ascontiguousarray(exact, dtype=dtype)
+    if not _all_finite(result):
+        _refuse_non_finite(values.astype(np.float32), result, tensor)
+    return result
+
+
+def _all_finite(values: np.ndarray) -> bool:
+    # Two integer maxima, one for each sign, are many times faster than isfinite on 16-bit floats.
+    infinity, size = _INFINITY_BITS[values.dtype], values.itemsize
+    sign = 1 << (8 * size - 1)
+    return bool(
+        values.view(f"i{size}").max(initial=0) < infinity
+        and values.view(f"u{size}").max(initial=0) < sign + infinity
+    )
+
+
+def _refuse_non_finite(source: np.ndarray, result: np.ndarray, tensor: str) -> None:
+    bad = source[~np.isfinite(result.astype(np.float32))]
+    if tensor.endswith(".A_log"):
+        # OLMo-core draws A from [0, 16), so log(0) is a head that never decays.
+        bad = bad[bad != -np.inf]
+    if not np.isfinite(bad).all():
+        kind = "NaN" if np.isnan(bad).any() else "infinite"
+        raise Refusal(
+            f"{tensor} holds {kind} values: training diverged or the file is damaged. "
+            "Use an earlier step or a fresh copy."
+        )
+    if bad.size:
+        raise Refusal(
+            f"{tensor} holds {bad[0]:.6g}, which overflows {result.dtype.name}. "
+            "Choose a --dtype with a wider range, such as float32."
+        )

@@ -1,0 +1,59 @@
+"""The OLMo-core config classes that a checkpoint may name, and refusals of what it holds."""
+
+from typing import Any
+
+from ..errors import Refusal, brief
+
+CLASS = "_CLASS_"
+
+_MODULES = {
+    "transformer.config": "Transformer TransformerBlock",
+    "attention": "Attention Gate SlidingWindowAttention",
+    "attention.recurrent": "GatedDeltaNet",
+    "rope": "RoPE ABFRoPEScaling PIRoPEScaling StepwiseRoPEScaling YaRNRoPEScaling",
+    "layer_norm": "LayerNorm",
+    "feed_forward": "FeedForward",
+    "lm_head": "LMHead",
+    "moe.moe": "MoE LatentMoE",
+    "moe.router": "MoERouter",
+}
+CLASSES = {
+    kind: f"olmo_core.nn.{module}.{kind}Config"
+    for module, kinds in _MODULES.items()
+    for kind in kinds.split()
+}
+KINDS = {path: kind for kind, path in CLASSES.items()}
+
+
+def bad_field(path: str, value: object, wanted: str) -> Refusal:
+    found = "missing" if value is None else brief(repr(value), 80)
+    return Refusal(
+        f"In the config, {path} is {found}, but should be {wanted}. Mend it, or pass the right "
+        "config with --config."
+    )
+
+
+def refuse_classes(value: Any, path: str, *, allowed: bool) -> None:
+    """Refuse any class named within `value`, or with `allowed`, any that is not OLMo-core's."""
+    if isinstance(value, dict) and CLASS in value:
+        label = str(value[CLASS])
+        if not (allowed and label.startswith("olmo_core.nn.") and label.endswith("Config")):
+            raise unknown_class(path, label)
+    if isinstance(value, dict | list):
+        for key, child in value.items() if isinstance(value, dict) else enumerate(value):
+            refuse_classes(child, f"{path}.{key}", allowed=allowed)
+
+
+def unknown_class(path: str, label: object) -> Refusal:
+    return Refusal(
+        f"In the config, {path} has {CLASS} '{brief(label)}', which is not one of the OLMo-core "
+        "config classes that can be converted there. Nothing was imported. See docs/support.md "
+        "for what converts."
+    )
+
+
+def fields_of(value: Any, path: str) -> dict[str, Any]:
+    """A copy of a JSON object without its nulls, which OLMo-core treats as absent."""
+    if not isinstance(value, dict):
+        raise bad_field(path, value, "an object")
+    return {key: item for key, item in value.items() if item is not None}

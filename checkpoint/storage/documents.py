@@ -1,0 +1,91 @@
+"""Small JSON and text files: bounded reading, and repeatable writing."""
+
+import json
+import os
+from typing import Any
+
+from ..errors import Refusal, brief
+from .folders import Folder, too_large, unreadable
+from .opening import open_folder
+from .places import Location, Place
+
+MAX_BYTES = 16 << 20
+MAX_DEPTH = 32
+
+
+def read_file(location: Location, limit: int = MAX_BYTES) -> bytes:
+    """A file that the user named: a path, a pipe or a URL."""
+    if Place(location).is_url:
+        file = open_folder(location)
+        return file.parent.read_whole(file.name, limit)
+    try:
+        with open(os.path.expanduser(location), "rb") as stream:
+            data = stream.read(limit + 1)
+    except OSError as error:
+        raise unreadable(location, error) from None
+    if len(data) > limit:
+        raise too_large(str(Place(location)), limit)
+    return data
+
+
+def decode_text(data: bytes, name: str) -> str:
+    try:
+        return data.decode("utf-8-sig").replace("\r\n", "\n")
+    except UnicodeDecodeError:
+        raise Refusal(f"{name} is not UTF-8 text. Save it as UTF-8.") from None
+
+
+def parse_object(data: bytes, name: str) -> dict[str, Any]:
+    too_deep = Refusal(
+        f"{name} is nested more than {MAX_DEPTH} deep. Check that it is the right file."
+    )
+    try:
+        document = json.loads(data, parse_float=_number)
+    except RecursionError:
+        raise too_deep from None
+    except ValueError as error:
+        raise Refusal(f"{name} is not valid JSON: {brief(error)}. Mend or restore it.") from None
+    if not isinstance(document, dict):
+        raise Refusal(f"{name} should hold a JSON object. Check that it is the right file.")
+    level: list[Any] = [document]
+    for _ in range(MAX_DEPTH):
+        level = [
+            child
+            for parent in level
+            for child in (parent.values() if isinstance(parent, dict) else parent)
+            if isinstance(child, dict | list)
+        ]
+    if level:
+        raise too_deep
+    return document
+
+
+def _number(text: str) -> float:
+    # JSON has one kind of number, and some tools write every one with a point.
+    value = float(text)
+    return int(value) if value.is_integer() and abs(value) < 1 << 53 else value
+
+
+def read_object(folder: Folder, file: str) -> dict[str, Any]:
+    return parse_object(folder.read_whole(file, MAX_BYTES), f"{folder}/{file}")
+
+
+def read_versioned(folder: Folder, file: str, version: int) -> dict[str, Any] | None:
+    """One of our own records, or None if the file is not there."""
+    if not folder.has(file):
+        return None
+    record = read_object(folder, file)
+    check_version(record, version, f"{folder}/{file}")
+    return record
+
+
+def check_version(record: dict[str, Any], version: int, name: str) -> None:
+    if record.get("version") != version:
+        raise Refusal(
+            f"{name} has format version {brief(record.get('version'))}, and this release "
+            f"reads version {version}. Upgrade olmo-hybrid."
+        )
+
+
+def to_json(document: object) -> bytes:
+    return (json.dumps(document, indent=2, sort_keys=True, allow_nan=False) + "\n").encode()

@@ -1,0 +1,173 @@
+"""A folder of files that are read by byte range, and the local kind of it."""
+
+import os
+import re
+from abc import ABC, abstractmethod
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from ..errors import Refusal, Unable, brief
+from .places import Location, Place
+
+
+class Version(NamedTuple):
+    """What tells a file from a later one of its name."""
+
+    size: int
+    mark: str | None
+    """None where a server gives neither an ETag nor a date."""
+
+
+class Folder(ABC):
+    """Refuses a file that has changed since this object first read it.
+
+    Printing a folder never shows credentials.
+    """
+
+    versions: dict[str, Version]
+    """Of each file read so far."""
+
+    piece_bytes = 4 << 20
+    """How much one read takes: little enough for the CPU's cache, yet few hand-overs of the GIL."""
+
+    @abstractmethod
+    def workers(self, nbytes: int) -> int:
+        """How many reads should be under way at once, to get through `nbytes`."""
+
+    @abstractmethod
+    def __truediv__(self, name: str) -> "Folder": ...
+
+    @property
+    @abstractmethod
+    def parent(self) -> "Folder": ...
+
+    @property
+    @abstractmethod
+    def name(self) -> str: ...
+
+    @abstractmethod
+    def size(self, file: str) -> int | None:
+        """The size of a file, or None if there is no such file."""
+
+    @abstractmethod
+    def read(self, file: str, offset: int, length: int) -> np.ndarray:
+        """Exactly `length` bytes, as uint8."""
+
+    def has(self, file: str) -> bool:
+        return self.size(file) is not None
+
+    def read_whole(self, file: str, limit: int) -> bytes:
+        size = self.size(file)
+        if size is None:
+            raise self.missing(file)
+        if size > limit:
+            raise too_large(f"{self}/{file}", limit)
+        return self.read(file, 0, size).tobytes() if size else b""
+
+    def check_unchanged(self) -> None:
+        """Refuse if any file that has been read is no longer as it was."""
+        for file in list(self.versions):
+            self.read(file, 0, min(1, self.size(file) or 0))
+
+    def pin(self, file: str, version: Version) -> None:
+        if self.versions.setdefault(file, version) != version:
+            raise self.changed(file)
+
+    def changed(self, file: str) -> Refusal:
+        return Unable(
+            f"{self}/{file} changed while it was being read, so it is probably being saved again. "
+            "Run again once the save is complete."
+        )
+
+    def missing(self, file: str) -> Refusal:
+        if file in self.versions:
+            return self.changed(file)
+        return Refusal(f"{self}/{file} is missing. Check the path, or copy the folder again.")
+
+    def truncated(self, file: str, needed: int) -> Refusal:
+        return Refusal(
+            f"{self}/{file} is truncated: it should hold at least {needed:,} bytes. Copy it again."
+        )
+
+
+class LocalFolder(Folder):
+    def __init__(self, path: Location) -> None:
+        self.path = Path(os.path.abspath(os.path.expanduser(path)))
+        self.versions = {}
+
+    def workers(self, nbytes: int) -> int:
+        # What is too large for the page cache comes from the disk, and a spare thread for each
+        # core computes while the other waits. On cached data the spares only get in the way.
+        memory = (
+            os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if os.name == "posix" else 0
+        )
+        return cores() * (2 if nbytes > memory / 2 else 1)
+
+    def __str__(self) -> str:
+        return str(self.path)
+
+    def __truediv__(self, name: str) -> "LocalFolder":
+        return LocalFolder(self.path / name)
+
+    @property
+    def parent(self) -> "LocalFolder":
+        # Through a link such as `latest`, the neighbours are those of the real folder.
+        return LocalFolder(self.path.resolve().parent)
+
+    @property
+    def name(self) -> str:
+        return self.path.resolve().name
+
+    def size(self, file: str) -> int | None:
+        path = self.path / file
+        try:
+            return path.stat().st_size if path.is_file() else None
+        except OSError as error:
+            raise unreadable(path, error) from None
+
+    def read(self, file: str, offset: int, length: int) -> np.ndarray:
+        data = np.empty(length, np.uint8)
+        try:
+            # Opened for each read, so thousands of shards never meet the open-file limit.
+            with open(os.path.join(self.path, file), "rb", buffering=0) as stream:
+                stream.seek(offset)
+                count = 0
+                while count < length and (more := stream.readinto(data.data[count:])):
+                    count += more
+                # Not the inode, which differs between machines that share a filesystem.
+                stat = os.fstat(stream.fileno())
+                self.pin(file, Version(stat.st_size, f"{stat.st_mtime_ns}-{stat.st_ctime_ns}"))
+        except FileNotFoundError:
+            raise self.missing(file) from None
+        except OSError as error:
+            raise unreadable(self.path / file, error) from None
+        if count != length:
+            raise self.truncated(file, offset + length)
+        return data
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def unreadable(path: Location, error: OSError) -> Refusal:
+    return Unable(
+        f"Cannot read {Place(path)}: {error.strerror}. Check the path and its permissions."
+    )
+
+
+def too_large(name: str, limit: int) -> Refusal:
+    return Refusal(
+        f"{name} is over the limit of {limit >> 20} MiB. Check that it is the right file."
+    )
+
+
+def check_relative(file: str, where: str) -> None:
+    """Refuse a file name that would lead out of the folder that lists it."""
+    if {"", ".", ".."} & set(file.split("/")) or re.search(r"[\\:\x00-\x1f]", file):
+        raise Refusal(
+            f"{where} points to '{brief(file)}', which is outside the checkpoint. "
+            "Get the checkpoint from a source that you trust."
+        )

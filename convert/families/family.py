@@ -1,0 +1,168 @@
+"""A Hugging Face model family: declarations, and two methods, `write` and `read_layers`."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from typing import ClassVar
+
+from olmo_hybrid.checkpoint.errors import Refusal
+from olmo_hybrid.checkpoint.native.schema import MAX_LAYERS
+
+from .. import values as v
+from ..architecture import FIELD_PREFIXES, Architecture, Layer, Objection, differences
+from ..custom_code import Bundle
+from ..hf.config import HfConfig
+from ..parts import Attention
+from ..weights.layout import Layout
+from ..weights.links import Link, Span
+from ..weights.rules import Rule
+from ..weights.transforms import Chain
+from .keys import Config
+from .modules import Module
+
+EMBEDDINGS = "model.embed_tokens.weight"
+HEAD = "lm_head.weight"
+NORM_GAIN = "weight"
+"""The role of the links of norms that stand outside the parts."""
+
+_COMMON_DEFAULTS = {"hidden_act": "silu", "tie_word_embeddings": False, "attention_bias": False}
+
+
+class Family(ABC):
+    model_type: ClassVar[str]
+    class_name: ClassVar[str]
+    defaults: ClassVar[Config]
+    """What transformers assumes for absent keys."""
+    free_keys: ClassVar[tuple[str, ...]] = ()
+    """Written keys that have several right values, so that only reading can judge them."""
+    modules: ClassVar[dict[str, Module]]
+    """For each kind of part that it can hold."""
+    optional: ClassVar[tuple[str, ...]] = ()
+    """The kinds that a model need not have."""
+    norms: ClassVar[dict[str, tuple[str, ...]]]
+    """For each norm order, a layer's norms in the order of the forward pass."""
+    norm_shift: ClassVar[float] = 0.0
+    """Added to the gains of the layers' norms and the final one."""
+    eps_attributes: ClassVar[dict[str, str]] = {}
+    """For each setting whose norms do not call it `variance_epsilon`, what they call it."""
+    exact_buffers: ClassVar[dict[str, str]] = {}
+    """Buffers that loading rounds to the weights' dtype, each with an attribute that is exact."""
+    bundle: ClassVar[Bundle | None] = None
+    """The modeling file that its exports carry, where transformers has no class."""
+    wrapper_type: ClassVar[str | None] = None
+    """The type of a multimodal model that holds this one as its `text_config`."""
+    renamed: ClassVar[dict[str, str]] = {}
+    """Patterns in other stored names that transformers loads, each with what it stands for."""
+    unused_tensors: ClassVar[tuple[str, ...]] = ()
+    """Prefixes of stored tensors that are no part of the language model."""
+
+    @abstractmethod
+    def write(self, arch: Architecture) -> Config:
+        """The config. Every key is explicit, because runtimes disagree on the defaults."""
+        attention = arch.parts(Attention)[0]
+        return {
+            "model_type": self.model_type,
+            "architectures": [self.class_name],
+            "vocab_size": arch.vocab,
+            "hidden_size": arch.width,
+            "num_hidden_layers": len(arch.layers),
+            "num_attention_heads": attention.heads,
+            "num_key_value_heads": attention.kv_heads,
+            "head_dim": attention.head_dim,
+            "rms_norm_eps": float(arch.layers[0].eps),
+            "tie_word_embeddings": arch.tied,
+            "attention_bias": attention.bias,
+            "attention_dropout": 0.0,
+            "use_cache": True,
+        } | ({"auto_map": self.bundle.auto_map} if self.bundle else {})
+
+    @abstractmethod
+    def read_layers(self, config: HfConfig, count: int) -> list[Layer]:
+        """The layers that transformers builds from a config."""
+
+    def limits(self, arch: Architecture) -> Iterator[str]:
+        """Reasons against this family that writing and reading its config would not show."""
+        return iter(())
+
+    def notes(self, arch: Architecture) -> Iterator[str]:
+        """Settings that are right for transformers but that another runtime would ignore."""
+        return iter(())
+
+    def as_meant(self, stored: Config, rope_theta: str | None) -> tuple[Config, list[str]]:
+        """A config in which transformers reads what its author meant, and notes on any change.
+
+        `rope_theta` is the option that settles what a config leaves open.
+        """
+        if rope_theta is not None:
+            raise Refusal("This model's config says what RoPE it has. Leave out --rope-theta.")
+        return stored, []
+
+    def view(self, stored: Config) -> HfConfig:
+        return HfConfig(stored, _COMMON_DEFAULTS | self.defaults)
+
+    def read(self, stored: Config) -> Architecture:
+        config = self.view(stored)
+        config.get("is_causal", v.Kind("true", lambda value: value is True), True)
+        config.get("per_layer_config", v.UNSET, None)
+        layers = self.read_layers(config, config.get("num_hidden_layers", v.whole(MAX_LAYERS)))
+        return Architecture(
+            config.get("hidden_size", v.SIZE),
+            config.get("vocab_size", v.SIZE),
+            tuple(layers),
+            config.get("rms_norm_eps", v.EPSILON),
+            config.get("tie_word_embeddings", v.FLAG, False),
+        )
+
+    def misfits(self, arch: Architecture) -> list[Objection]:
+        """Kinds of part that the model has and the family has not, and the other way round."""
+        lacking = self.modules.keys() - {part.kind for part in arch.every_part} - {*self.optional}
+        return [
+            Objection(f"{prefix}type is {part.kind}, which {self.model_type} does not have", index)
+            for index, layer in enumerate(arch.layers)
+            for prefix, (part, _) in zip(FIELD_PREFIXES, layer.sublayers, strict=True)
+            if part.kind not in self.modules
+        ] + [
+            Objection(f"there is no {kind} layer, and {self.model_type} needs one")
+            for kind in sorted(lacking)
+        ]
+
+    def objections(self, arch: Architecture) -> list[Objection]:
+        """What this family's config would lose or change."""
+        if misfits := self.misfits(arch):
+            return misfits
+        try:
+            echoed = self.read(self.write(arch))
+        except Refusal as refusal:
+            return [Objection(str(refusal))]
+        return [*differences(arch, echoed, self.model_type), *map(Objection, self.limits(arch))]
+
+    def links(self, arch: Architecture, hf_vocab: int) -> list[Link]:
+        """Native to Hugging Face, in the order of the forward pass.
+
+        A part that the family cannot hold gets none.
+        """
+
+        def table(native: str, hf: str) -> Link:
+            rows = min(arch.vocab, hf_vocab)
+            source = Span(native, (arch.vocab, arch.width), 0, rows)
+            return Link(source, Span(hf, (hf_vocab, arch.width), 0, rows), Chain(), None)
+
+        def norm(native: str, hf: str, index: int | None) -> Iterator[Link]:
+            layout = Layout(f"{native}.", arch.width)
+            layout.add(NORM_GAIN, arch.width)
+            return Rule(NORM_GAIN, "weight", self.norm_shift).links(layout.pieces, f"{hf}.", index)
+
+        links = [table("embeddings.weight", EMBEDDINGS)]
+        for index, layer in enumerate(arch.layers):
+            native, hf = f"blocks.{index}.", f"model.layers.{index}."
+            for part, _ in layer.sublayers:
+                if module := self.modules.get(part.kind):
+                    part.lay_out(layout := Layout(native + part.module, arch.width))
+                    for rule in module.rules:
+                        links += rule.links(layout.pieces, f"{hf}{module.path}.", index)
+            for own, name in zip(layer.norms, self.norm_names(layer), strict=False):
+                links += norm(native + own.module, hf + name, index)
+        links += norm("lm_head.norm", "model.norm", None)
+        return [*links, table("lm_head.w_out.weight", EMBEDDINGS if arch.tied else HEAD)]
+
+    def norm_names(self, layer: Layer) -> tuple[str, ...]:
+        return self.norms.get(layer.order) or next(iter(self.norms.values()))

@@ -1,0 +1,88 @@
+"""Which files of a Hugging Face folder make up the model."""
+
+import re
+from contextlib import suppress
+from fnmatch import fnmatchcase
+
+from olmo_hybrid.checkpoint.errors import Refusal
+from olmo_hybrid.checkpoint.formats.safetensors_files import weight_files
+from olmo_hybrid.checkpoint.storage.folders import LocalFolder
+from olmo_hybrid.checkpoint.storage.staging import RECEIPT
+
+CARD = "README.md"
+GENERATION = "generation_config.json"
+ADAPTER = "adapter_config.json"
+
+_READ_BY_US = [
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+    "additional_chat_templates/*.jinja",
+]
+TOKENIZER_PATTERNS = [*_READ_BY_US, GENERATION]
+"""What to download of a tokenizer."""
+TOKENIZER_FILES = [
+    *_READ_BY_US,
+    "chat_template.json",
+    "merges.txt",
+    "tokenizer.model",
+    "vocab.json",
+]
+CODE_PATTERNS = ["modeling_*.py", "configuration_*.py", "tokenization_*.py"]
+MODEL_PATTERNS = [
+    "config.json",
+    GENERATION,
+    "model.safetensors",
+    "model*-of-*.safetensors",
+    "model.safetensors.index.json",
+    *TOKENIZER_FILES,
+    *CODE_PATTERNS,
+]
+"""Everything that transformers reads when it loads a model from safetensors, and its tokenizer."""
+# What some runtime would load in place of the model's own weights and code, or on top of them.
+_RIVAL_PATTERNS = [
+    "pytorch_model*.bin",
+    "pytorch_model.bin.index.json",
+    ADAPTER,
+    "adapter_model.*",
+    "custom_generate/generate.py",
+]
+LICENCE_PATTERNS = ["[Ll][Ii][Cc][Ee][Nn]*", "[Nn][Oo][Tt][Ii][Cc][Ee]*", "COPYING*"]
+"""For downloads. They match more than `is_licence` accepts."""
+
+_TERMS = (
+    r"mit|apache|bsd|[al]?gpl|mpl|cc0|cc(-(by|nc|nd|sa))+|odc-by|lesser|model|weights|code|data"
+)
+_LICENCE = re.compile(
+    rf"(third[-_]party[-_])?(licen[cs]es?|notices?|copying)([-_.]({_TERMS})([-_]?v?[0-9.]+)?)?"
+    r"(\.(txt|md|rst))?",
+    re.IGNORECASE,
+)
+
+
+def is_licence(file: str) -> bool:
+    """Such as LICENSE, NOTICE.txt or LICENSE-APACHE-2.0, but not license_key.txt."""
+    return bool(_LICENCE.fullmatch(file))
+
+
+def model_files(folder: LocalFolder) -> list[str]:
+    paths = (*folder.path.glob("*"), *folder.path.glob("*/*"))
+    names = (path.relative_to(folder.path).as_posix() for path in paths if path.is_file())
+    files = {name for name in names if matches(name, MODEL_PATTERNS)}
+    # An index may give its shards any names. A damaged one is for loading to report.
+    with suppress(Refusal):
+        files.update(filter(folder.has, weight_files(folder)))
+    return sorted(files)
+
+
+def goes_with_model(file: str) -> bool:
+    """Whether a file would be stale once the model beside it is replaced."""
+    return matches(file, [*MODEL_PATTERNS, *_RIVAL_PATTERNS, RECEIPT])
+
+
+def matches(file: str, patterns: list[str]) -> bool:
+    return any(
+        fnmatchcase(file, pattern) and file.count("/") == pattern.count("/") for pattern in patterns
+    )

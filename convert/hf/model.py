@@ -1,0 +1,103 @@
+"""Open a Hugging Face model's files, whichever way transformers happened to save them."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from olmo_hybrid.checkpoint.errors import Refusal
+from olmo_hybrid.checkpoint.formats import dcp
+from olmo_hybrid.checkpoint.formats.dcp_sink import WEIGHTS_FOLDER
+from olmo_hybrid.checkpoint.formats.safetensors_files import SHARD_INDEX, SINGLE, read_model_files
+from olmo_hybrid.checkpoint.formats.tensors import StoredTensor
+from olmo_hybrid.checkpoint.native.step import CONFIG
+from olmo_hybrid.checkpoint.storage.documents import read_object
+from olmo_hybrid.checkpoint.storage.downloads import is_hub_id, local_or_hub
+from olmo_hybrid.checkpoint.storage.folders import LocalFolder
+from olmo_hybrid.checkpoint.storage.places import Location
+
+from ..families import family_named
+from ..families.family import Family
+from ..values import OBJECT
+from .files import (
+    ADAPTER,
+    CARD,
+    LICENCE_PATTERNS,
+    MODEL_PATTERNS,
+    RECEIPT,
+    TOKENIZER_FILES,
+    matches,
+    model_files,
+)
+
+_SET_BY_WRAPPER = ("bos_token_id", "eos_token_id", "pad_token_id", "tie_word_embeddings")
+
+
+@dataclass(frozen=True)
+class HfModel:
+    folder: LocalFolder
+    config: dict[str, Any]
+    family: Family
+    wrapper: dict[str, Any] | None = None
+    """The whole config of a multimodal model, of which `config` is the text part."""
+
+    @property
+    def has_tokenizer(self) -> bool:
+        return any(matches(file, TOKENIZER_FILES) for file in model_files(self.folder))
+
+    def tensors(self) -> dict[str, StoredTensor]:
+        """By the released names, but still fused or cut as they are stored."""
+        if not (self.folder.has(SINGLE) or self.folder.has(SHARD_INDEX)):
+            raise Refusal(
+                f"{self.folder} has no {SINGLE} or {SHARD_INDEX}. Save the model as safetensors."
+            )
+        tensors: dict[str, StoredTensor] = {}
+        for stored, tensor in read_model_files(self.folder).items():
+            name = stored
+            for pattern, replacement in self.family.renamed.items():
+                name = re.sub(pattern, replacement, name)
+            if name in tensors:
+                raise Refusal(f"{self.folder} holds {name} under two names. Keep one.")
+            # Older Llama files store this buffer, which transformers ignores.
+            if not (
+                name.endswith(".rotary_emb.inv_freq") or name.startswith(self.family.unused_tensors)
+            ):
+                tensors[name] = tensor
+        return tensors
+
+
+def layer_of(name: str) -> int | None:
+    found = re.search(r"\b(?:layers|blocks)\.([0-9]{1,9})\b", name)
+    return int(found[1]) if found else None
+
+
+def open_hf_folder(location: Location, revision: str | None) -> LocalFolder:
+    # Every supported model has a namespace, so a bare name is a path, perhaps mistyped.
+    place = location if "/" in str(location) or not is_hub_id(location) else Path(location)
+    folder = local_or_hub(
+        place, [*MODEL_PATTERNS, *LICENCE_PATTERNS, ADAPTER, CARD, RECEIPT], revision
+    )
+    if folder.has(dcp.INDEX) or (folder / WEIGHTS_FOLDER).has(dcp.INDEX):
+        raise Refusal(
+            f"{folder} is an OLMo-core checkpoint, where a Hugging Face model should be. "
+            f"Check the order of the arguments, or run: olmo-hybrid convert {folder} OUT"
+        )
+    if not folder.has(CONFIG):
+        raise Refusal(f"{folder} has no {CONFIG}. Pass the folder of a Hugging Face model.")
+    return folder
+
+
+def read_hf_model(folder: LocalFolder) -> HfModel:
+    config = read_object(folder, CONFIG)
+    # Each would have transformers load other files or code than those that we read.
+    for key in ("quantization_config", "transformers_weights", "configuration_files"):
+        if config.get(key):
+            raise Refusal(f"{folder}/{CONFIG} sets {key}. Use the plain, unquantised model.")
+    if folder.has(ADAPTER):
+        raise Refusal(f"{folder} holds an adapter. Merge it into the model, or move it away.")
+    family = family_named(config.get("model_type"))
+    if config["model_type"] == family.wrapper_type:
+        text = family.view(config).get("text_config", OBJECT)
+        outer = {key: config[key] for key in _SET_BY_WRAPPER if config.get(key) is not None}
+        return HfModel(folder, text | outer | {"model_type": family.model_type}, family, config)
+    return HfModel(folder, config, family)

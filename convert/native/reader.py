@@ -1,0 +1,52 @@
+"""Read an OLMo-core model config as an architecture."""
+
+from olmo_hybrid.checkpoint.native.classes import CLASS, KINDS, bad_field
+
+from ..architecture import Architecture, Layer, Objection
+from ..parts import PARTS, Experts, Mixer
+from .blocks import BLOCKS, FIELDS
+from .fields import Reader, Section
+
+MAX_EXPERTS_IN_ALL = 65_536
+
+_MIXERS = {next(iter(part.tables)): part for part in PARTS if issubclass(part, Mixer)}
+
+
+def read_native(model: Section) -> tuple[Architecture, list[Objection]]:
+    """The architecture, and the settings that no Hugging Face model has a place for."""
+    objections: list[Objection] = []
+    outside = Reader(FIELDS, lambda text: objections.append(Objection(text)))
+    fields = outside.fields(model, "model")
+    head = outside.fields(fields["lm_head"], "lm_head")
+
+    def layer(index: int, block: Section) -> Layer:
+        def object_to(text: str) -> None:
+            objections.append(Objection(text, index))
+
+        return _layer(
+            block, Reader(FIELDS, object_to, fields["d_model"], index, fields["n_layers"])
+        )
+
+    arch = Architecture(
+        fields["d_model"],
+        fields["vocab_size"],
+        tuple(layer(index, block) for index, block in enumerate(fields["blocks"])),
+        outside.fields(head["layer_norm"], "lm_head.layer_norm")["eps"],
+        fields["tie_word_embeddings"],
+        fields["embed_scale"],
+    )
+    experts = sum(part.count for part in arch.parts(Experts))
+    if experts > MAX_EXPERTS_IN_ALL:
+        raise bad_field("num_experts over all layers", experts, f"at most {MAX_EXPERTS_IN_ALL:,}")
+    return arch, objections
+
+
+def _layer(stored: Section, reader: Reader) -> Layer:
+    fields = reader.fields(stored, "block")
+    mixer = _MIXERS[KINDS[fields["sequence_mixer"][CLASS]]].read(fields, reader)
+    eps = reader.fields(fields["layer_norm"], "block.layer_norm")["eps"]
+    # An unknown name has drawn its objection. The rest is read as a block with the same MLP.
+    alike = (block for block in BLOCKS if fields.get(block.mlp.module.rstrip(".")))
+    named = (block for block in BLOCKS if block.fields.items() <= fields.items())
+    block = next(named, None) or next(alike, BLOCKS[0])
+    return Layer.of(mixer, block.mlp.read(fields, reader), block.order, eps, block.norms)

@@ -1,0 +1,45 @@
+"""Write an architecture as an OLMo-core model config."""
+
+from ..architecture import Architecture, Layer
+from .blocks import BLOCKS, Block
+from .fields import Section, rms_norm, section
+
+
+def write_native(arch: Architecture) -> Section:
+    blocks: dict[str, Section] = {}
+    order = []
+    for layer in arch.layers:
+        block, nickname = _block(layer, arch.width), layer.mixer.nickname
+        name = next((name for name, known in blocks.items() if known == block), None)
+        name = name or (f"{nickname}_{len(blocks)}" if nickname in blocks else nickname)
+        blocks[name] = block
+        order.append(name)
+    if len(blocks) == 1:
+        layout: Section = {"block": blocks[order[0]]}
+    else:
+        count = len(order)
+        period = next(n for n in range(1, count + 1) if order[:n] * (count // n) == order)
+        layout = {"block": blocks, "block_pattern": order[:period]}
+    names = {_kind(layer).model_name for layer in arch.layers}
+    return section(
+        "Transformer",
+        name=next(iter(names - {"default"}), "default"),
+        d_model=arch.width,
+        vocab_size=arch.vocab,
+        n_layers=len(arch.layers),
+        lm_head=section("LMHead", layer_norm=rms_norm(arch.final_eps), bias=False),
+        tie_word_embeddings=arch.tied,
+        embed_scale=None if arch.embed_scale == 1 else arch.embed_scale,
+        **layout,
+    )
+
+
+def _kind(layer: Layer) -> Block:
+    return next(b for b in BLOCKS if (b.order, b.mlp) == (layer.order, type(layer.mlp)))
+
+
+def _block(layer: Layer, width: int) -> Section:
+    parts = layer.mixer.write(width) | layer.mlp.write(width)
+    return section(
+        "TransformerBlock", layer_norm=rms_norm(layer.eps), **_kind(layer).fields, **parts
+    )

@@ -1,0 +1,110 @@
+"""A mixture of experts, dropless or with a capacity."""
+
+from dataclasses import dataclass
+from typing import Any, ClassVar, Self
+
+from olmo_hybrid.checkpoint.native.classes import bad_field
+
+from .. import values as v
+from ..native.fields import (
+    ABSENT,
+    DEFAULT,
+    OFF,
+    OPTIONAL_SECTION,
+    Only,
+    Read,
+    Reader,
+    Section,
+    Tables,
+    inert,
+    section,
+)
+from ..weights.layout import Layout, Piece
+from ..weights.transforms import Chain, Transpose
+from .part import Part
+
+_TABLES: Tables = {
+    "MoE": {
+        "name": Only(("default", "dropless"), "default"),
+        "num_experts": Read(v.EXPERTS, 1),
+        "hidden_size": Read(v.SIZE, 256),
+        "router": OPTIONAL_SECTION,
+        "shared_mlp": ABSENT,
+        "latent_moe": ABSENT,
+        # Dropping tokens over capacity depends on the batch; parity reports its extent.
+        **inert("capacity_factor"),
+        **inert("lb_loss_weight lb_loss_granularity z_loss_weight scale_loss_by_num_layers dtype"),
+    },
+    "MoERouter": {
+        "top_k": Read(v.EXPERTS, 1),
+        "normalize_expert_weights": Read(v.POSITIVE, None),
+        "name": DEFAULT,
+        "gating_function": Only(("softmax",), "softmax"),
+        "uniform_expert_assignment": OFF,
+        "random_expert_assignment": OFF,
+        "bias_gamma": ABSENT,
+        **inert("jitter_eps dtype"),
+    },
+}
+
+
+@dataclass(frozen=True)
+class Experts(Part):
+    kind = "feed_forward_moe"
+    module = "feed_forward_moe."
+    tables: ClassVar[Tables] = _TABLES
+
+    width: int
+    count: int
+    top_k: int
+    normalize: float | None
+    activation: str = "silu"
+    has_capacity: bool = False
+
+    @classmethod
+    def read(cls, block: Section, reader: Reader) -> Self:
+        fields, path = reader.required(block, "feed_forward_moe"), "block.feed_forward_moe.router"
+        router = reader.fields(fields["router"] or section("MoERouter"), path)
+        if router["top_k"] > fields["num_experts"]:
+            raise bad_field(f"{path}.top_k", router["top_k"], "at most num_experts")
+        return cls(
+            fields["hidden_size"],
+            fields["num_experts"],
+            router["top_k"],
+            router["normalize_expert_weights"],
+            has_capacity=fields["name"] == "default",
+        )
+
+    def write(self, width: int) -> Section:
+        router = section("MoERouter", top_k=self.top_k, normalize_expert_weights=self.normalize)
+        sizes = {"num_experts": self.count, "hidden_size": self.width}
+        return {"feed_forward_moe": section("MoE", name="dropless", router=router, **sizes)}
+
+    def lay_out(self, layout: Layout) -> None:
+        router = layout.stored("router.weight", self.count * layout.width)
+        layout.pieces["router.weight"] = Piece(router, reshaped=(self.count, layout.width))
+        for matrix in ("w1", "w2", "w3"):
+            # The capacity kind stores w1 and w3 input-first; both kinds store w2 so.
+            wide_first = self.has_capacity and matrix != "w2"
+            rows, columns = (layout.width, self.width) if wide_first else (self.width, layout.width)
+            stack = layout.stored(f"experts.mlp.{matrix}", self.count * rows, columns)
+            transform = Chain((Transpose(),) if wide_first or matrix == "w2" else ())
+            for expert in range(self.count):
+                piece = Piece(stack.part(expert * rows, rows), transform)
+                layout.pieces[f"experts.{expert}.{matrix}"] = piece
+
+    def settings(self) -> dict[str, Any]:
+        return {
+            "hidden_size": self.width,
+            "num_experts": self.count,
+            "router.top_k": self.top_k,
+            "router.normalize_expert_weights": self.normalize or "off",
+            "activation": self.activation,
+        }
+
+    def describe(self) -> str:
+        return f"{self.top_k} of {self.count} experts of width {self.width}"
+
+    def notes(self) -> list[str]:
+        note = "Training dropped tokens over an expert's capacity. The export drops none."
+        return [note] if self.has_capacity else []

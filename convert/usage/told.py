@@ -1,0 +1,53 @@
+"""What `convert` knew besides the checkpoint. The export keeps it, so parity needs no repeat."""
+
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from olmo_hybrid.checkpoint.storage.documents import read_object
+from olmo_hybrid.checkpoint.storage.folders import Folder
+from olmo_hybrid.checkpoint.storage.staging import MANIFEST, RECEIPT, read_manifest
+
+from .. import values as v
+from .origin import Origin
+
+KEY = "told"
+
+
+@dataclass(frozen=True)
+class Told:
+    no_tokenizer: bool = False
+    tokenizer_digest: str | None = None
+    """Of the one given as --tokenizer."""
+    tokenizer_place: str | None = None
+    tokenizer_stops: list[int] = field(default_factory=list)
+    chat_template: str | None = None
+    eos_tokens: list[str] = field(default_factory=list)
+    max_sequence_length: int | None = None
+    origin: Origin | None = None
+
+    def to_record(self) -> dict[str, Any]:
+        return asdict(self) | {"origin": self.origin and self.origin.to_record()}
+
+
+_KINDS = {
+    "no_tokenizer": v.FLAG,
+    "tokenizer_digest": v.optional(v.TEXT),
+    "tokenizer_place": v.optional(v.TEXT),
+    "tokenizer_stops": v.any_number_of(v.TOKEN_ID),
+    "chat_template": v.optional(v.TEXT),
+    "eos_tokens": v.any_number_of(v.TEXT),
+    "max_sequence_length": v.optional(v.LENGTH),
+    "origin": v.optional(v.OBJECT),
+}
+
+
+def read_told(export: Folder) -> Told | None:
+    """From the manifest, or in a copy from the Hub, which has none, from the receipt."""
+    file, record = MANIFEST, read_manifest(export).get(KEY)
+    if not export.has(MANIFEST) and export.has(RECEIPT):
+        file, record = RECEIPT, read_object(export, RECEIPT).get(KEY)
+    if record is None:
+        return None
+    fields = v.checked_record(record, _KINDS, f"{export}/{file}")
+    origin = fields.pop("origin")
+    return Told(**fields, origin=origin and Origin.from_record(origin, f"{export}/{file}"))

@@ -1,0 +1,98 @@
+"""A conversion in either direction, worked out from metadata alone, and its execution."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from olmo_hybrid.checkpoint.formats.safetensors_files import ComparingSink, Differs
+from olmo_hybrid.checkpoint.formats.tensors import Shape, StoredTensor
+from olmo_hybrid.checkpoint.parallel import Progress
+from olmo_hybrid.checkpoint.storage.sinks import Sink
+from olmo_hybrid.checkpoint.storage.staging import Destination
+
+from .links import Link, Span, check_coverage, target_shapes
+from .stream import stream
+
+if TYPE_CHECKING:
+    from olmo_hybrid.parity import Report
+
+
+@dataclass(frozen=True)
+class Plan:
+    model_type: str
+    dtype: np.dtype
+    notes: list[str]
+    links: list[Link] = field(repr=False)
+    documents: dict[str, bytes] = field(repr=False)
+    """Every file besides the weights."""
+    sources: dict[str, StoredTensor] = field(repr=False)
+    sink: Sink = field(repr=False)
+    check_source: Callable[[], None] = field(repr=False)
+    """Refuses if the source is incomplete, or has been saved again since it was opened."""
+    remembered: dict[str, Any] = field(default_factory=dict, repr=False)
+    """What the manifest keeps."""
+    chat_template: str | None = None
+    """Where the chat template came from, if there is one."""
+    padding: list[Span] = field(default_factory=list, repr=False)
+    """What stays zero."""
+    report: "Report | None" = field(default=None, repr=False)
+    """Of `convert(parity=True)`."""
+
+    def __post_init__(self) -> None:
+        check_coverage(self.links, self.padding)
+
+    @property
+    def tensors(self) -> dict[str, Shape]:
+        """The name and shape of each tensor that is written."""
+        return target_shapes(self.links)
+
+    @property
+    def parameters(self) -> int:
+        return sum(map(math.prod, self.tensors.values()))
+
+    @property
+    def files(self) -> list[str]:
+        return sorted([*self.sink.files, *self.documents])
+
+    @property
+    def nbytes(self) -> int:
+        return self.sink.nbytes + sum(map(len, self.documents.values()))
+
+    def write(
+        self,
+        destination: Destination,
+        progress: Progress | None,
+        on_ready: Callable[[Path], None] | None = None,
+    ) -> None:
+        """`on_ready` is shown the finished files just before they move into place."""
+        with destination.staged(self.files, self.nbytes, self.remembered) as folder:
+            self._fill(self.sink, folder, progress)
+            # The config comes last, so that what a killed run leaves behind does not load.
+            for name, data in self.documents.items():
+                (folder / name).parent.mkdir(parents=True, exist_ok=True)
+                (folder / name).write_bytes(data)
+            if on_ready:
+                on_ready(folder)
+        self.notes.extend(destination.notes)
+
+    def is_written_in(self, folder: Path, progress: Progress | None) -> bool:
+        """Whether an export already holds just what `write` would put there."""
+        if not all((folder / name).is_file() for name in self.files) or any(
+            (folder / name).read_bytes() != data for name, data in self.documents.items()
+        ):
+            return False
+        try:
+            self._fill(ComparingSink(self.tensors, self.dtype), folder, progress)
+        except Differs:
+            return False
+        return True
+
+    def _fill(self, sink: Sink, folder: Path, progress: Progress | None) -> None:
+        self.check_source()
+        sink.create(folder)
+        stream(self.links, self.sources, sink, self.dtype, progress)
+        self.check_source()

@@ -1,0 +1,99 @@
+"""Carry out links: read, check, cast and write in bounded pieces on several threads."""
+
+from collections.abc import Iterator
+from functools import partial
+
+import numpy as np
+
+from olmo_hybrid.checkpoint.errors import Refusal
+from olmo_hybrid.checkpoint.formats.dtypes import checked_cast
+from olmo_hybrid.checkpoint.formats.tensors import StoredTensor, locate_large_chunks, workers_for
+from olmo_hybrid.checkpoint.parallel import Progress, Task, run_tasks
+from olmo_hybrid.checkpoint.storage.sinks import Sink
+
+from .links import Link, Span
+
+# Transposing a strip this tall stays within the CPU's cache.
+_STRIP_ROWS = 64
+
+
+def stream(
+    links: list[Link],
+    tensors: dict[str, StoredTensor],
+    sink: Sink,
+    dtype: np.dtype,
+    progress: Progress | None,
+) -> None:
+    # Two links to one target are a tied weight that was stored twice.
+    sources: dict[Span, list[Link]] = {}
+    for link in links:
+        sources.setdefault(link.target, []).append(link)
+    moves = [_Move(group, tensors, sink, dtype) for group in sources.values()]
+    total = sum(move.nbytes for move in moves)
+    stored = list(tensors.values())
+    workers = workers_for(stored)
+
+    locate_large_chunks(stored)
+    on_done = None if progress is None else lambda done: progress("Converting", done, total)
+    run_tasks((task for move in moves for task in move.tasks()), workers, on_done)
+    run_tasks((Task(tensor.verify) for tensor in stored), workers)
+    sink.finish()
+
+
+class _Move:
+    def __init__(
+        self, links: list[Link], tensors: dict[str, StoredTensor], sink: Sink, dtype: np.dtype
+    ) -> None:
+        self._link, self._sink, self._dtype = links[0], sink, dtype
+        self._tensor, *self._twins = (tensors[link.source.name] for link in links)
+        self.nbytes = self._link.source.rows * self._tensor.row_bytes
+
+    def tasks(self) -> Iterator[Task]:
+        if self._link.transform.transposes:
+            yield Task(self._transpose, self.nbytes)
+        else:
+            for start, stop in self._bands():
+                yield Task(
+                    partial(self._copy, start, stop), (stop - start) * self._tensor.row_bytes
+                )
+
+    def _bands(self) -> Iterator[tuple[int, int]]:
+        span = self._link.source
+        return self._tensor.bands(span.start, span.stop, self._link.transform.row_group)
+
+    def _read(self, start: int, stop: int) -> np.ndarray:
+        rows = self._tensor.read(start, stop)
+        for twin in self._twins:
+            if rows.tobytes() != twin.read(start, stop).tobytes():
+                self._tensor.verify()
+                twin.verify()
+                raise Refusal(
+                    f"The config sets tie_word_embeddings, but {self._tensor.name} and {twin.name} "
+                    "differ. Set it to false in the config."
+                )
+        return rows
+
+    def _values(self, start: int, stop: int) -> np.ndarray:
+        """A band, transformed and cast. A transposed one is turned back, so that it is dense."""
+        values = self._link.transform.apply(self._read(start, stop))
+        dense = values.T if self._link.transform.transposes else values
+        return checked_cast(dense, self._dtype, self._link.source.name)
+
+    def _copy(self, start: int, stop: int) -> None:
+        span = self._link.source
+        self._write((start - span.start) * span.row_size, self._values(start, stop))
+
+    def _transpose(self) -> None:
+        span = self._link.source
+        result = np.empty((span.row_size, span.rows), f"u{self._dtype.itemsize}")
+        for start, stop in self._bands():
+            band = self._values(start, stop).view(result.dtype)
+            for row in range(0, len(band), _STRIP_ROWS):
+                strip, column = band[row : row + _STRIP_ROWS], start - span.start + row
+                result[:, column : column + len(strip)] = strip.T
+        self._write(0, result)
+
+    def _write(self, position: int, values: np.ndarray) -> None:
+        target = self._link.target
+        offset = (target.start * target.row_size + position) * self._dtype.itemsize
+        self._sink.write(target.name, offset, values.reshape(-1).view(np.uint8).data)

@@ -1,0 +1,1 @@
+"""Why a layer fails, found by undoing known faults."""

@@ -1,0 +1,261 @@
+"""Find why a layer fails, by undoing known faults until it agrees with the original again."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import islice
+from typing import Any, cast
+
+import torch
+from torch import Tensor
+
+from olmo_hybrid.convert.weights.links import Link
+
+from ..checks.outputs import Difference, Judge
+from ..checks.routing import breaking_ties
+from ..checks.settings import Settings, differing_settings
+from ..checks.weights import expected_weight
+from ..comparison import Pair
+from ..failures import ExportFailure
+from ..findings import CONVERT_AGAIN, OTHER_WEIGHTS, UNKNOWN, Diagnosis, Measured, Outcome
+from ..sides.transformers.layer import TransformersLayer
+from ..sides.transformers.side import TransformersSide
+from .inside import compare_inside
+from .setting_causes import explain_setting, guesses
+from .weight_causes import DECAY, RENAMED, SWAPPED, Evidence, Repair, Tensors, repairs
+
+_MAX_REPAIRS = 200
+# After this many layers have defeated the blind search, later ones are not searched.
+_MAX_BLIND_MISSES = 3
+_LAYERS_OPENED = 4
+
+
+@dataclass
+class Case:
+    """One failing layer, and what the checks know about it."""
+
+    pair: Pair
+    links: list[Link]
+    wrong_weights: list[str]
+
+    @property
+    def layer(self) -> TransformersLayer:
+        return cast(TransformersLayer, self.pair.other)
+
+    @property
+    def prefix(self) -> str:
+        return self.layer.prefix
+
+    @property
+    def weights(self) -> Tensors:
+        return {name.removeprefix(self.prefix): view for name, view in self.layer.weights.items()}
+
+    def expected(self, name: str) -> Tensor:
+        return expected_weight(self.links, name, self.pair.original.weights or {})
+
+
+class Doctor:
+    def __init__(self, export: TransformersSide, config: dict[str, Any], judge: Judge) -> None:
+        self._export, self._config, self._judge = export, config, judge
+        self._blind_misses = self._layers_opened = 0
+        self._unexplained_layers = self._wrong_matrices = 0
+
+    def diagnose(
+        self, pair: Pair, links: list[Link], wrong_weights: list[str]
+    ) -> Iterator[Outcome]:
+        if not pair.agrees and self._layers_opened < _LAYERS_OPENED:
+            self._layers_opened += 1
+            yield from (Measured("inside", p) for p in compare_inside(pair, links, self._judge))
+        found = self._causes(Case(pair, links, wrong_weights))
+        self._unexplained_layers += any(diagnosis.cause == UNKNOWN for diagnosis in found)
+        self._wrong_matrices += sum(map(self._is_matrix, wrong_weights))
+        yield from found
+
+    def other_weights(self) -> Iterator[Diagnosis]:
+        """Another step of the run differs nearly everywhere, and in no known way."""
+        matrices = sum(self._is_matrix(n) for n in self._export.fusion.shapes if ".layers." in n)
+        if (
+            2 * self._wrong_matrices > matrices
+            and 2 * self._unexplained_layers > self._export.depth
+        ):
+            detail = f"{self._wrong_matrices} of the layers' {matrices} matrices differ"
+            fix = "Check that SOURCE is the step that the export was made from."
+            yield Diagnosis(None, OTHER_WEIGHTS, detail, fix)
+
+    def _is_matrix(self, name: str) -> bool:
+        return len(self._export.fusion.shapes[name]) > 1
+
+    def _causes(self, case: Case) -> list[Diagnosis]:
+        """With the source at hand its differences are the suspects; with a trace, all are tried."""
+        index = case.layer.index
+        settings = differing_settings(case.pair.original.settings or {}, case.layer.settings)
+        found, restored = self._explain_weights(case)
+        found += self._explain_settings(case, settings)
+        if case.pair.agrees:
+            return found
+        if found and self._agrees(case, restored, settings):
+            return [replace(diagnosis, restores_agreement=True) for diagnosis in found]
+        if case.pair.original.weights is None and self._blind_misses < _MAX_BLIND_MISSES:
+            if guessed := self._search(case, settings):
+                return [
+                    replace(diagnosis, restores_agreement=True) for diagnosis in found + guessed
+                ]
+            self._blind_misses += 1
+        if case.pair.original.weights is None and (missing := self._missing(case)):
+            return found + [Diagnosis(index, *_not_stored(name)) for name in missing]
+        detail = "undoing the known causes does not restore agreement"
+        return [
+            *found,
+            Diagnosis(
+                index,
+                UNKNOWN,
+                detail,
+                "Compare the layer's parts with the source's, or convert again.",
+            ),
+        ]
+
+    def _explain_settings(self, case: Case, settings: Settings) -> list[Diagnosis]:
+        return [
+            explain_setting(case.layer.index, key, value, case.layer.settings[key], self._config)
+            for key, value in settings.items()
+        ]
+
+    def _search(self, case: Case, known: Settings) -> list[Diagnosis]:
+        if case.pair.original.settings is None:
+            for guess in guesses(
+                case.layer.settings,
+                case.pair.points["mixer"].own.first_position,
+                case.layer.head_dim,
+            ):
+                changes = differing_settings(guess, case.layer.settings)
+                if changes and self._agrees(case, {}, changes):
+                    return self._explain_settings(case, changes)
+        for repair in self._repairs(case, list(case.weights)):
+            if self._agrees(case, repair.tensors, known):
+                return [Diagnosis(case.layer.index, *repair[:3])]
+        return []
+
+    def _agrees(self, case: Case, tensors: Tensors, settings: Settings) -> bool:
+        pair, named = case.pair, {case.prefix + name: values for name, values in tensors.items()}
+        try:
+            with case.layer.using(settings, named):
+                outputs = case.layer.run(pair.hidden, breaking_ties(pair.expected.routing)).values
+        except ExportFailure:
+            # The setting does not fit this model, as with partial RoPE where it has none.
+            return False
+        for role, point in pair.points.items():
+            difference = Difference.of(pair.expected.values[role], outputs[role])
+            now, before = self._judge.measure(point.name, difference, isolated=True), point.own
+            # Merely nudging a marginal failure under the line is no explanation.
+            if not now.passed or (not before.passed and now.relative > before.relative / 3):
+                return False
+        return True
+
+    def _missing(self, case: Case) -> list[str]:
+        return [name for name in case.weights if case.prefix + name not in self._export.stored]
+
+    def _repairs(self, case: Case, suspects: list[str]) -> Iterator[Repair]:
+        weights = case.weights
+        strays = {
+            name.removeprefix(case.prefix): self._export.read_stored(name)
+            for name, tensor in self._export.stored.items()
+            if name.startswith(case.prefix)
+            and tensor.shape
+            and tensor.nbytes
+            and (name not in case.layer.weights or case.layer.weights[name].shape != tensor.shape)
+        }
+        roles = {link.target.name.removeprefix(case.prefix): link.role for link in case.links}
+        evidence = Evidence(weights, roles, strays, self._missing(case), case.layer.head_dim)
+        return islice(repairs(evidence, suspects), _MAX_REPAIRS)
+
+    def _explain_weights(self, case: Case) -> tuple[list[Diagnosis], Tensors]:
+        """A cause for each tensor that is not the source's, and the source's values for them."""
+        index, weights = case.layer.index, case.weights
+        expected = {
+            name.removeprefix(case.prefix): case.expected(name) for name in case.wrong_weights
+        }
+        fitting = {
+            n: values
+            for n, values in expected.items()
+            if n in weights and weights[n].shape == values.shape
+        }
+        found = [
+            Diagnosis(
+                index,
+                "wrong shape",
+                f"the config gives {name} another shape than the source's, or none",
+                CONVERT_AGAIN,
+            )
+            for name in expected
+            if name not in fitting
+        ]
+        left = dict(fitting)
+        for repair in self._repairs(case, list(fitting)) if fitting else ():
+            mended = repair.tensors.keys() & left.keys()
+            same = torch.equal if repair.is_exact else _close
+            if mended and all(
+                same(v, fitting.get(n, weights[n])) for n, v in repair.tensors.items()
+            ):
+                found.append(Diagnosis(index, *repair[:3]))
+                left = {name: values for name, values in left.items() if name not in mended}
+        described = [self._describe(case, name, values) for name, values in left.items()]
+        if sum(cause == UNKNOWN for cause, _, _ in described) > 3:
+            detail = "many tensors differ from the source's in no known way"
+            described = [(UNKNOWN, detail, "Check that the export was made from this very step.")]
+        return found + [Diagnosis(index, *words) for words in dict.fromkeys(described)], fitting
+
+    def _describe(self, case: Case, name: str, expected: Tensor) -> tuple[str, str, str]:
+        """The cause, detail and fix for a tensor that no repair within the layer restores."""
+        stored, actual = self._export.stored, case.weights[name]
+        for dtype in (torch.bfloat16, torch.float16):
+            if torch.equal(actual, expected.to(dtype).float()):
+                detail = (
+                    f"tensors were rounded to {str(dtype).removeprefix('torch.')} before they "
+                    "were stored"
+                )
+                return "rounded twice", detail, CONVERT_AGAIN
+        for other, tensor in stored.items():
+            if (
+                tensor.shape == expected.shape
+                and other != case.prefix + name
+                and torch.equal(self._export.read_stored(other, 0, 1), expected[:1])
+                and torch.equal(self._export.read_stored(other), expected)
+            ):
+                cause = SWAPPED if case.prefix + name in stored else RENAMED
+                return cause, f"the source's {name} is stored as {other}", "Move it back."
+        if case.prefix + name not in stored:
+            return _not_stored(name)
+        if stored[case.prefix + name].shape != expected.shape:
+            shape = list(stored[case.prefix + name].shape)
+            return "wrong shape", f"{name} is {shape}, not {list(expected.shape)}", CONVERT_AGAIN
+        if name.endswith(("A_log", "dt_bias")):
+            return DECAY, f"{name} is not the source's", "Store the source's values as they are."
+        if not actual.isfinite().all():
+            return "damaged tensor", f"{name} holds NaN or infinite values", CONVERT_AGAIN
+        scale = float((actual * expected).sum() / expected.square().sum())
+        if (actual - scale * expected).norm() <= abs(scale - 1) / 2 * expected.norm() and _close(
+            actual, scale * expected
+        ):
+            return "scaled tensor", f"{name} is the source's times {scale:.3g}", CONVERT_AGAIN
+        count = int((actual != expected).sum())
+        return (
+            UNKNOWN,
+            f"{name} differs from the source's in {count:,} of {actual.numel():,} values",
+            CONVERT_AGAIN,
+        )
+
+
+def _not_stored(name: str) -> tuple[str, str, str]:
+    return "missing tensor", f"{name} is not stored", CONVERT_AGAIN
+
+
+def _close(values: Tensor, expected: Tensor) -> bool:
+    """Equal but for a rounding to bfloat16 along the way."""
+    return all(
+        torch.allclose(
+            values[:rows],
+            expected[:rows],
+            rtol=2**-6,
+            atol=float(expected[:rows].nan_to_num(0, 0, 0).abs().mean()) / 64,
+        )
+        for rows in (1, None)
+    )

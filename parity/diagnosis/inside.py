@@ -1,0 +1,44 @@
+"""Compare the projections, convolutions, norms and gate within one failing layer."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from olmo_hybrid.convert.weights.links import Link, Span
+from olmo_hybrid.convert.weights.transforms import Chain
+
+from ..checks.outputs import Difference, Judge
+from ..checks.routing import breaking_ties
+from ..checks.weights import transformed
+from ..comparison import Pair
+from ..findings import Point
+
+
+def compare_inside(pair: Pair, links: list[Link], judge: Judge) -> Iterator[Point]:
+    """A module's output channels are its weight's rows, so the links pair the outputs too."""
+    if not (expected := pair.original.parts(pair.hidden)):
+        return
+    actual = pair.other.parts(pair.hidden, breaking_ties(pair.expected.routing))
+    tokens = pair.hidden.shape[1]
+    pairs: dict[str, list[tuple[Tensor, Tensor]]] = defaultdict(list)
+    for link in links:
+        native, hf = (span.name.removesuffix(".weight") for span in (link.source, link.target))
+        if isinstance(expected.get(native), Tensor) and hf in actual:
+            # Only what moves a weight's rows moves its outputs.
+            moves = Chain(tuple(step for step in link.transform.steps if step.row_group > 1))
+            ours = transformed(moves, _channels(expected[native], link.source, tokens).T).T
+            theirs = _channels(actual[hf], link.target, tokens)
+            if ours.shape == theirs.shape:
+                pairs[native].append((ours, theirs))
+    # In the order in which the original computes them.
+    for name in filter(pairs.__contains__, expected):
+        ours, theirs = (torch.cat(side, dim=-1) for side in zip(*pairs[name], strict=True))
+        yield judge.point(name, pair.number, Difference.of(ours, theirs))
+
+
+def _channels(output: Tensor, span: Span, tokens: int) -> Tensor:
+    output = output.reshape(tokens, -1)
+    # A norm for each head has more output channels than gains.
+    return output[:, span.start : span.stop] if output.shape[1] == span.shape[0] else output

@@ -1,0 +1,135 @@
+"""Run the export beside the original, and put every check of the two to them in turn."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+
+from olmo_hybrid.checkpoint.parallel import Progress
+from olmo_hybrid.convert.families.family import EMBEDDINGS, HEAD
+from olmo_hybrid.convert.weights.links import Link
+
+from .checks import weights
+from .checks.generation import Run, generation_runs
+from .checks.outputs import output_finding
+from .checks.routing import capacity_figures
+from .checks.settings import check_settings
+from .comparison import Comparison, Pair, stage_outcomes
+from .diagnosis.doctor import Doctor
+from .findings import Finding, Measure, Measured, Outcome, Point, Ran
+from .options import ParityOptions
+from .sides.side import Output
+from .sides.transformers.side import TransformersSide
+
+
+@dataclass
+class Examination:
+    """`outcomes` grows as it runs, so what was found stands even if the export then breaks."""
+
+    comparison: Comparison
+    export: TransformersSide
+    links: list[Link]
+    doctor: Doctor
+    options: ParityOptions
+    outcomes: list[Outcome]
+    """Starts with what loading found."""
+    _expected: list[Output] = field(default_factory=list)
+
+    def run(self, progress: Progress | None) -> None:
+        comparison, outcomes, depth = self.comparison, self.outcomes, self.export.depth
+        links = defaultdict(list)
+        for link in self.links:
+            links[link.layer].append(link)
+
+        bad_embeddings = (
+            self._check_outer_weights(links[None]) if self.options.check_weights else []
+        )
+        outcomes += stage_outcomes(comparison.embeddings())
+        for pair in comparison.layers():
+            self._examine_layer(pair, links[pair.number])
+            if progress:
+                progress("Comparing", pair.number + 1, depth + 1)
+        outcomes += stage_outcomes([comparison.final_norm()])
+
+        # A model that is already wrong would fail in generation for the same reason.
+        runs = {}
+        if self.options.generation and not self._has_failed("function"):
+            runs = generation_runs(self.export, comparison.input_ids, self._expected)
+            outcomes.append(Ran("generation"))
+        logits, generated, bad_head = comparison.logits(runs, isolate=self._has_failed("function"))
+        outcomes += [*stage_outcomes([logits]), *(Measured("generation", p) for p in generated)]
+        if self.options.check_weights:
+            wrongly_tied = self.export.is_tied and not bad_embeddings
+            outcomes += weights.table_faults(HEAD, bad_head, wrongly_tied=wrongly_tied)
+        if progress:
+            progress("Comparing", depth + 1, depth + 1)
+
+        if not self._has_failed("function"):
+            names = [output.names(index) for index, output in enumerate(self._expected)]
+            failing = list(self._built_up(runs, generated))
+            outcomes += comparison.judge_built_up(
+                failing, None if self._findings else names, progress
+            )
+        if not self._has_failed("load", "settings"):
+            outcomes += self.doctor.other_weights()
+        outcomes += [*capacity_figures(self._expected), Ran("function")]
+
+    @property
+    def _findings(self) -> list[Finding]:
+        return [outcome for outcome in self.outcomes if isinstance(outcome, Finding)]
+
+    def _has_failed(self, *checks: str) -> bool:
+        return any(finding.check in checks for finding in self._findings)
+
+    def _check_outer_weights(self, links: list[Link]) -> list[int]:
+        """Gives the rows of the embeddings that differ."""
+        original, export = self.comparison.original, self.export
+        rows = [
+            row
+            for tokens in original.bands()
+            for row in weights.differing_rows(
+                tokens, original.embeddings(tokens), export.embeddings(tokens)
+            )
+        ]
+        ours, theirs = original.outer_weights() or {}, export.outer_weights()
+        wrong = weights.differing_weights((k for k in links if k.source.name in ours), ours, theirs)
+        self.outcomes += [
+            Ran("weights"),
+            *weights.table_faults(EMBEDDINGS, rows),
+            *weights.weight_faults(wrong),
+        ]
+        return rows
+
+    def _examine_layer(self, pair: Pair, links: list[Link]) -> None:
+        source, loaded, wrong = pair.original.weights, pair.other.weights, []
+        if source and loaded and (self.options.check_weights or not pair.agrees):
+            wrong = weights.differing_weights(links, source, loaded)
+        self.outcomes += stage_outcomes(pair.points.values())
+        self.outcomes += check_settings(pair.number, pair.original.settings, pair.other.settings)
+        self.outcomes += weights.weight_faults(wrong if self.options.check_weights else [])
+        if any(finding.layer == pair.number for finding in self._findings):
+            self.outcomes += self.doctor.diagnose(pair, links, wrong)
+        # Only generation needs a layer's output again, and nothing needs the scores.
+        kept = {"layer": pair.expected.values["layer"]} if self.options.generation else {}
+        routing = pair.expected.routing and pair.expected.routing._replace(scores=None)
+        self._expected.append(pair.expected._replace(values=kept, routing=routing))
+
+    def _built_up(
+        self, runs: dict[str, Run], generated: Iterable[Point]
+    ) -> Iterator[tuple[Finding, Measure]]:
+        for mode, run in runs.items():
+            for index, difference in enumerate(run.layers):
+                name = f"blocks.{index}"
+                if not (measure := self.comparison.judge.measure(name, difference)).passed:
+                    message = f"with {mode}, {name} is {measure}"
+                    yield Finding("generation", index, name, message), measure
+        for point in generated:
+            if not point.passed:
+                message = f"with {point.name}, the logits are off by {point.max_abs:.1e}"
+                yield Finding("generation", None, "logits", message), point
+        for outcome in self.outcomes:
+            if (
+                isinstance(outcome, Measured)
+                and outcome.field == "points"
+                and not outcome.value.passed
+            ):
+                yield output_finding(outcome.value, outcome.value), outcome.value

@@ -1,0 +1,167 @@
+"""Set up both sides from what is on disk, and give every outcome of checking one by the other."""
+
+from collections.abc import Generator, Iterator
+from contextlib import suppress
+
+import torch
+from torch import Tensor
+
+from olmo_hybrid.checkpoint.errors import Refusal
+from olmo_hybrid.checkpoint.formats.dtypes import DTYPES
+from olmo_hybrid.checkpoint.formats.tensors import StoredTensor
+from olmo_hybrid.checkpoint.native.step import CONFIG
+from olmo_hybrid.checkpoint.parallel import Progress
+from olmo_hybrid.checkpoint.storage.places import Location
+from olmo_hybrid.convert.architecture import Architecture, Objection, differences
+from olmo_hybrid.convert.hf.fusion import Fusion
+from olmo_hybrid.convert.hf.model import HfModel, layer_of
+from olmo_hybrid.convert.native.reader import read_native
+from olmo_hybrid.convert.weights.links import target_shapes
+from olmo_hybrid_ref import Reference
+
+from .checks.config import check_config
+from .checks.files import check_files
+from .checks.outputs import Judge
+from .checks.precision import check_precision, main_dtype
+from .checks.rounding import rounding_cost
+from .checks.tokenizer import check_tokenizer
+from .checks.usage import check_usage
+from .checks.weights import check_all_placed, precision, roundings
+from .comparison import Comparison
+from .diagnosis.doctor import Doctor
+from .examination import Examination
+from .failures import ExportFailure, blaming_export
+from .findings import Diagnosis, Finding, Measured, Note, Outcome, Ran
+from .inputs import check_generation_length
+from .options import ParityOptions
+from .sides.olmo_core import OlmoCoreSide
+from .sides.side import Side
+from .sides.trace import Trace
+from .sides.transformers.loading import load_export, misfitting
+from .source import Source
+
+
+def against_source(
+    export: HfModel, source: Source, options: ParityOptions, progress: Progress | None
+) -> Iterator[Outcome]:
+    arch, ids = source.architecture, torch.tensor([source.input_ids])
+    yield from _check_documents(export, arch, source.unplaceable)
+    yield from check_usage(export, source.expected)
+    stored = _Stored(export, arch)
+    try:
+        yield from stored.read()
+
+        def side(rounding: dict | None) -> OlmoCoreSide:
+            choices = {"device": options.device, "kernels": options.kernels}
+            return OlmoCoreSide(Reference(source.checkpoint, rounding, **choices), ids)
+
+        usual = DTYPES[main_dtype(stored.tensors)]
+        dtypes = {name: precision(tensor, usual) for name, tensor in stored.tensors.items()}
+        original = side(roundings(stored.links, dtypes, usual))
+        comparison = yield from stored.examine(original, ids, source.used_vocab, options, progress)
+        if options.check_weights:
+            yield from check_all_placed(stored.links, source.checkpoint.tensors)
+        if options.rounding:
+            vocab = comparison.other.vocab
+            cost = rounding_cost(side(None), original, comparison.normed, ids, vocab, progress)
+            yield Measured("rounding", cost)
+    except ExportFailure as failure:
+        yield from stored.explain(failure)
+    yield from check_tokenizer(export, source.expected)
+
+
+def against_trace(
+    export: HfModel, location: Location, options: ParityOptions, progress: Progress | None
+) -> Iterator[Outcome]:
+    stored = _Stored(export, None)
+    try:
+        yield from stored.read()
+        trace = Trace(location, main_dtype(stored.tensors), options.device)
+        yield from _check_documents(
+            export, *read_native(trace.model) if trace.model else (None, [])
+        )
+        check_generation_length(options, trace.input_ids.numel())
+        needed = int(trace.input_ids.max()) + 1
+        yield from stored.examine(trace, trace.input_ids, needed, options, progress)
+    except ExportFailure as failure:
+        yield from stored.explain(failure)
+    yield Note("A trace holds no weights or tokenizer, so those were not checked.")
+
+
+def _check_documents(
+    export: HfModel, arch: Architecture | None, unplaceable: list[Objection]
+) -> Iterator[Outcome]:
+    for text, layer in unplaceable:
+        yield Finding("settings", layer, CONFIG, f"in the source, {text}")
+    yield from (Ran("files"), *check_files(export), Ran("config"), *check_config(export, arch))
+
+
+class _Stored:
+    """The export's tensors, laid out as the source, or else its own config, says that they are."""
+
+    def __init__(self, export: HfModel, source: Architecture | None) -> None:
+        self._export, self._source, self._built = export, source, None
+        with suppress(Refusal):
+            self._built = export.family.read(export.config)
+        arch = source or self._built
+        self.links = export.family.links(arch, arch.vocab) if arch else []
+        depth = len(arch.layers) if arch else 0
+        self._fusion = Fusion.of(export.family, target_shapes(self.links), depth)
+        self.tensors: dict[str, StoredTensor] = {}
+
+    def read(self) -> Iterator[Outcome]:
+        with blaming_export("its weights cannot be read"):
+            tensors = self._export.tensors()
+        self.tensors = self._fusion.recut(tensors)
+        yield from (Measured("dtype", main_dtype(tensors)), Ran("precision"))
+        yield from check_precision(self._export, tensors)
+        if any("conv1d" in n and tensors.get(n) is not t for n, t in self.tensors.items()):
+            yield Note(
+                "The convolutions are fused or cut in equal thirds, a known bug of "
+                "save_pretrained. This transformers loads them, but vLLM, mlx-lm and releases "
+                "before 5.15 do not."
+            )
+
+    def examine(
+        self,
+        original: Side,
+        ids: Tensor,
+        needed_vocab: int,
+        options: ParityOptions,
+        progress: Progress | None,
+    ) -> Generator[Outcome, None, Comparison]:
+        yield Measured("length", ids.numel())
+        config = self._export.family.defaults | self._export.config
+        if (depth := config.get("num_hidden_layers")) != original.depth:
+            first_odd = min(depth, original.depth) if type(depth) is int and depth >= 0 else None
+            raise ExportFailure(
+                f"it has {depth} layers where the source has {original.depth}", first_odd
+            )
+        if (width := config.get("hidden_size")) != original.width:
+            raise ExportFailure(f"its width is {width} where the source's is {original.width}")
+        side, outcomes = load_export(self._export, self.tensors, self._fusion, options.device)
+        comparison = Comparison(original, side, ids, judge := Judge(options))
+        try:
+            if not needed_vocab <= side.vocab <= original.vocab:
+                raise ExportFailure(
+                    f"it has {side.vocab:,} embeddings where the source has {original.vocab:,} "
+                    f"and uses {needed_vocab:,}"
+                )
+            doctor = Doctor(side, self._export.config, judge)
+            Examination(comparison, side, self.links, doctor, options, outcomes).run(progress)
+        except ExportFailure:
+            yield from outcomes
+            raise
+        yield from outcomes
+        return comparison
+
+    def explain(self, failure: ExportFailure) -> Iterator[Outcome]:
+        """transformers may have given no list of keys, so place the fault by our own."""
+        yield Finding("load", failure.layer, "the export", str(failure))
+        for name in misfitting(self.tensors, self._fusion) if self.tensors else ():
+            if layer_of(name) is not None:
+                yield Finding("load", layer_of(name), name, f"{name} is missing or misshapen")
+        if self._source and self._built:
+            for text, layer in differences(self._source, self._built, "the export"):
+                yield Finding("settings", layer, CONFIG, text)
+                yield Diagnosis(layer, "config", text, "Mend config.json, or convert again.")

@@ -1,0 +1,67 @@
+"""`record`: save the original's activations as a trace."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from olmo_hybrid.checkpoint.errors import Refusal
+from olmo_hybrid.checkpoint.formats.dtypes import dtype_named
+from olmo_hybrid.checkpoint.native.step import open_checkpoint
+from olmo_hybrid.checkpoint.parallel import Progress
+from olmo_hybrid.checkpoint.storage.places import Location
+from olmo_hybrid.checkpoint.storage.staging import local_output, write_file
+from olmo_hybrid.convert.options import from_arguments
+from olmo_hybrid.convert.support import assess
+
+from .failures import blaming_machine
+from .options import ParityOptions
+from .source import Source
+
+
+def record(
+    source: Location,
+    trace: Location,
+    *,
+    dtypes: Sequence[str] = ("float32", "bfloat16"),
+    prompt: str | None = None,
+    input_ids: Sequence[int] | Location | None = None,
+    length: int | None = None,
+    config: Location | None = None,
+    tokenizer: Location | None = None,
+    device: str = "cpu",
+    kernels: str = "torch",
+    overwrite: bool = False,
+    progress: Progress | None = None,
+) -> Path:
+    """Save the original's activations, once for each export dtype that the trace should serve."""
+    options, path = from_arguments(ParityOptions, locals()), local_output(trace)
+    wanted = [dtype_named(name) for name in dict.fromkeys(dtypes)]
+    if not wanted:
+        raise Refusal("No dtype to record. Name at least one.")
+    checkpoint = open_checkpoint(source, config)
+    native = Source(checkpoint, options)
+
+    import torch
+
+    from olmo_hybrid_ref import Reference
+
+    from .checks.weights import roundings
+    from .runtime import exact_arithmetic
+    from .sides.olmo_core import OlmoCoreSide
+    from .sides.trace import is_trace, trace_bytes
+
+    if path.exists() and not (overwrite and is_trace(path)):
+        raise Refusal(
+            f"{path} exists. Choose another name; --overwrite replaces only an earlier trace."
+        )
+    arch, ids = native.architecture, torch.tensor([native.input_ids])
+    links = assess(checkpoint.model).stock.links(arch, arch.vocab)
+
+    def side(rounding: dict) -> OlmoCoreSide:
+        return OlmoCoreSide(Reference(checkpoint, rounding, device=device, kernels=kernels), ids)
+
+    sides = ((dtype.name, side(roundings(links, {}, dtype))) for dtype in wanted)
+    with blaming_machine(), exact_arithmetic(device):
+        data = trace_bytes(checkpoint.experiment["model"], sides, ids, progress)
+    checkpoint.check_files()
+    write_file(path, data)
+    return path

@@ -1,0 +1,1 @@
+"""The outcome of a run: as data, as a page and as the receipt in an export."""

@@ -1,0 +1,142 @@
+"""The receipt that a parity run leaves in an export, and what it vouches for."""
+
+import hashlib
+import os
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from pathlib import Path
+from threading import Event
+from typing import Any
+
+from olmo_hybrid.checkpoint.errors import Refusal, listed
+from olmo_hybrid.checkpoint.storage.documents import read_versioned, to_json
+from olmo_hybrid.checkpoint.storage.folders import LocalFolder, cores, unreadable
+from olmo_hybrid.checkpoint.storage.staging import write_file
+from olmo_hybrid.convert.hf.files import RECEIPT, TOKENIZER_FILES, matches, model_files
+from olmo_hybrid.convert.usage.told import KEY, read_told
+
+from ..options import DEFAULT_LENGTH, ParityOptions
+from .report import Report
+
+RECEIPT_VERSION = 1
+
+
+def file_states(folder: Path) -> dict[str, tuple[int, ...]]:
+    """Enough to tell whether any model file has been touched."""
+    stats = {name: os.stat(folder / name) for name in model_files(LocalFolder(folder))}
+    return {name: (stat.st_ino, stat.st_size, stat.st_mtime_ns) for name, stat in stats.items()}
+
+
+def sha256(path: Path, cancelled: Event | None = None) -> str:
+    digest = hashlib.sha256()
+    try:
+        with open(path, "rb") as stream:
+            while (block := stream.read(4 << 20)) and not (cancelled and cancelled.is_set()):
+                digest.update(block)
+    except OSError as error:
+        raise unreadable(path, error) from None
+    return digest.hexdigest()
+
+
+class Hashing:
+    """Hashes a folder's model files in the background, for the length of a `with` block."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder, self._states = folder, file_states(folder)
+        self._cancelled, self._pool = Event(), ThreadPoolExecutor(cores())
+
+    def __enter__(self) -> "Hashing":
+        self._digests = {
+            name: self._pool.submit(sha256, self._folder / name, self._cancelled)
+            for name in self._states
+        }
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._cancelled.set()
+        self._pool.shutdown(cancel_futures=True)
+
+    def result(self) -> dict[str, str]:
+        digests = {name: future.result() for name, future in self._digests.items()}
+        if file_states(self._folder) != self._states:
+            raise Refusal(
+                f"{self._folder} changed while it was being read. Run again when it is still."
+            )
+        return digests
+
+
+def write_receipt(
+    folder: Path, report: Report, files: dict[str, str], source: dict[str, Any]
+) -> None:
+    """Nothing in it names a path, since it is published with the model."""
+    full = report.to_dict()
+    kept = (
+        "passed",
+        "checks",
+        "tolerances",
+        "length",
+        "dtype",
+        "device",
+        "kernels",
+        "rounding",
+        "noise",
+        "versions",
+    )
+    points = [
+        {key: point[key] for key in ("name", "max_abs", "relative", "passed")}
+        | {"isolated_relative": (point["isolated"] or {}).get("relative")}
+        for point, own in zip(full["points"], report.points, strict=True)
+        if own.is_layer or own.layer is None
+    ]
+    receipt = {key: full[key] for key in kept} | {
+        "version": RECEIPT_VERSION,
+        "files": files,
+        "source": source,
+        "points": points,
+        "unchecked": report.unchecked,
+    }
+    if told := read_told(LocalFolder(folder)):
+        receipt[KEY] = replace(told, tokenizer_place=None).to_record()
+    write_file(folder / RECEIPT, to_json(receipt), follow_link=False)
+
+
+def read_receipt(folder: Path) -> dict[str, Any] | None:
+    return read_versioned(LocalFolder(folder), RECEIPT, RECEIPT_VERSION)
+
+
+def receipt_fault(receipt: dict[str, Any] | None) -> str | None:
+    """Why a receipt does not vouch for the files that it lists, if it does not."""
+    if receipt is None:
+        return "it has no parity receipt"
+    try:
+        if receipt["passed"] is not True:
+            return "its last parity run failed"
+        for name, default in ParityOptions().tolerances.items():
+            if not receipt["tolerances"][name] <= default:
+                return f"its parity run had a looser {name} than the default"
+        if receipt["length"] < DEFAULT_LENGTH:
+            return f"its parity run had a shorter input than the default {DEFAULT_LENGTH} tokens"
+        if receipt["checks"]["weights"] != "passed":
+            return "its parity run did not check the weights"
+        if unchecked := receipt.get("unchecked"):
+            return f"parity could not check all of it. {str(unchecked[0]).rstrip('.')}"
+        if receipt["checks"]["tokenizer"] != "passed" and any(
+            matches(file, TOKENIZER_FILES) for file in receipt["files"]
+        ):
+            return "its parity run did not check the tokenizer"
+        if not (
+            isinstance(receipt["files"], dict)
+            and receipt["points"]
+            and receipt["source"]["identity"]
+        ):
+            raise TypeError
+    except (AttributeError, KeyError, TypeError):
+        return "its parity receipt is damaged"
+    return None
+
+
+def staleness(receipt: dict[str, Any], files: dict[str, str]) -> str | None:
+    changed = sorted(
+        name for name in receipt["files"] | files if receipt["files"].get(name) != files.get(name)
+    )
+    return f"its receipt is stale: {listed(changed)} changed since parity ran" if changed else None

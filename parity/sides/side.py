@@ -1,0 +1,121 @@
+"""One interface for all that can be compared: a model that is run, or a record of one."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from olmo_hybrid_ref.kernels import Steer
+
+Settings = dict[str, Any]
+"""With the keys that `olmo_hybrid_ref.settings.block_settings` gives."""
+Weights = Mapping[str, Tensor]
+"""In float32, by the side's own names."""
+
+_BAND_BYTES = 32 << 20
+
+
+class Routing(NamedTuple):
+    """A row for each token."""
+
+    chosen: Tensor
+    scores: Tensor | None
+
+
+class Output(NamedTuple):
+    values: dict[str, Tensor]
+    """Of the `mixer`, the `mlp` and the `layer`."""
+    routing: Routing | None = None
+    mlp_name: str = "feed_forward"
+    capacity: int | None = None
+
+    def names(self, index: int) -> dict[str, str]:
+        """OLMo-core's, which reports and traces use."""
+        path = f"blocks.{index}"
+        return {"mixer": f"{path}.attention", "mlp": f"{path}.{self.mlp_name}", "layer": path}
+
+
+class Embedded(NamedTuple):
+    rows: Tensor
+    hidden: Tensor | None
+    """The first layer's input, after any scaling and norm. A bare recording does not have it."""
+
+
+class Head(NamedTuple):
+    """Some tokens of the vocabulary. Valid until the side is asked for more."""
+
+    logits: Callable[[Tensor], Tensor]
+    weight: Tensor | None = None
+
+
+class Layer(ABC):
+    settings: Settings | None = None
+    weights: Weights | None = None
+
+    @abstractmethod
+    def run(self, hidden: Tensor, steer: Steer | None = None) -> Output: ...
+
+    def parts(self, hidden: Tensor, steer: Steer | None = None) -> dict[str, Tensor]:
+        """The output of every module within, by the side's own names."""
+        return {}
+
+
+class Side(ABC):
+    """`embed` comes first. Only one layer's weights are in memory at a time."""
+
+    depth: int
+    width: int
+    vocab: int
+    reruns = True
+    """Whether it computes from the input that it is given. A recording only repeats itself."""
+
+    @abstractmethod
+    def embed(self, input_ids: Tensor) -> Embedded: ...
+
+    @abstractmethod
+    def layer(self, index: int) -> AbstractContextManager[Layer]: ...
+
+    @abstractmethod
+    def final_norm(self, hidden: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def head(self, tokens: range) -> Head: ...
+
+    def embeddings(self, tokens: range) -> Tensor | None:
+        """Rows of the table, where the side has weights."""
+        return None
+
+    def outer_weights(self) -> Weights | None:
+        """Those outside the layers, but for the embeddings and the head."""
+        return None
+
+    def bands(self, length: int = 1) -> Iterator[range]:
+        """The vocabulary, in pieces that keep both weights and `length` tokens' logits small."""
+        size = max(1, _BAND_BYTES // (4 * max(self.width, length)))
+        return (range(at, min(at + size, self.vocab)) for at in range(0, self.vocab, size))
+
+
+@dataclass
+class RoutingWatch:
+    """A `Steer` that remembers the choice, after `steer` has had its say."""
+
+    steer: Steer | None
+    routing: Routing | None = None
+
+    def __call__(self, scores: Tensor, chosen: Tensor) -> Tensor:
+        self.routing = Routing(self.steer(scores, chosen) if self.steer else chosen, scores)
+        return self.routing.chosen
+
+
+def run_layers(side: Side, input_ids: Tensor) -> Iterator[tuple[Layer, Output]]:
+    """The plain forward pass of a side that reruns."""
+    hidden = side.embed(input_ids).hidden
+    assert hidden is not None
+    for index in range(side.depth):
+        with side.layer(index) as layer:
+            output = layer.run(hidden)
+            yield layer, output
+        hidden = output.values["layer"]

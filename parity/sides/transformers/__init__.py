@@ -1,0 +1,1 @@
+"""An export as transformers loads and runs it."""

@@ -1,0 +1,109 @@
+"""How each setting is read from a loaded module, and how another value is tried."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from operator import attrgetter
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from torch import nn
+from transformers.activations import ACT2FN
+
+from olmo_hybrid.convert.values import HF_ACTIVATIONS
+from olmo_hybrid_ref.settings import rotation
+
+from ..side import Settings
+from .patches import Call
+
+_PROBE = torch.linspace(-4, 4, 17)
+
+
+@dataclass
+class Knob:
+    """A setting that attributes of `owner` hold as it is."""
+
+    owner: nn.Module
+    paths: tuple[str, ...]
+    call: Call
+    config: Any
+
+    def read(self) -> Any:
+        return attrgetter(self.paths[0])(self.owner)
+
+    @contextmanager
+    def turned(self, value: Any) -> Iterator[None]:
+        with ExitStack() as stack:
+            for path in self.paths:
+                holder, _, name = path.rpartition(".")
+                stack.enter_context(patch.object(self.owner.get_submodule(holder), name, value))
+            yield
+
+
+class _Activation(Knob):
+    """Known by what it computes, since transformers has several names for each."""
+
+    def read(self) -> str:
+        held = super().read()
+        values = (ACT2FN[held] if isinstance(held, str) else held)(_PROBE.clone())
+        known = (names[0] for names in HF_ACTIVATIONS.values())
+        same = (name for name in known if torch.allclose(values, ACT2FN[name](_PROBE), atol=1e-6))
+        return next(same, held if isinstance(held, str) else type(held).__name__)
+
+    def turned(self, value: Any) -> Any:
+        held = super().read()
+        if isinstance(held, str):
+            return super().turned(value)
+        return patch.object(held, "forward", ACT2FN[value].forward)
+
+
+class _Window(Knob):
+    def read(self) -> int | None:
+        return super().read() if self.paths else None
+
+    @contextmanager
+    def turned(self, value: Any) -> Iterator[None]:
+        positions = torch.arange(self.call.hidden.shape[1], device=self.call.hidden.device)
+        distance = (positions[:, None] - positions)[None, None]
+        mask = (distance >= 0) & (distance < (value or len(positions)))
+        with patch.dict(self.call.kwargs, attention_mask=mask), super().turned(value):
+            yield
+
+
+class _Rope(Knob):
+    """It comes with the call. The attribute is the head size."""
+
+    def read(self) -> Settings | None:
+        if (tables := self.call.kwargs.get("position_embeddings")) is None:
+            return None
+        rope = rotation(*(table[0, 1].chunk(2)[0] for table in tables))
+        return rope | (
+            {"dynamic": True} if _changes_with_length(self.config.rope_parameters) else {}
+        )
+
+    def turned(self, value: Any) -> Any:
+        rope = value or {"frequencies": [0.0] * (super().read() // 2), "gain": 1.0}
+        positions = torch.arange(self.call.hidden.shape[1])
+        angles = torch.outer(positions, torch.tensor(rope["frequencies"] * 2))[None]
+        angles = angles.to(self.call.hidden.device)
+        tables = angles.cos() * rope["gain"], angles.sin() * rope["gain"]
+        return patch.dict(self.call.kwargs, position_embeddings=tables)
+
+
+KNOBS: dict[str, type[Knob]] = {
+    "activation": _Activation,
+    "conv_activation": _Activation,
+    "window": _Window,
+    "rope": _Rope,
+}
+
+
+def _changes_with_length(parameters: Settings) -> bool:
+    return (
+        parameters.get("rope_type") == "dynamic"
+        or parameters.get("short_factor") != parameters.get("long_factor")
+        or any(
+            _changes_with_length(inner) for inner in parameters.values() if isinstance(inner, dict)
+        )
+    )

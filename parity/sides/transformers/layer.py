@@ -1,0 +1,135 @@
+"""One layer of the loaded export, with its weights widened to float32."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import cached_property
+from typing import Any
+
+from torch import Tensor, nn
+
+from olmo_hybrid.convert.families.family import Family
+from olmo_hybrid.convert.families.modules import Module
+from olmo_hybrid.convert.hf.fusion import Fusion
+from olmo_hybrid.convert.parts import ROLES
+from olmo_hybrid_ref.hooks import recording
+from olmo_hybrid_ref.kernels import Steer
+
+from ...failures import ExportFailure, blaming_export
+from ..side import Layer, Output, RoutingWatch, Settings
+from . import patches
+from .knobs import KNOBS, Knob
+
+CANNOT_RUN = "transformers cannot run it"
+
+
+class TransformersLayer(Layer):
+    weights: dict[str, Tensor]
+    """Views, by their names in the released layout."""
+
+    def __init__(
+        self,
+        model: Any,
+        family: Family,
+        fusion: Fusion,
+        index: int,
+        call: patches.Call,
+        weights: dict[str, Tensor],
+    ) -> None:
+        self.index, self.prefix, self.weights = index, f"model.layers.{index}.", weights
+        self._layer, self._config = model.model.layers[index], model.config
+        self._family, self._fusion, self._call = family, fusion, call
+        children = dict(self._layer.named_children())
+        self._parts: dict[str, tuple[Module, nn.Module]] = {
+            ROLES[kind]: (module, children[module.path])
+            for kind, module in family.modules.items()
+            if type(children.get(module.path)).__name__.endswith(module.class_suffix)
+        }
+        present = (item for item in family.norms.items() if children.keys() >= set(item[1]))
+        self._order, self._norms = max(present, key=lambda item: len(item[1]))
+
+    @cached_property
+    def settings(self) -> Settings:  # type: ignore[override]
+        settings = {"norm_order": f"{self._order}-norm"}
+        for module, _ in self._parts.values():
+            settings |= module.fixed
+        return settings | {key: knob.read() for key, knob in self._knobs.items()}
+
+    @property
+    def head_dim(self) -> int:
+        """Zero in a layer that RoPE cannot turn."""
+        return Knob.read(self._knobs["rope"]) if "rope" in self._knobs else 0
+
+    @cached_property
+    def _knobs(self) -> dict[str, Knob]:
+        owners = [(self._layer, {"norm_eps": self._norms})]
+        owners += [(part, module.knobs) for module, part in self._parts.values()]
+        knobs = {}
+        for owner, declared in owners:
+            for key, paths in declared.items():
+                if key.endswith("_eps"):
+                    attribute = self._family.eps_attributes.get(key, "variance_epsilon")
+                    paths = tuple(f"{path}.{attribute}" for path in paths)
+                knobs[key] = KNOBS.get(key, Knob)(owner, paths, self._call, self._config)
+        return knobs
+
+    def run(self, hidden: Tensor, steer: Steer | None = None) -> Output:
+        with self._running(steer) as watch:
+            parts = {role: part for role, (_, part) in self._parts.items()}
+            with recording(parts) as outputs:
+                outputs["layer"] = self._forward(hidden)
+        values = {role: out[0] if isinstance(out, tuple) else out for role, out in outputs.items()}
+        return Output(values, watch.routing)
+
+    def parts(self, hidden: Tensor, steer: Steer | None = None) -> dict[str, Tensor]:
+        module, mixer = self._parts["mixer"]
+        modules = dict(self._layer.named_modules(prefix=self.prefix.rstrip(".")))
+        with self._running(steer), recording(modules) as outputs, ExitStack() as stack:
+
+            def see(convolved: Tensor) -> None:
+                fused = f"{self.prefix}{module.path}.conv1d.weight"
+                outputs[fused.removesuffix(".weight")] = convolved.mT
+                names = self._fusion.groups.get(fused, [])
+                rows = [self._fusion.shapes[name][0] for name in names]
+                if sum(rows) == convolved.shape[1]:
+                    for name, part in zip(names, convolved.mT.split(rows, -1), strict=True):
+                        outputs[name.removesuffix(".weight")] = part
+
+            if module.convolution:
+                stack.enter_context(patches.watching_function(mixer, module.convolution, see))
+            self._forward(hidden)
+        return {name: output for name, output in outputs.items() if isinstance(output, Tensor)}
+
+    @contextmanager
+    def using(self, settings: Settings, weights: dict[str, Tensor]) -> Iterator[None]:
+        """Run with other settings and weights for the length of a block."""
+        with ExitStack() as stack:
+            # Copied first, since the new values may be views of the weights that they replace.
+            for name, values in {name: new.clone() for name, new in weights.items()}.items():
+                stack.callback(self.weights[name].copy_, self.weights[name].clone())
+                self.weights[name].copy_(values)
+            for key, value in settings.items():
+                if key in self._knobs:
+                    stack.enter_context(self._knobs[key].turned(value))
+                elif key == "norm_order" and "peri-norm" not in (value, self.settings[key]):
+                    for norm, (_, part) in zip(
+                        self._norms, (self._parts["mixer"], self._parts["mlp"]), strict=True
+                    ):
+                        norm_module, after = self._layer.get_submodule(norm), value == "post-norm"
+                        stack.enter_context(patches.norm_moved(norm_module, part, after=after))
+                else:
+                    raise ExportFailure(f"its {key} cannot be changed", self.index)
+            yield
+
+    @contextmanager
+    def _running(self, steer: Steer | None) -> Iterator[RoutingWatch]:
+        watch = RoutingWatch(steer)
+        with ExitStack() as stack:
+            for module, part in self._parts.values():
+                stack.enter_context(patches.plain_kernels(part, module))
+                if module.router:
+                    stack.enter_context(patches.steering(part.get_submodule(module.router), watch))
+            yield watch
+
+    def _forward(self, hidden: Tensor) -> Tensor:
+        with blaming_export(CANNOT_RUN, self.index):
+            return self._layer(hidden, **self._call.kwargs)

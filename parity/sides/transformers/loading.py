@@ -1,0 +1,103 @@
+"""Load an export with transformers' own `from_pretrained`, running no code but ours."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
+from importlib.util import module_from_spec, spec_from_file_location
+from operator import attrgetter
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from olmo_hybrid.checkpoint.errors import Refusal
+from olmo_hybrid.checkpoint.formats.tensors import StoredTensor
+from olmo_hybrid.checkpoint.storage.documents import MAX_BYTES
+from olmo_hybrid.convert import custom_code
+from olmo_hybrid.convert.hf.fusion import Fusion
+from olmo_hybrid.convert.hf.model import HfModel, layer_of
+
+from ...checks.precision import main_dtype
+from ...failures import ExportFailure, blaming_export, out_of_memory
+from ...findings import Finding, Outcome, Ran
+from .side import TransformersSide
+
+# A config may name kernels on the Hub, which loading would fetch and run.
+_CHOICES = {"attn_implementation": "sdpa", "experts_implementation": "eager"}
+
+
+def load_export(
+    export: HfModel, stored: dict[str, StoredTensor], fusion: Fusion, device: str
+) -> tuple[TransformersSide, list[Outcome]]:
+    """With its weights memory-mapped as they are stored. Also gives what loading finds."""
+    model_class, family = _model_class(export), export.family
+    with blaming_export("transformers cannot load it"):
+        if export.wrapper:
+            config = model_class.config_class.from_dict(dict(export.config))
+        else:
+            config = model_class.config_class.from_pretrained(export.folder.path)
+        with torch.device("meta"):
+            needed = model_class._from_config(config, **_CHOICES).num_parameters()
+        if needed > 2 * sum(tensor.nbytes // tensor.dtype.itemsize for tensor in stored.values()):
+            raise ExportFailure(
+                f"its config needs {needed:,} parameters, far more than its files hold"
+            )
+        try:
+            model, info = model_class.from_pretrained(
+                export.folder.path,
+                config=config,
+                dtype=getattr(torch, main_dtype(stored)),
+                use_safetensors=True,
+                local_files_only=True,
+                ignore_mismatched_sizes=True,
+                output_loading_info=True,
+                key_mapping=family.renamed if export.wrapper else None,
+                **_CHOICES,
+            )
+        except RuntimeError as error:
+            # transformers hides why it could not fuse tensors. If they fit, only memory is left.
+            fit = not any(misfitting(stored, fusion))
+            if fit and "automatic conversion of the weights" in str(error):
+                raise out_of_memory() from None
+            raise
+    for buffer, exact in family.exact_buffers.items():
+        path, _, name = buffer.rpartition(".")
+        setattr(model.get_submodule(path), name, torch.tensor(attrgetter(exact)(model)))
+    side = TransformersSide(model.eval().requires_grad_(False), family, stored, fusion, device)
+    return side, [Ran("load"), *_key_faults(info, family.unused_tensors if export.wrapper else ())]
+
+
+def misfitting(stored: dict[str, StoredTensor], fusion: Fusion) -> Iterator[str]:
+    """The tensors that are missing or misshapen."""
+    return (n for n, shape in fusion.shapes.items() if n not in stored or stored[n].shape != shape)
+
+
+def _key_faults(info: dict[str, Any], unused: tuple[str, ...]) -> Iterator[Finding]:
+    faults = {
+        "is missing, so transformers fills it at random": info["missing_keys"],
+        "is not a tensor of this model, so transformers ignores it": info["unexpected_keys"],
+        "has the wrong shape": [name for name, *_ in info["mismatched_keys"]],
+    }
+    for fault, names in faults.items():
+        for name in sorted(names):
+            if not name.startswith(unused):
+                yield Finding("load", layer_of(name), name, f"{name} {fault}")
+
+
+def _model_class(export: HfModel) -> Any:
+    if (bundle := export.family.bundle) is None:
+        return getattr(transformers, export.family.class_name)
+    # The folder's file is run if some release wrote it. For any other, the files check fails.
+    path, code = Path(custom_code.__file__).with_name(bundle.file), bundle.code
+    with suppress(Refusal):
+        own = export.folder.read_whole(bundle.file, MAX_BYTES)
+        if bundle.is_ours(own) and custom_code.digest(own) != custom_code.digest(code):
+            path, code = export.folder.path / bundle.file, own
+    name = f"{custom_code.__name__}.{bundle.module}"
+    spec = spec_from_file_location(name, path)
+    assert spec is not None
+    module = sys.modules[name] = module_from_spec(spec)
+    # From the bytes that were judged, not from a second read of the file.
+    exec(compile(code, path, "exec"), vars(module))
+    return getattr(module, export.family.class_name)

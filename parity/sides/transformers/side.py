@@ -1,0 +1,158 @@
+"""Run the loaded export in float32, widening one layer at a time."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.func import functional_call
+
+from olmo_hybrid.checkpoint.formats.tensors import StoredTensor
+from olmo_hybrid.convert.families.family import EMBEDDINGS, HEAD, Family
+from olmo_hybrid.convert.hf.fusion import Fusion
+from olmo_hybrid_ref.scratch import Scratch
+
+from ...failures import blaming_export
+from ..side import Embedded, Head, Side, Weights
+from . import patches
+from .layer import CANNOT_RUN, TransformersLayer
+from .mapped_pages import MappedPages
+
+
+class TransformersSide(Side):
+    def __init__(
+        self,
+        model: Any,
+        family: Family,
+        stored: dict[str, StoredTensor],
+        fusion: Fusion,
+        device: str,
+    ) -> None:
+        """`stored` is in the released layout."""
+        self.model, self.stored, self.fusion = model, stored, fusion
+        self._family, self._device = family, device
+        self.depth, self.width = len(model.model.layers), model.config.hidden_size
+        self.vocab = model.config.vocab_size
+        self._pages, self._scratch = MappedPages(model.parameters()), Scratch()
+        self._calls: list[patches.Call] = []
+        self._cache: Any = None
+
+    @property
+    def is_tied(self) -> bool:
+        return self.model.get_parameter(HEAD) is self.model.get_parameter(EMBEDDINGS)
+
+    def embed(self, input_ids: Tensor) -> Embedded:
+        return self._begin(input_ids, use_cache=False)
+
+    def embed_next(self, input_ids: Tensor, positions: Tensor, mask: Tensor) -> Embedded:
+        """As a step of generation. `mask` covers the earlier steps too; without any, it starts."""
+        return self._begin(
+            input_ids,
+            attention_mask=mask.long().to(self._device),
+            position_ids=positions.to(self._device),
+            cache=None if mask.shape == input_ids.shape else self._cache,
+            use_cache=True,
+        )
+
+    @contextmanager
+    def layer(self, index: int) -> Iterator[TransformersLayer]:
+        with self._widened(f"model.layers.{index}") as weights:
+            call = self._calls[index]
+            yield TransformersLayer(self.model, self._family, self.fusion, index, call, weights)
+
+    def final_norm(self, hidden: Tensor) -> Tensor:
+        with self._widened("model.norm"), blaming_export(CANNOT_RUN):
+            return self.model.model.norm(hidden)
+
+    def head(self, tokens: range) -> Head:
+        rows = self._rows(HEAD, tokens)
+        return Head(
+            lambda normed: functional_call(self.model.lm_head, {"weight": rows}, normed), rows
+        )
+
+    def embeddings(self, tokens: range) -> Tensor:
+        return self._rows(EMBEDDINGS, tokens)
+
+    def outer_weights(self) -> Weights:
+        with self._widened("model.norm") as weights:
+            return {name: weight.clone() for name, weight in weights.items()}
+
+    def read_stored(self, name: str, start: int = 0, stop: int | None = None) -> Tensor:
+        tensor = self.stored[name]
+        values = tensor.read(start, tensor.shape[0] if stop is None else stop)
+        return torch.from_numpy(values.astype(np.float32)).to(self._device)
+
+    def _begin(self, input_ids: Tensor, **kwargs: Any) -> Embedded:
+        """Run the model's own forward pass around its layers, to learn what it would give each."""
+        base, table = self.model.model, self.model.get_parameter(EMBEDDINGS)
+        ids = input_ids.flatten()
+        if self._was_narrowed(EMBEDDINGS, table):
+            rows = torch.cat([self.read_stored(EMBEDDINGS, i, i + 1) for i in ids.tolist()])
+        else:
+            rows = table[ids].to(self._device, torch.float32)
+        places = torch.arange(len(ids), device=self._device).view(input_ids.shape)
+        with ExitStack() as stack:
+            self._calls = stack.enter_context(patches.layers_skipped(base))
+            stack.enter_context(patches.table_replaced(base.embed_tokens, rows))
+            with blaming_export(CANNOT_RUN):
+                result = base(input_ids=places, **kwargs)
+                self._cache, hidden = result.cache, result.last_hidden_state
+        if any(call.hidden is not hidden for call in self._calls):
+            raise AssertionError("the model changes its hidden states between its layers")
+        return Embedded(rows.view(*input_ids.shape, -1), hidden)
+
+    def _rows(self, name: str, tokens: range) -> Tensor:
+        """Part of the embeddings or the head as float32, valid until more is widened."""
+        weight = self.model.get_parameter(name)
+        band = weight[tokens.start : tokens.stop]
+        if self._was_narrowed(name, weight) and len(band):
+            return self.read_stored(name, tokens.start, tokens.start + len(band))
+        return self._widen(band, *self._scratch.arrays([band.shape]))
+
+    @contextmanager
+    def _widened(self, path: str) -> Iterator[dict[str, Tensor]]:
+        """Swap a module's weights for float32 copies, which are free to be changed."""
+        parameters: dict[str, nn.Parameter] = dict(
+            self.model.get_submodule(path).named_parameters(path)
+        )
+        loaded = {name: parameter.data for name, parameter in parameters.items()}
+        copies = self._scratch.arrays([weight.shape for weight in loaded.values()])
+        views: dict[str, Tensor] = {}
+        try:
+            for (name, weight), copy in zip(loaded.items(), copies, strict=True):
+                parameters[name].data = wide = self._widen(weight, copy)
+                for part, view in self._unfused(name, wide).items():
+                    if self._was_narrowed(part, view):
+                        view.copy_(self.read_stored(part))
+                    views[part] = view
+            yield views
+        finally:
+            for name, weight in loaded.items():
+                parameters[name].data = weight
+
+    def _widen(self, weight: Tensor, into: np.ndarray) -> Tensor:
+        wide = torch.from_numpy(into).copy_(weight)
+        self._pages.release()
+        return wide.to(self._device)
+
+    def _was_narrowed(self, name: str, loaded: Tensor) -> bool:
+        """Loading casts a mixed export to one dtype, which loading as float32 would not do."""
+        stored = self.stored.get(name)
+        dtype = self.model.config.dtype
+        return (
+            stored is not None
+            and stored.shape == loaded.shape
+            and getattr(torch, stored.dtype.name) != dtype
+        )
+
+    def _unfused(self, name: str, weight: Tensor) -> dict[str, Tensor]:
+        parts, sizes = self.fusion.groups.get(name, []), self.fusion.sizes(name)
+        if sum(sizes) != weight.numel():
+            return {name: weight}
+        pieces = weight.view(-1).split(sizes)
+        return {
+            part: piece.view(self.fusion.shapes[part])
+            for part, piece in zip(parts, pieces, strict=True)
+        }
