@@ -98,6 +98,15 @@ def _qwen35(**fields):
     return model(linear, block(mixer, PRE), linear, tie_word_embeddings=True)
 
 
+def _gemma3(**fields):
+    """As OLMo-core builds it, at a width whose root no 16-bit type holds."""
+    sizes = {"d_model": 48, "n_layers": 3, "n_heads": 4, "n_kv_heads": 2, "hidden_size": 80}
+    layers = {"head_dim": 16, "local_window_size": 24, "global_layer_interval": 3}
+    config = TransformerConfig.gemma3_like(vocab_size=512, **sizes | layers | fields)
+    config.block["global"].sequence_mixer.rope.scaling = ropes.PIRoPEScalingConfig(factor=8.0)
+    return config
+
+
 _LLAMA31 = RoPEConfig(scaling=ropes.StepwiseRoPEScalingConfig(factor=8.0, old_context_len=64))
 _COMPLEX = RoPEConfig(name="complex", theta=10_000)
 
@@ -139,6 +148,7 @@ PLAIN = {
         * 2
     ),
     "qwen3_5_text": _qwen35(),
+    "gemma3_text": _gemma3(tie_word_embeddings=True),
 }
 REARRANGED = {
     "olmo_hybrid/complex": hybrid(

@@ -90,7 +90,7 @@ def test_our_defaults_are_those_of_transformers(family):
         assert value == (rope[key] if key in rope else getattr(type(theirs), key)), key
 
 
-@pytest.mark.parametrize("name", ["flex_olmo", "qwen3_5_text", "olmo3", "llama"])
+@pytest.mark.parametrize("name", ["flex_olmo", "qwen3_5_text", "olmo3", "llama", "gemma3_text"])
 def test_swapped_tensors_are_diagnosed_in_other_families(name, tmp_path, out):
     step = a.save(EVERY[name], tmp_path)
     convert(step, out)

@@ -9,6 +9,8 @@ from olmo_core.nn.transformer import TransformerConfig
 from transformers import (
     AutoModelForCausalLM,
     AutoTokenizer,
+    Gemma3Config,
+    Gemma3ForConditionalGeneration,
     Qwen3_5Config,
     Qwen3_5ForConditionalGeneration,
 )
@@ -60,7 +62,16 @@ def test_trainer_starts_from_those_weights_on_three_ranks(hybrid, export, out, t
 
 @pytest.mark.parametrize("original_format", [True, False])
 @pytest.mark.parametrize(
-    "name", ["olmo_hybrid", "olmo_hybrid_custom", "flex_olmo", "qwen3_5_text", "olmo3", "llama"]
+    "name",
+    [
+        "olmo_hybrid",
+        "olmo_hybrid_custom",
+        "flex_olmo",
+        "qwen3_5_text",
+        "olmo3",
+        "llama",
+        "gemma3_text",
+    ],
 )
 def test_layouts_that_save_pretrained_leaves(name, original_format, tmp_path):
     ours, saved, native, again = (
@@ -95,6 +106,37 @@ def test_language_model_of_a_multimodal_qwen(tmp_path, out):
     assert "model.visual" in cli("import", whole, out)
     cli("parity", out, whole)
     assert logit_error(out, text) < 2e-4
+
+
+@pytest.mark.parametrize("original_format", [True, False])
+def test_language_model_of_a_multimodal_gemma(original_format, tmp_path, out):
+    convert(a.save(a.PLAIN["gemma3_text"], tmp_path), text := tmp_path / "text")
+    language = AutoModelForCausalLM.from_pretrained(text)
+    vision = dict.fromkeys(("hidden_size", "intermediate_size", "image_size"), 32)
+    vision |= {"num_hidden_layers": 1, "num_attention_heads": 2}
+    config = Gemma3Config(
+        text_config=language.config.to_dict(), vision_config=vision, mm_tokens_per_image=4
+    )
+    model = Gemma3ForConditionalGeneration(config)
+    model.model.language_model.load_state_dict(language.model.state_dict())
+    model.save_pretrained(whole := tmp_path / "whole", save_original_format=original_format)
+    with editing(whole / "config.json") as saved:
+        # As Google's are: the older RoPE keys, and nothing that has its default.
+        for key in ("rope_parameters", "hidden_activation", "rms_norm_eps", "layer_types"):
+            del saved["text_config"][key]
+        saved["text_config"]["rope_scaling"] = {"rope_type": "linear", "factor": 8.0}
+    assert "vision_tower" in cli("import", whole, out)
+    assert "Only the language model" in cli("parity", out, whole, "--generation")
+    assert logit_error(out, text) < 2e-4
+
+
+def test_gemma_with_another_score_scale_is_refused_and_diagnosed(tmp_path, out):
+    convert(step := a.save(a.PLAIN["gemma3_text"], tmp_path), out)
+    with editing(out / "config.json") as config:
+        config["query_pre_attn_scalar"] = 12
+    assert "query_pre_attn_scalar" in cli("import", out, tmp_path / "native", status=2)
+    found = {(d.cause, d.restores_agreement) for d in parity(step, out).diagnoses}
+    assert found == {("attention scale", True)}
 
 
 def test_padding_is_zeros_and_trims_back(hybrid, out, tmp_path):

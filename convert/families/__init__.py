@@ -4,6 +4,7 @@ from olmo_hybrid.checkpoint.errors import Refusal, brief
 
 from .family import Family
 from .flex_olmo import FlexOlmo
+from .gemma3 import Gemma3
 from .llama import Llama
 from .olmo2 import Olmo2
 from .olmo3 import Olmo3
@@ -16,6 +17,7 @@ CUSTOM = OlmoHybridCustom()
 # In no special order: no two stock families can express the same model.
 FAMILIES: tuple[Family, ...] = (
     FlexOlmo(),
+    Gemma3(),
     Llama(),
     Olmo2(),
     Olmo3(),
