@@ -44,13 +44,11 @@ def block(mixer, name, **fields):
     return TransformerBlockConfig(sequence_mixer=mixer, name=name, **fields)
 
 
-def experts(kind, width=40, mixer=None, **router):
+def experts(kind, width=40, mixer=None, name="moe_reordered_norm", **router):
     moe = MoEConfig(
         name=kind, num_experts=4, hidden_size=width, router=MoERouterConfig(**{"top_k": 2} | router)
     )
-    return block(
-        mixer or attention(), "moe_reordered_norm", feed_forward=None, feed_forward_moe=moe
-    )
+    return block(mixer or attention(), name, feed_forward=None, feed_forward_moe=moe)
 
 
 def model(*blocks, by_overrides=False, **fields):
@@ -148,6 +146,9 @@ PLAIN = {
         * 2
     ),
     "qwen3_5_text": _qwen35(),
+    "olmoe": model(
+        *[experts("dropless", mixer=attention(n_kv_heads=2), name="moe")] * 2, name="moe"
+    ),
     "gemma3_text": _gemma3(tie_word_embeddings=True),
 }
 REARRANGED = {

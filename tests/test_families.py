@@ -90,12 +90,14 @@ def test_our_defaults_are_those_of_transformers(family):
         assert value == (rope[key] if key in rope else getattr(type(theirs), key)), key
 
 
-@pytest.mark.parametrize("name", ["flex_olmo", "qwen3_5_text", "olmo3", "llama", "gemma3_text"])
+@pytest.mark.parametrize(
+    "name", ["flex_olmo", "qwen3_5_text", "olmo3", "llama", "gemma3_text", "olmoe"]
+)
 def test_swapped_tensors_are_diagnosed_in_other_families(name, tmp_path, out):
     step = a.save(EVERY[name], tmp_path)
     convert(step, out)
     gate, up = (
-        f"model.layers.1.mlp.{'experts.2.' * (name == 'flex_olmo')}{x}_proj.weight"
+        f"model.layers.1.mlp.{'experts.2.' * ('moe' in EVERY[name].name)}{x}_proj.weight"
         for x in ("gate", "up")
     )
     with editing(out / "model.safetensors") as tensors:

@@ -10,6 +10,7 @@ from .olmo2 import Olmo2
 from .olmo3 import Olmo3
 from .olmo_hybrid import OlmoHybrid
 from .olmo_hybrid_custom import OlmoHybridCustom
+from .olmoe import Olmoe
 from .qwen3 import Qwen3
 from .qwen3_5 import Qwen35
 
@@ -22,6 +23,7 @@ FAMILIES: tuple[Family, ...] = (
     Olmo2(),
     Olmo3(),
     OlmoHybrid(),
+    Olmoe(),
     Qwen3(),
     Qwen35(),
     CUSTOM,

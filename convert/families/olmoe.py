@@ -1,0 +1,42 @@
+"""OLMoE: pre-norm attention with a QK norm over all heads, and a mixture of experts."""
+
+from collections.abc import Iterator
+from typing import ClassVar
+
+from .. import values as v
+from ..architecture import Architecture, Layer
+from ..hf.config import HfConfig
+from ..parts import Attention, Experts
+from . import keys
+from .family import Family
+from .keys import Config
+from .modules import EXPERTS, PRE_NORMS, attention
+
+
+class Olmoe(Family):
+    model_type = "olmoe"
+    class_name = "OlmoeForCausalLM"
+    defaults: ClassVar[Config] = {
+        "rms_norm_eps": 1e-5,
+        "rope_theta": 10_000.0,
+        "max_position_embeddings": 4096,
+        "num_experts_per_tok": 8,
+        "norm_topk_prob": False,
+    }
+    modules: ClassVar = {Attention.kind: attention(), Experts.kind: EXPERTS}
+    norms: ClassVar = {"pre": PRE_NORMS}
+
+    def write(self, arch: Architecture) -> Config:
+        own = keys.write_rope(arch.parts(Attention)) | keys.write_experts(arch.parts(Experts)[0])
+        return super().write(arch) | own | {"clip_qkv": None}
+
+    def read_layers(self, config: HfConfig, count: int) -> list[Layer]:
+        # OLMo-core clips before the QK norm, and transformers after it.
+        config.get("clip_qkv", v.UNSET, None)
+        mixer = keys.read_attention(config, "over all heads")
+        return [keys.make_layer(config, mixer, keys.read_experts(config), "pre")] * count
+
+    def limits(self, arch: Architecture) -> Iterator[str]:
+        mixer = arch.parts(Attention)[0]
+        if mixer.heads * mixer.head_dim != arch.width:
+            yield "head_dim is not d_model / n_heads, which olmoe's QK norm requires"
