@@ -105,6 +105,12 @@ def _gemma3(**fields):
     return config
 
 
+def _qwen3_moe():
+    mixer = attention(use_head_qk_norm=True, head_dim=32, n_kv_heads=2, sliding_window=window(24))
+    routed = experts("dropless", mixer=mixer, name="moe", normalize_expert_weights=1.0)
+    return model(block(mixer, PRE), routed, routed, name="moe")
+
+
 _LLAMA31 = RoPEConfig(scaling=ropes.StepwiseRoPEScalingConfig(factor=8.0, old_context_len=64))
 _COMPLEX = RoPEConfig(name="complex", theta=10_000)
 
@@ -149,6 +155,7 @@ PLAIN = {
     "olmoe": model(
         *[experts("dropless", mixer=attention(n_kv_heads=2), name="moe")] * 2, name="moe"
     ),
+    "qwen3_moe": _qwen3_moe(),
     "gemma3_text": _gemma3(tie_word_embeddings=True),
 }
 REARRANGED = {

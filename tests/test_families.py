@@ -91,7 +91,7 @@ def test_our_defaults_are_those_of_transformers(family):
 
 
 @pytest.mark.parametrize(
-    "name", ["flex_olmo", "qwen3_5_text", "olmo3", "llama", "gemma3_text", "olmoe"]
+    "name", ["flex_olmo", "qwen3_5_text", "olmo3", "llama", "gemma3_text", "olmoe", "qwen3_moe"]
 )
 def test_swapped_tensors_are_diagnosed_in_other_families(name, tmp_path, out):
     step = a.save(EVERY[name], tmp_path)
@@ -108,6 +108,15 @@ def test_swapped_tensors_are_diagnosed_in_other_families(name, tmp_path, out):
         ("swapped tensors", True)
     ]
     assert report.inside[0].passed
+
+
+@pytest.mark.parametrize("name", ["flex_olmo", "olmoe", "qwen3_moe"])
+def test_wrong_routing_scale_is_diagnosed(name, tmp_path, out):
+    convert(step := a.save(EVERY[name], tmp_path), out)
+    with editing(out / "config.json") as config:
+        config["norm_topk_prob"] = not config["norm_topk_prob"]
+    found = {(d.cause, d.restores_agreement) for d in parity(step, out).diagnoses}
+    assert found == {("routing scale", True)}
 
 
 def test_tied_routing_raises_no_alarm_but_a_wrong_router_does(tmp_path, out, monkeypatch):

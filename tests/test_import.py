@@ -71,6 +71,8 @@ def test_trainer_starts_from_those_weights_on_three_ranks(hybrid, export, out, t
         "olmo3",
         "llama",
         "gemma3_text",
+        "olmoe",
+        "qwen3_moe",
     ],
 )
 def test_layouts_that_save_pretrained_leaves(name, original_format, tmp_path):

@@ -224,7 +224,8 @@ def test_a_tie_on_one_side_is_no_tie(name, tmp_path, out):
     with editing(out / "model.safetensors") as tensors:
         tensors["model.layers.1.mlp.gate.weight"] *= 0
     report = parity(None, out, trace=trace)
-    assert report.failing_layers == [1] and report.points[-3].own.relative > 0.1
+    assert report.failing_layers == [1]
+    assert max(p.own.relative for p in report.points if p.name.endswith("1.feed_forward_moe")) > 0.1
 
 
 def test_trace_keeps_the_sources_objections(tmp_path, out):

@@ -13,6 +13,7 @@ from .olmo_hybrid_custom import OlmoHybridCustom
 from .olmoe import Olmoe
 from .qwen3 import Qwen3
 from .qwen3_5 import Qwen35
+from .qwen3_moe import Qwen3Moe
 
 CUSTOM = OlmoHybridCustom()
 # In no special order: no two stock families can express the same model.
@@ -26,6 +27,7 @@ FAMILIES: tuple[Family, ...] = (
     Olmoe(),
     Qwen3(),
     Qwen35(),
+    Qwen3Moe(),
     CUSTOM,
 )
 

@@ -1,0 +1,71 @@
+"""Qwen3-MoE: Qwen3's attention, with a mixture of experts in some or all layers."""
+
+from collections.abc import Iterator
+from typing import ClassVar
+
+from .. import values as v
+from ..architecture import Architecture, Layer
+from ..hf.config import HfConfig
+from ..parts import Attention, Experts, Mlp
+from . import keys
+from .family import Family
+from .keys import FULL, SLIDING, Config
+from .modules import EXPERTS, MLP, PRE_NORMS, attention
+
+_EXPERT_WIDTH = "moe_intermediate_size"
+
+
+class Qwen3Moe(Family):
+    model_type = "qwen3_moe"
+    class_name = "Qwen3MoeForCausalLM"
+    defaults: ClassVar[Config] = {
+        "rms_norm_eps": 1e-6,
+        "rope_theta": 10_000.0,
+        "max_position_embeddings": 32_768,
+        "num_key_value_heads": 4,
+        "use_sliding_window": False,
+        "sliding_window": 4096,
+        "decoder_sparse_step": 1,
+        "num_experts_per_tok": 8,
+        "norm_topk_prob": False,
+    }
+    free_keys = ("intermediate_size", "decoder_sparse_step", "mlp_only_layers")
+    modules: ClassVar = {
+        Attention.kind: attention(windows=True),
+        Experts.kind: EXPERTS,
+        Mlp.kind: MLP,
+    }
+    optional = (Mlp.kind,)
+    norms: ClassVar = {"pre": PRE_NORMS}
+
+    def write(self, arch: Architecture) -> Config:
+        experts, dense = arch.parts(Experts)[0], arch.parts(Mlp)
+        return {
+            **super().write(arch),
+            **keys.write_rope(arch.parts(Attention)),
+            **keys.write_experts(experts, _EXPERT_WIDTH),
+            "intermediate_size": (dense[0] if dense else experts).width,
+            "decoder_sparse_step": 1,
+            "mlp_only_layers": [n for n, layer in enumerate(arch.layers) if layer.mlp in dense],
+            "use_sliding_window": keys.first_window(arch) is not None,
+            "sliding_window": keys.first_window(arch),
+        }
+
+    def read_layers(self, config: HfConfig, count: int) -> list[Layer]:
+        slides = config.get("use_sliding_window", v.FLAG) and config.get(
+            "sliding_window", v.LENGTH, None
+        )
+        mixer = keys.read_attention(config, "per head", SLIDING if slides else FULL)
+        dense = config.get("mlp_only_layers", v.any_number_of(v.TOKEN_ID), [])
+        step, experts = (
+            config.get("decoder_sparse_step", v.SIZE),
+            keys.read_experts(config, _EXPERT_WIDTH),
+        )
+        mlps = (
+            keys.read_mlp(config) if n in dense or (n + 1) % step else experts for n in range(count)
+        )
+        return [keys.make_layer(config, mixer, mlp, "pre") for mlp in mlps]
+
+    def notes(self, arch: Architecture) -> Iterator[str]:
+        if keys.first_window(arch):
+            yield "mlx-lm has no sliding window for qwen3_moe, so its outputs will be wrong."
