@@ -55,12 +55,14 @@ def inspect(source: o.Source, config: o.Config = None) -> None:
 
     found = inspect(source, config=config)
     tied = "tied" if found.tied else "untied"
+    is_sparse = found.active_parameters < found.parameters
+    active = f" ({found.active_parameters:,} active)" if is_sparse else ""
     say(found.source)
     rows = {
         "model": f"{found.model_type}, width {found.width}, vocabulary {found.vocab:,} ({tied})",
         **found.layers,
         "size": (
-            f"{found.parameters:,} parameters, "
+            f"{found.parameters:,} parameters{active}, "
             f"{size_text(found.nbytes)} of {' and '.join(found.dtypes)}"
         ),
         "stored as": f"{found.form}, {found.tensors:,} tensors in {found.chunks:,} chunks",

@@ -109,9 +109,10 @@ def demo(
     out: Annotated[
         str | None, typer.Argument(help="Keep the checkpoint and its export here.")
     ] = None,
+    model: Annotated[str, o.option("hybrid-tiny or olmo3.5-tiny.", metavar="NAME")] = "hybrid-tiny",
 ) -> None:
     """Build a small hybrid checkpoint, convert it and show layerwise parity. Works offline."""
     from olmo_hybrid.parity import demo
 
     say("Building a small hybrid with OLMo-core, converting it and comparing the two.")
-    conclude(demo(out), layerwise=True)
+    conclude(demo(out, model=model), layerwise=True)

@@ -83,6 +83,8 @@ class Architecture:
     final_eps: float
     tied: bool
     embed_scale: float = 1.0
+    embed_eps: float | None = None
+    """Of the norm that follows the scaling, if there is one."""
 
     @property
     def every_part(self) -> list[Part]:
@@ -125,6 +127,7 @@ def differences(wanted: Architecture, got: Architecture, other: str) -> Iterator
             "lm_head.layer_norm.eps": arch.final_eps,
             # It multiplies float32 values, so finer differences are none.
             "model.embed_scale": f"{arch.embed_scale:.7g}",
+            "model.embedding_norm.eps": "off" if arch.embed_eps is None else arch.embed_eps,
         }
 
     def block(layer: Layer) -> dict[str, Any]:

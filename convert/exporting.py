@@ -6,7 +6,7 @@ from dataclasses import replace
 from olmo_hybrid.checkpoint.errors import Fatal, Refusal, brief, fatal, listed
 from olmo_hybrid.checkpoint.formats.dtypes import dtype_named
 from olmo_hybrid.checkpoint.formats.safetensors_files import SafetensorsSink
-from olmo_hybrid.checkpoint.native.step import CONFIG, Checkpoint, check_shapes, open_checkpoint
+from olmo_hybrid.checkpoint.native.step import CONFIG, Checkpoint, in_shapes, open_checkpoint
 from olmo_hybrid.checkpoint.parallel import Progress
 from olmo_hybrid.checkpoint.storage.documents import MAX_BYTES, to_json
 from olmo_hybrid.checkpoint.storage.places import Location, Place
@@ -160,7 +160,7 @@ def read_options(options: ConvertOptions, told: Told) -> tuple[Told, SourceToken
 def checked_links(checkpoint: Checkpoint, family: Family, arch: Architecture) -> list[Link]:
     """The family's links, once it is certain that they use every stored tensor as it is."""
     links = family.links(arch, arch.vocab)
-    check_shapes(
+    in_shapes(
         checkpoint.tensors,
         source_shapes(links),
         optional=[links[-1].source.name] if arch.tied else [],

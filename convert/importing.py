@@ -8,7 +8,7 @@ from olmo_hybrid.checkpoint.formats.dcp_sink import DcpSink
 from olmo_hybrid.checkpoint.formats.dtypes import dtype_named
 from olmo_hybrid.checkpoint.native.classes import CLASS
 from olmo_hybrid.checkpoint.native.schema import current_model_config
-from olmo_hybrid.checkpoint.native.step import CONFIG, check_shapes
+from olmo_hybrid.checkpoint.native.step import CONFIG, in_shapes
 from olmo_hybrid.checkpoint.parallel import Progress
 from olmo_hybrid.checkpoint.storage.documents import MAX_BYTES, read_object, to_json
 from olmo_hybrid.checkpoint.storage.downloads import is_hub_id
@@ -72,7 +72,7 @@ def import_model(
         # The tied weight may be stored under either name, or under both.
         tensors.setdefault(EMBEDDINGS, tensors[HEAD])
         links.append(replace(links[-1], source=replace(links[-1].source, name=HEAD)))
-    check_shapes(tensors, source_shapes(links))
+    in_shapes(tensors, source_shapes(links))
 
     origin = _origin(source, original.vocab, str(model) if is_hub_id(model) else None)
     documents = _documents(source, native, origin)

@@ -27,6 +27,8 @@ class Inspection:
     tensors: int
     chunks: int
     parameters: int
+    active_parameters: int
+    """Those that one token uses: all but the experts that it is not routed to."""
     nbytes: int
     dtypes: list[str]
 
@@ -48,6 +50,7 @@ def inspect(source: Location, *, config: Location | None = None) -> Inspection:
         )
     tensors = checkpoint.tensors.values()
     counted = [t for t in tensors if not (arch.tied and t.name == "lm_head.w_out.weight")]
+    parameters = sum(math.prod(tensor.shape) for tensor in counted)
     return Inspection(
         source=str(checkpoint.step),
         form=checkpoint.form,
@@ -61,7 +64,8 @@ def inspect(source: Location, *, config: Location | None = None) -> Inspection:
         layers=arch.describe_layers(),
         tensors=len(tensors),
         chunks=sum(len(tensor.chunks) for tensor in tensors),
-        parameters=sum(math.prod(tensor.shape) for tensor in counted),
+        parameters=parameters,
+        active_parameters=parameters - sum(p.idle_parameters(arch.width) for p in arch.every_part),
         nbytes=sum(tensor.nbytes for tensor in tensors),
         dtypes=sorted({tensor.dtype.name for tensor in tensors}),
     )

@@ -45,18 +45,21 @@ class Support:
                 "See docs/support.md for what converts."
             )
         )
-        lines = [
-            f"Stock {self.stock.model_type} cannot express this model, so an export would be wrong:"
-        ]
+        name = self.stock.model_type if self.stock.bundle else f"Stock {self.stock.model_type}"
+        lines = [f"{name} cannot express this model, so an export would be wrong:"]
         raise Refusal("\n".join([*lines, *(f"  {reason}" for reason in self.reasons), advice]))
 
 
 def assess(model: dict[str, Any]) -> Support:
     arch, unplaceable = read_native(model)
-    stock = {family: family.objections(arch) for family in FAMILIES if family is not CUSTOM}
+    stock = {family: family.objections(arch) for family in FAMILIES if family.is_offered(arch)}
 
-    def distance(family: Family) -> tuple[int, int]:
-        return len(summarise(family.misfits(arch))), len(summarise(stock[family]))
+    def distance(family: Family) -> tuple[int, int, bool]:
+        return (
+            len(summarise(family.misfits(arch))),
+            len(summarise(stock[family])),
+            bool(family.bundle),
+        )
 
     nearest = min(stock, key=distance)
     helps = not (unplaceable or CUSTOM.objections(arch))

@@ -4,25 +4,21 @@ import os
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
-from functools import partial
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from types import SimpleNamespace
 from typing import Any
 from unittest.mock import patch
 
+import torch
 from olmo_core.nn import convolution
-from olmo_core.nn.attention import recurrent
+from olmo_core.nn.attention import kda, recurrent
 from olmo_core.nn.moe import parallel_mlp
 from olmo_core.nn.moe.mlp import DroplessMoEMLP
-from olmo_core.nn.moe.router import MoERouter
-from torch import Tensor, nn
+from torch import Tensor
 
 from olmo_hybrid.checkpoint.errors import Refusal
 
 from . import delta_net, routing
-
-Steer = Callable[[Tensor, Tensor], Tensor]
-"""Takes every expert's score and the chosen experts, a row for each token. Gives those to use."""
 
 # Patches are process-wide, so two threads must not interleave theirs.
 _PATCHING = threading.RLock()
@@ -30,24 +26,54 @@ _PATCHING = threading.RLock()
 
 @contextmanager
 def torch_kernels() -> Iterator[None]:
-    """Within this block, OLMo-core builds and runs GatedDeltaNet and MoE layers without Triton."""
-    norm = SimpleNamespace(FusedRMSNormGated=delta_net.GatedRmsNorm)
-    with _PATCHING, ExitStack() as stack:
-        for owner, name, value in (
-            (recurrent, "has_fla", lambda: True),
-            (recurrent, "dispatch_chunk_gated_delta_rule", delta_net.gated_delta_rule),
-            (convolution, "dispatch_causal_conv1d", delta_net.causal_convolution),
-            (parallel_mlp, "ops", routing),
-        ):
-            stack.enter_context(patch.object(owner, name, value))
-        # GatedDeltaNet imports its output norm as it is built.
-        stack.enter_context(_module("fla.modules", norm))
+    """Within this block, OLMo-core builds and runs GDN, KDA and MoE layers without Triton."""
+    with _torch_mixers(), _fused_blocks():
         yield
 
 
 @contextmanager
-def fla_kernels() -> Iterator[None]:
-    """The real GatedDeltaNet kernels, in IEEE float32 rather than their default TF32."""
+def using_kernels(kernels: str, *, fused: bool) -> Iterator[None]:
+    """`fused` is for a model with fused blocks, whose code takes long to import."""
+    with (
+        {"torch": _torch_mixers, "fla": _fla_mixers}[kernels](),
+        _fused_blocks() if fused else nullcontext(),
+    ):
+        yield
+
+
+@contextmanager
+def fla_stand_ins() -> Iterator[None]:
+    """The names that OLMo-core's code imports from flash-linear-attention as it runs."""
+    modules: dict[str, dict[str, object]] = {
+        "fla.modules": {"FusedRMSNormGated": delta_net.GatedRmsNorm},
+        "fla.modules.convolution": {"causal_conv1d": delta_net.causal_convolution},
+        "fla.ops.kda": {"chunk_kda": delta_net.kimi_delta_rule},
+    }
+    with _PATCHING, ExitStack() as stack:
+        for name, members in modules.items():
+            stack.enter_context(_module(name, SimpleNamespace(**members)))
+        yield
+
+
+@contextmanager
+def _torch_mixers() -> Iterator[None]:
+    with (
+        fla_stand_ins(),
+        _patched(
+            (recurrent, "has_fla", lambda: True),
+            (recurrent, "dispatch_chunk_gated_delta_rule", delta_net.gated_delta_rule),
+            (kda, "has_fla", lambda: True),
+            (kda, "dispatch_chunk_kda", delta_net.kimi_delta_rule),
+            (convolution, "dispatch_causal_conv1d", delta_net.causal_convolution),
+            (parallel_mlp, "ops", routing),
+        ),
+    ):
+        yield
+
+
+@contextmanager
+def _fla_mixers() -> Iterator[None]:
+    """The real kernels, in IEEE float32 rather than their default TF32."""
     try:
         import triton.language as tl  # type: ignore[import-not-found]
         from fla.ops.gated_delta_rule import chunk_fwd  # type: ignore[import-not-found]
@@ -69,13 +95,30 @@ def fla_kernels() -> Iterator[None]:
         yield
 
 
-KERNELS = {"torch": torch_kernels, "fla": fla_kernels}
+def _fused_blocks() -> AbstractContextManager[None]:
+    """Stand-ins for their CUDA streams, token permutation and grouped product."""
+    from olmo_core.nn.ddp import block
+    from olmo_core.nn.moe.v2 import no_ep, routed_experts
+
+    cuda = SimpleNamespace(current_stream=lambda: None, stream=nullcontext, Event=object)
+    copied = SimpleNamespace(synchronize=lambda: None)
+    return _patched(
+        (block, "get_or_init_stream", lambda **_: None),
+        (no_ep, "torch", SimpleNamespace(cuda=cuda)),
+        (no_ep, "wait_stream_no_compile", lambda *_, **__: None),
+        (no_ep, "async_copy_to_cpu", lambda counts, event: (counts.cpu(), None, copied)),
+        (no_ep, "requires_host_side_split_sizes", lambda: True),
+        (no_ep, "moe_permute_no_compile", routing.permute),
+        (no_ep, "moe_unpermute_no_compile", routing.unpermute),
+        (routed_experts, "requires_host_side_split_sizes", lambda: True),
+        (routed_experts, "gmm", routing.grouped_product),
+    )
 
 
-def use_kernels(model: Any, kernels: str) -> None:
+def use_kernels(model: Any, kernels: str, *, fused: bool) -> None:
     """Have each block of a model bring its kernels as it runs."""
     for block in model.blocks.values():
-        block.forward = KERNELS[kernels]()(block.forward)
+        block.forward = using_kernels(kernels, fused=fused)(block.forward)
     for module in model.modules():
         # Where grouped_gemm is installed, experts would compute in bfloat16.
         if isinstance(module, DroplessMoEMLP):
@@ -83,21 +126,46 @@ def use_kernels(model: Any, kernels: str) -> None:
             module._gmm = None
 
 
+def watching_fused_mlp(block: Any, see: Callable[[Tensor], None]) -> Any:
+    """A fused block has no module whose output is the sum of its experts."""
+    finish = block._res_norm_mlp
+
+    def watched(residual: Tensor, mlp_out: Tensor) -> Tensor:
+        see(mlp_out)
+        return finish(residual, mlp_out)
+
+    return patch.object(block, "_res_norm_mlp", watched)
+
+
+def in_groups(experts: Any, size: int, load: Callable[[range], dict[str, Tensor]]) -> Any:
+    """Run a module of experts `size` of them at a time, as expert parallelism runs a rank's.
+
+    `load` gives their share of each weight.
+    """
+    forward, count = experts.forward, experts.num_experts
+
+    def grouped(x: Tensor, loads: Tensor | None = None) -> Tensor:
+        # Without `loads`, each expert has its own row of `x`.
+        ends = list(range(count + 1)) if loads is None else [0, *loads.cumsum(0).tolist()]
+        outputs = []
+        for group in (range(first, min(first + size, count)) for first in range(0, count, size)):
+            if len(tokens := x[ends[group.start] : ends[group.stop]]):
+                own = () if loads is None else (loads[group.start : group.stop],)
+                with (
+                    patch.dict(experts._parameters, load(group)),
+                    patch.object(experts, "num_experts", len(group)),
+                ):
+                    outputs.append(forward(tokens, *own))
+        return torch.cat(outputs)
+
+    return patch.object(experts, "forward", grouped)
+
+
 @contextmanager
-def steering(block: nn.Module, steer: Steer) -> Iterator[None]:
-    """Have `steer` see, and perhaps change, the choices of a block's router."""
-
-    def steered(choose: Any, scores: Tensor) -> tuple[Tensor, Tensor]:
-        chosen = choose(scores)[1]
-        chosen = steer(scores.flatten(0, -2), chosen.flatten(0, -2)).view(chosen.shape)
-        return scores.gather(-1, chosen), chosen
-
-    with ExitStack() as stack:
-        for router in block.modules():
-            if isinstance(router, MoERouter):
-                stack.enter_context(
-                    patch.object(router, "get_top_k", partial(steered, router.get_top_k))
-                )
+def _patched(*changes: tuple[Any, str, Any]) -> Iterator[None]:
+    with _PATCHING, ExitStack() as stack:
+        for owner, name, value in changes:
+            stack.enter_context(patch.object(owner, name, value))
         yield
 
 

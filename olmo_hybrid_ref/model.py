@@ -11,13 +11,14 @@ from olmo_core.nn.transformer import Transformer, TransformerConfig
 
 from olmo_hybrid.checkpoint.errors import Refusal, brief
 from olmo_hybrid.checkpoint.formats.dcp_sink import WEIGHTS_FOLDER
-from olmo_hybrid.checkpoint.native.classes import CLASS, KINDS
+from olmo_hybrid.checkpoint.formats.tensors import StoredTensor
+from olmo_hybrid.checkpoint.native.classes import CLASS, CLASSES, KINDS
 from olmo_hybrid.checkpoint.native.schema import current_model_config
-from olmo_hybrid.checkpoint.native.step import CONFIG, Checkpoint, check_shapes, open_checkpoint
+from olmo_hybrid.checkpoint.native.step import CONFIG, Checkpoint, in_shapes, open_checkpoint
 from olmo_hybrid.checkpoint.storage.documents import to_json
 from olmo_hybrid.checkpoint.storage.places import Location
 
-from .kernels import KERNELS, torch_kernels, use_kernels
+from .kernels import torch_kernels, use_kernels, using_kernels
 
 HEAD = "lm_head.w_out.weight"
 EMBEDDINGS = "embeddings.weight"
@@ -30,16 +31,26 @@ _PORTABLE_NAMES = {
     ("Attention", "fused"): "fused_v2",
 }
 # OLMo-core's torch attention applies dropout even in eval mode.
-_TRAINING_CHOICES = ("use_flash", "mxfp8_", "loss_implementation", "dropout")
+_TRAINING_CHOICES = (
+    "use_flash",
+    "mxfp8_",
+    "loss_implementation",
+    "dropout",
+    "use_experimental_kernels",
+    "checkpoint_",
+    "recompute_",
+    "two_batch_overlap",
+)
 
 
 def build_model(model_config: dict[str, Any], device: str, kernels: str = "torch") -> Transformer:
     """Build from what `current_model_config` gives. Each block brings its kernels as it runs."""
     config = _portable(model_config)
     blocks = config.pop("blocks")
+    fused = any(block[CLASS] == CLASSES["OLMoDDPTransformerBlock"] for block in blocks)
     config |= {"block": blocks[0], "block_overrides": dict(enumerate(blocks))}
     try:
-        with KERNELS[kernels](), warnings.catch_warnings(action="ignore"):
+        with using_kernels(kernels, fused=fused), warnings.catch_warnings(action="ignore"):
             model = TransformerConfig.from_dict(config).build(init_device=device)
     except (
         OLMoConfigurationError,
@@ -51,13 +62,16 @@ def build_model(model_config: dict[str, Any], device: str, kernels: str = "torch
         raise Refusal(
             f"OLMo-core cannot build this model: {brief(error, 300)}. Check the config."
         ) from None
-    use_kernels(model, kernels)
+    use_kernels(model, kernels, fused=fused)
     return model.float().eval().requires_grad_(False)
 
 
-def check_tensors(model: Transformer, checkpoint: Checkpoint) -> None:
+def model_tensors(model: Transformer, checkpoint: Checkpoint) -> dict[str, StoredTensor]:
+    """The checkpoint's tensors, once it is certain that they are the model's."""
     shapes = {name: tuple(value.shape) for name, value in model.state_dict().items()}
-    check_shapes(checkpoint.tensors, shapes, optional=[HEAD] if model.tie_word_embeddings else [])
+    return in_shapes(
+        checkpoint.tensors, shapes, optional=[HEAD] if model.tie_word_embeddings else []
+    )
 
 
 def load_model(source: Location, *, config: Location | None = None) -> Transformer:
@@ -65,10 +79,9 @@ def load_model(source: Location, *, config: Location | None = None) -> Transform
     checkpoint = open_checkpoint(source, config)
     checkpoint.check_files()
     model = build_model(checkpoint.model, "meta")
-    check_tensors(model, checkpoint)
     state = {
         name: torch.from_numpy(t.read_all().astype("float32"))
-        for name, t in checkpoint.tensors.items()
+        for name, t in model_tensors(model, checkpoint).items()
     }
     checkpoint.check_files()
     if model.tie_word_embeddings:
@@ -83,9 +96,11 @@ def save_random_checkpoint(experiment: dict[str, Any], step: Path, seed: int = 0
     with torch_kernels():
         model.init_seed = seed
         model.init_weights(device=torch.device("cpu"))
+    # The fused model casts itself to bfloat16 as it is initialised.
+    model.float()
     generator = torch.Generator().manual_seed(seed)
     for name, weight in model.named_parameters():
-        if "norm" in name:
+        if "norm" in name or name.endswith("ssmax_scale"):
             weight.uniform_(0.5, 1.5, generator=generator)
         elif not name.endswith(("A_log", "dt_bias")):
             fan_in = weight.shape[-1] if weight.ndim > 1 else model.d_model

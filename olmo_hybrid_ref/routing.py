@@ -40,3 +40,21 @@ def _places(indices: Tensor, bins: Tensor) -> tuple[Tensor, Tensor]:
 def _combine(x: Tensor, indices: Tensor, weights: Tensor, top_k: int) -> Tensor:
     tokens = x.new_zeros(len(indices) // top_k, x.shape[-1])
     return tokens.index_add(0, indices // top_k, x * weights[indices, None])
+
+
+def permute(inp: Tensor, routing_map: Tensor, **_: object) -> tuple[Tensor, Tensor]:
+    """TransformerEngine's, for the fused blocks: tokens sorted by expert, and their slots."""
+    indices = routing_map.flatten().argsort(stable=True)
+    return inp[indices // routing_map.shape[1]], indices
+
+
+def unpermute(inp: Tensor, row_id_map: Tensor, merging_probs: Tensor, **_: object) -> Tensor:
+    weights = merging_probs.flatten().to(inp.dtype)
+    return _combine(inp, row_id_map, weights, merging_probs.shape[1])
+
+
+def grouped_product(
+    a: Tensor, b: Tensor, batch_sizes: Tensor, trans_b: bool, **_: object
+) -> Tensor:
+    groups = zip(a.split(batch_sizes.tolist()), b.mT if trans_b else b, strict=True)
+    return torch.cat([tokens @ matrix for tokens, matrix in groups])

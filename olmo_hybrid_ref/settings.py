@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from olmo_core.nn.attention import Attention, GatedDeltaNet
+from olmo_core.nn.attention.kda import KimiDeltaAttention
 from olmo_core.nn.feed_forward import FeedForward
 from olmo_core.nn.moe import MoEBase
 from olmo_core.nn.transformer import (
@@ -23,11 +24,17 @@ _NORM_ORDERS = {
 }
 
 
+def is_fused(block: Any) -> bool:
+    # By name, since importing the class would slow every other model down.
+    return type(block).__name__ == "OLMoDDPTransformerBlock"
+
+
 def block_settings(block: Any) -> Settings:
     settings = {
         "norm_order": _NORM_ORDERS.get(type(block), "pre-norm"),
         "norm_eps": block.attention_norm.eps,
     }
+    settings |= _fused(block) if is_fused(block) else {}
     for part in block.children():
         for kind, read in _PARTS.items():
             settings |= read(part) if isinstance(part, kind) else {}
@@ -41,6 +48,8 @@ def _attention(mixer: Any) -> Settings:
         "window": None if reach == -1 else reach + 1,
         "rope": mixer.rope and _rope(mixer.rope),
         "score_scale": mixer.backend.scale or mixer.head_dim**-0.5,
+        "attention_gate": mixer.gate and str(mixer.gate.granularity),
+        "scalable_softmax": mixer.scalable_softmax,
     }
 
 
@@ -52,6 +61,27 @@ def _delta_net(mixer: Any) -> Settings:
     }
 
 
+def _kda(mixer: Any) -> Settings:
+    return _delta_net(mixer) | {"output_gate": mixer.o_norm.activation}
+
+
+def _fused(block: Any) -> Settings:
+    order = "peri" if block.use_peri_norm else "pre" if block.use_pre_norm else "post"
+    settings = {"norm_order": f"{order}-norm", "activation": "silu"}
+    if (router := block.routed_experts_router) is None:
+        return settings
+    # A softmax over the chosen logits is the softmax over all, normalised.
+    gating = str(router.gating_function)
+    norm = router.normalize_expert_weights or (1.0 if gating == "topk_softmax" else None)
+    return settings | {
+        "gating_function": gating.removeprefix("topk_"),
+        "normalized_routing": norm is not None,
+        "routing_norm": norm,
+        "restore_weight_scale": router.restore_weight_scale,
+        "original_top_k": router.original_top_k,
+    }
+
+
 def _mlp(mlp: Any) -> Settings:
     return {"activation": "silu" if mlp.activation_fn is F.silu else "gelu_pytorch_tanh"}
 
@@ -60,7 +90,13 @@ def _experts(moe: Any) -> Settings:
     return {"activation": "silu", "normalized_routing": bool(moe.router.normalize_expert_weights)}
 
 
-_PARTS = {Attention: _attention, GatedDeltaNet: _delta_net, FeedForward: _mlp, MoEBase: _experts}
+_PARTS = {
+    Attention: _attention,
+    GatedDeltaNet: _delta_net,
+    KimiDeltaAttention: _kda,
+    FeedForward: _mlp,
+    MoEBase: _experts,
+}
 
 
 def rotation(cos: Tensor, sin: Tensor) -> dict[str, Any]:

@@ -4,20 +4,26 @@ import os
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from olmo_hybrid.checkpoint.errors import Refusal
+from olmo_hybrid.checkpoint.errors import Refusal, brief
 from olmo_hybrid.checkpoint.parallel import Progress
 from olmo_hybrid.checkpoint.storage.places import Location
 from olmo_hybrid.checkpoint.storage.staging import local_output
+from olmo_hybrid.configs import example_names
 from olmo_hybrid.convert import convert
 
 from .report.report import Report
 
 
-def demo(out: Location | None = None, *, progress: Progress | None = None) -> Report:
+def demo(
+    out: Location | None = None, *, model: str = "hybrid-tiny", progress: Progress | None = None
+) -> Report:
     """Build a small hybrid checkpoint through OLMo-core, convert it and check it, all offline.
 
     The checkpoint and its export are kept in `out`, if that is given.
     """
+    tiny = [name for name in example_names() if name.endswith("-tiny")]
+    if model not in tiny:
+        raise Refusal(f"There is no demo model '{brief(model)}'. Choose {' or '.join(tiny)}.")
     with TemporaryDirectory(prefix="olmo-hybrid-demo-") as scratch:
         folder = Path(scratch) if out is None else local_output(out)
         if folder.exists() and (not folder.is_dir() or os.listdir(folder)):
@@ -26,7 +32,7 @@ def demo(out: Location | None = None, *, progress: Progress | None = None) -> Re
         from .example import write_example
 
         report = convert(
-            write_example(folder), folder / "export", parity=True, progress=progress
+            write_example(folder, model), folder / "export", parity=True, progress=progress
         ).report
         assert report is not None
         return report

@@ -15,6 +15,7 @@ from .checks.routing import capacity_figures
 from .checks.settings import check_settings
 from .comparison import Comparison, Pair, stage_outcomes
 from .diagnosis.doctor import Doctor
+from .failures import ExportFailure
 from .findings import Finding, Measure, Measured, Outcome, Point, Ran
 from .options import ParityOptions
 from .sides.side import Output
@@ -53,8 +54,11 @@ class Examination:
         # A model that is already wrong would fail in generation for the same reason.
         runs = {}
         if self.options.generation and not self._has_failed("function"):
-            runs = generation_runs(self.export, comparison.input_ids, self._expected)
             outcomes.append(Ran("generation"))
+            try:
+                runs = generation_runs(self.export, comparison.input_ids, self._expected)
+            except ExportFailure as failure:
+                outcomes.append(Finding("generation", failure.layer, "the export", str(failure)))
         logits, generated, bad_head = comparison.logits(runs, isolate=self._has_failed("function"))
         outcomes += [*stage_outcomes([logits]), *(Measured("generation", p) for p in generated)]
         if self.options.check_weights:

@@ -11,11 +11,11 @@ from olmo_hybrid.configs import example_config
 from olmo_hybrid_ref import save_random_checkpoint
 
 
-def write_example(folder: Path) -> Path:
+def write_example(folder: Path, name: str) -> Path:
     """Write `step0` and `tokenizer` into a folder, and return the step."""
     write_tokenizer(folder / "tokenizer")
     with writing(folder):
-        save_random_checkpoint(example_config("hybrid-tiny"), folder / "step0")
+        save_random_checkpoint(example_config(name), folder / "step0")
     return folder / "step0"
 
 

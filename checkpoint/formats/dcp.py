@@ -15,6 +15,8 @@ from .pickles import read_pickle
 from .tensors import Chunk, StoredTensor
 
 INDEX = ".metadata"
+MAIN = ".main"
+"""Ends the key of a weight that `OLMoDDPTrainModule` saved as its optimizer holds it: flat."""
 MAX_INDEX_BYTES = 512 << 20
 
 TORCH = "torch.distributed.checkpoint.metadata."
@@ -98,6 +100,7 @@ def _tensors(
             Chunk(at, box, *places.get((key, at), _NOWHERE)) for at, box in boxes if 0 not in box
         ]
         tensors[name] = StoredTensor(name, counts(entry["size"]), DTYPES[dtype], chunks, folder)
+        tensors[name].is_flat = key.endswith(MAIN)
         if any(chunk.length < math.prod(chunk.shape) * DTYPES[dtype].itemsize for chunk in chunks):
             raise Refusal(f"{where} is damaged: it lists too few bytes for {key}. Copy it again.")
 

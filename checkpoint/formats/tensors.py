@@ -46,6 +46,8 @@ class StoredTensor:
             )
         self._first_rows = [chunk.offsets[0] if shape else 0 for chunk in self.chunks]
         self._tallest = max((chunk.shape[0] for chunk in self.chunks if shape), default=0)
+        self.is_flat = False
+        """Stored without its shape, which only the config knows."""
         self._framing: Framing | None = None
         self.row_bytes = math.prod(shape[1:]) * dtype.itemsize
         self.nbytes = math.prod(shape) * dtype.itemsize
@@ -126,6 +128,40 @@ class StoredTensor:
                 f"{self.dtype.name} {list(chunk.shape)}. Copy the whole checkpoint again."
             )
         return view
+
+
+class Reshaped(StoredTensor):
+    """The values of another tensor in another shape, such as a flat one's in its true shape."""
+
+    def __init__(self, base: StoredTensor, shape: Shape) -> None:
+        vars(self).update(vars(base), shape=shape)
+        self._base, self.row_bytes = base, math.prod(shape[1:]) * base.dtype.itemsize
+
+    def bands(self, start: int, stop: int, multiple: int = 1) -> Iterator[tuple[int, int]]:
+        height = max(1, self.folder.piece_bytes // self.row_bytes // multiple) * multiple
+        return ((row, min(row + height, stop)) for row in range(start, stop, height))
+
+    def read(self, start: int, stop: int) -> np.ndarray:
+        base, first, last = self._base, start * self.row_bytes, stop * self.row_bytes
+        low, high = first // base.row_bytes, -(-last // base.row_bytes)
+        chunks, shape = base._touching(low, high), (stop - start, *self.shape[1:])
+        # One of the base's rows may be a whole expert, of which only a part is wanted.
+        if (high - low) * base.row_bytes > last - first and len(chunks) == 1:
+            view = base.locate(chunks[0])
+            if view.strides == dense_strides(view.shape):
+                at = (
+                    view.offset * self.dtype.itemsize
+                    + first
+                    - chunks[0].offsets[0] * base.row_bytes
+                )
+                return view.blob.read(at, last - first).view(self.dtype).reshape(shape)
+        skip = (first - low * base.row_bytes) // self.dtype.itemsize
+        return base.read(low, high).reshape(-1)[skip : skip + math.prod(shape)].reshape(shape)
+
+
+def reshaped(tensor: StoredTensor, shape: Shape) -> StoredTensor:
+    base = tensor._base if isinstance(tensor, Reshaped) else tensor
+    return base if base.shape == shape else Reshaped(base, shape)
 
 
 def whole_tensor(name: str, view: View, folder: Folder, file: str) -> StoredTensor:

@@ -7,7 +7,9 @@ from ..errors import Refusal, brief
 CLASS = "_CLASS_"
 
 _MODULES = {
-    "transformer.config": "Transformer TransformerBlock",
+    "transformer.config": "Transformer TransformerBlock OLMoDDPModel",
+    "ddp.block": "OLMoDDPTransformerBlock",
+    "attention.kda": "KimiDeltaAttention",
     "attention": "Attention Gate SlidingWindowAttention",
     "attention.recurrent": "GatedDeltaNet",
     "rope": "RoPE ABFRoPEScaling PIRoPEScaling StepwiseRoPEScaling YaRNRoPEScaling",
@@ -16,12 +18,16 @@ _MODULES = {
     "lm_head": "LMHead",
     "moe.moe": "MoE LatentMoE",
     "moe.router": "MoERouter",
+    "moe.emo": "EmoRouter",
+    "moe.v2.routed_experts": "RoutedExperts",
+    "moe.v2.shared_experts": "SharedExperts",
 }
 CLASSES = {
     kind: f"olmo_core.nn.{module}.{kind}Config"
     for module, kinds in _MODULES.items()
     for kind in kinds.split()
 }
+CLASSES["MoERouterV2"] = "olmo_core.nn.moe.v2.router.MoERouterConfigV2"
 KINDS = {path: kind for kind, path in CLASSES.items()}
 
 

@@ -9,6 +9,8 @@ from .classes import CLASS, CLASSES, bad_field, fields_of, refuse_classes
 # Training settings that sat in the model config before they moved to the train module.
 MOVED_OUT = ("compile", "dp_config", "tp_config", "ac_config", "float8_config")
 
+_RENAMED_KEYS = {"use_cute_kernel": "use_experimental_kernels", "routed_expert_dim": "latent_dim"}
+
 _FLA_DEFAULTS = {"head_dim": 256, "expand_v": 2.0, "allow_neg_eigval": False}
 _FLA_KEPT = (*_FLA_DEFAULTS, "conv_size", "conv_bias", "norm_eps", "num_v_heads")
 _FLA_TENSORS = (
@@ -23,6 +25,13 @@ def current_tensor_name(name: str) -> str:
     for pattern, replacement in _FLA_TENSORS:
         name = pattern.sub(replacement, name)
     return name
+
+
+def current_keys(section: dict[str, Any], path: str) -> dict[str, Any]:
+    for older, current in _RENAMED_KEYS.items():
+        if older in section and section.setdefault(current, section[older]) != section.pop(older):
+            raise bad_field(f"{path}.{older}", "set", f"absent beside another {current}")
+    return section
 
 
 def current_block(block: dict[str, Any], path: str, layer: int, count: int) -> dict[str, Any]:

@@ -8,7 +8,7 @@ import re
 from typing import Any
 
 from .classes import CLASS, CLASSES, bad_field, fields_of, refuse_classes, unknown_class
-from .older_schemas import MOVED_OUT, current_block, current_stepwise
+from .older_schemas import MOVED_OUT, current_block, current_keys, current_stepwise
 
 MAX_LAYERS = 1024
 
@@ -20,7 +20,7 @@ _SECTIONS = {
     "embedding_norm": "LayerNorm",
     "qk_norm": "LayerNorm",
     "up_proj_input_norm": "LayerNorm",
-    "sequence_mixer": "Attention GatedDeltaNet",
+    "sequence_mixer": "Attention GatedDeltaNet KimiDeltaAttention",
     "gate": "Gate",
     "sliding_window": "SlidingWindowAttention",
     "rope": "RoPE",
@@ -30,8 +30,19 @@ _SECTIONS = {
     "feed_forward_moe": "MoE",
     "latent_moe": "LatentMoE",
     "router": "MoERouter",
+    "routed_experts": "RoutedExperts",
+    "shared_experts": "SharedExperts",
+    "routed_experts_router": "MoERouterV2",
+    "shared_experts_router": "MoERouterV2",
+    "emo": "EmoRouter",
 }
-_MIXER_TYPES = {"attention": "Attention", "gated_delta_net": "GatedDeltaNet"}
+_MIXER_TYPES = {
+    "attention": "Attention",
+    "gated_delta_net": "GatedDeltaNet",
+    "kimi_delta_attention": "KimiDeltaAttention",
+}
+# How experts are spread over GPUs and multiplied there. They hold many classes, and no weights.
+_GPU_SECTIONS = ("ep", "rowwise_fp8")
 
 
 def current_model_config(stored: Any) -> dict[str, Any]:
@@ -43,7 +54,7 @@ def current_model_config(stored: Any) -> dict[str, Any]:
     block, pattern, overrides = (
         model.pop(k, None) for k in ("block", "block_pattern", "block_overrides")
     )
-    section = _section(model, "model", "Transformer")
+    section = _section(model, "model", "Transformer OLMoDDPModel")
     placed = _place_blocks(block, pattern, overrides, count)
     section["blocks"] = [_block(*placed[layer], layer, count) for layer in range(count)]
     return section
@@ -71,11 +82,13 @@ def _place_blocks(block: Any, pattern: Any, overrides: Any, count: int) -> list[
 
 def _block(stored: Any, path: str, layer: int, count: int) -> dict[str, Any]:
     block = current_block(fields_of(stored, path), path, layer, count)
-    return _section(block, path, "TransformerBlock")
+    return _section(block, path, "TransformerBlock OLMoDDPTransformerBlock")
 
 
 def _section(stored: Any, path: str, kinds: str) -> dict[str, Any]:
-    section = fields_of(stored, path)
+    section = current_keys(fields_of(stored, path), path)
+    for key in _GPU_SECTIONS:
+        refuse_classes(section.pop(key, None), f"{path}.{key}", allowed=True)
     options, label, registered = kinds.split(), section.pop(CLASS, None), section.pop("type", None)
     if kinds == _SCALINGS and label == "olmo_core.nn.rope.RoPEScalingConfig":
         label, section = CLASSES["StepwiseRoPEScaling"], current_stepwise(section, path)

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import math
 import re
 from collections.abc import Iterable
 from contextlib import nullcontext
@@ -15,7 +16,7 @@ from ..formats import dcp
 from ..formats.archives import Archive
 from ..formats.dcp_sink import WEIGHTS_FOLDER
 from ..formats.safetensors_files import SINGLE, read_safetensors
-from ..formats.tensors import Shape, StoredTensor, whole_tensor, workers_for
+from ..formats.tensors import Shape, StoredTensor, reshaped, whole_tensor, workers_for
 from ..parallel import Task, run_tasks
 from ..storage.documents import parse_object, read_file, read_object
 from ..storage.folders import Folder, LocalFolder
@@ -28,7 +29,8 @@ CONFIG = "config.json"
 
 _TAIL_BYTES = 256
 _UNSHARDED = (SINGLE, "model.pt")
-_WRAPPERS = re.compile(r"^module\.|\b(?:_orig_mod|_checkpoint_wrapped_module)\.")
+_PREFIX = re.compile(r"^model(_buffer)?\.")
+_WRAPPERS = re.compile(r"^(?:module\.|_orig_mod\.)+|\b(?:_orig_mod|_checkpoint_wrapped_module)\.")
 
 
 @dataclass
@@ -150,10 +152,17 @@ def open_checkpoint(source: Location, config: Location | None = None) -> Checkpo
     return checkpoint
 
 
-def check_shapes(
+def in_shapes(
     tensors: dict[str, StoredTensor], expected: dict[str, Shape], optional: Iterable[str] = ()
-) -> None:
-    """Refuse unless the stored tensors are exactly those that the config calls for."""
+) -> dict[str, StoredTensor]:
+    """The tensors, flat ones in their shapes. Refuses unless they are what the config calls for."""
+    tensors = tensors | {
+        name: reshaped(tensor, expected[name])
+        for name, tensor in tensors.items()
+        if tensor.is_flat
+        and name in expected
+        and math.prod(tensor.shape) == math.prod(expected[name])
+    }
     missing = expected.keys() - tensors.keys() - set(optional)
     unused = tensors.keys() - expected.keys()
     misshapen = [
@@ -172,6 +181,7 @@ def check_shapes(
             "\n".join(["The config disagrees with the stored tensors.", *lines])
             + "\nUse the config that these weights were saved with."
         )
+    return tensors
 
 
 def _find_weights(folder: Folder) -> tuple[Folder, Folder, str]:
@@ -217,9 +227,11 @@ def _already_converted(place: object) -> Refusal:
 def _model_names(keys: Iterable[str]) -> dict[str, str]:
     every = list(keys)
     nested = [key for key in every if key.startswith("model.")]
+    masters = [key for key in every if key.endswith(dcp.MAIN)]
+    buffers = [key for key in every if key.startswith("model_buffer.")]
     names = {
-        key: current_tensor_name(_WRAPPERS.sub("", key.removeprefix("model.")))
-        for key in nested or every
+        key: current_tensor_name(_WRAPPERS.sub("", _PREFIX.sub("", key)).removesuffix(dcp.MAIN))
+        for key in ((nested or masters) + buffers if nested or masters else every)
         if not key.startswith("optim.")
     }
     seen: dict[str, str] = {}

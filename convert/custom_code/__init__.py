@@ -3,6 +3,24 @@
 import hashlib
 from dataclasses import dataclass
 from importlib.resources import files
+from pathlib import Path
+
+
+@dataclass(frozen=True)
+class Upstream:
+    """OLMo-core's own files for the same model type, which its exports carry."""
+
+    package: str
+    auto_map: dict[str, str]
+
+    @property
+    def files(self) -> dict[str, bytes]:
+        """As installed. Found without importing the package, which would import torch."""
+        from importlib.metadata import distribution
+
+        folder = distribution("ai2-olmo-core").locate_file(self.package.replace(".", "/"))
+        names = (f"{target.partition('.')[0]}.py" for target in self.auto_map.values())
+        return {name: Path(str(folder), name).read_bytes() for name in names}
 
 
 @dataclass(frozen=True)
@@ -11,6 +29,7 @@ class Bundle:
     class_prefix: str
     released: tuple[str, ...] = ()
     """The `digest` of the file in every release. Stored exports hold those, so none is removed."""
+    upstream: Upstream | None = None
 
     @property
     def file(self) -> str:

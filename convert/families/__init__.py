@@ -8,6 +8,7 @@ from .gemma3 import Gemma3
 from .llama import Llama
 from .olmo2 import Olmo2
 from .olmo3 import Olmo3
+from .olmo3moe import Olmo3Moe
 from .olmo_hybrid import OlmoHybrid
 from .olmo_hybrid_custom import OlmoHybridCustom
 from .olmoe import Olmoe
@@ -23,6 +24,7 @@ FAMILIES: tuple[Family, ...] = (
     Llama(),
     Olmo2(),
     Olmo3(),
+    Olmo3Moe(),
     OlmoHybrid(),
     Olmoe(),
     Qwen3(),

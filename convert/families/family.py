@@ -40,6 +40,8 @@ class Family(ABC):
     """The kinds that a model need not have."""
     norms: ClassVar[dict[str, tuple[str, ...]]]
     """For each norm order, a layer's norms in the order of the forward pass."""
+    embed_norm: ClassVar[str | None] = None
+    """The path of the norm on the embeddings, where it can have one."""
     norm_shift: ClassVar[float] = 0.0
     """Added to the gains of the layers' norms and the final one."""
     eps_attributes: ClassVar[dict[str, str]] = {}
@@ -78,6 +80,10 @@ class Family(ABC):
     @abstractmethod
     def read_layers(self, config: HfConfig, count: int) -> list[Layer]:
         """The layers that transformers builds from a config."""
+
+    def is_offered(self, arch: Architecture) -> bool:
+        """Whether `convert` may choose it with no option."""
+        return True
 
     def limits(self, arch: Architecture) -> Iterator[str]:
         """Reasons against this family that writing and reading its config would not show."""
@@ -152,6 +158,8 @@ class Family(ABC):
             return Rule(NORM_GAIN, "weight", self.norm_shift).links(layout.pieces, f"{hf}.", index)
 
         links = [table("embeddings.weight", EMBEDDINGS)]
+        if self.embed_norm and arch.embed_eps is not None:
+            links += norm("embedding_norm", self.embed_norm, None)
         for index, layer in enumerate(arch.layers):
             native, hf = f"blocks.{index}.", f"model.layers.{index}."
             for part, _ in layer.sublayers:

@@ -21,6 +21,8 @@ class Module:
     fixed: dict[str, Any] = field(default_factory=dict)
     """Settings that no attribute holds."""
     router: str | None = None
+    experts: str | None = None
+    """The module whose weights are too many to hold at once."""
     convolution: str | None = None
     """The function that applies `conv1d`, in place of that module's own forward pass."""
     kernels: tuple[str, ...] = ()
@@ -67,6 +69,7 @@ EXPERTS = Module(
     },
     knobs={"activation": ("experts.act_fn",), "normalized_routing": ("gate.norm_topk_prob",)},
     router="gate",
+    experts="experts",
 )
 CONVOLUTIONS = tuple(f"{letter}_conv1d.weight" for letter in "qkv")
 DELTA_NET = Module(

@@ -51,6 +51,9 @@ class OlmoHybridCustom(OlmoHybrid):
             layers.append(keys.make_layer(config, mixer, layer.mlp, order))
         return layers
 
+    def is_offered(self, arch: Architecture) -> bool:
+        return False
+
     def notes(self, arch: Architecture) -> Iterator[str]:
         return iter(())
 

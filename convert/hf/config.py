@@ -34,6 +34,9 @@ class HfConfig:
             )
         return value
 
+    def updated(self, **values: Any) -> "HfConfig":
+        return HfConfig(self.stored | values, self._defaults, self._path)
+
     def activation(self, key: str = "hidden_act") -> str:
         return _ACTIVATIONS[self.get(key, v.one_of(*_ACTIVATIONS))]
 

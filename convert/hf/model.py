@@ -16,6 +16,7 @@ from olmo_hybrid.checkpoint.storage.downloads import is_hub_id, local_or_hub
 from olmo_hybrid.checkpoint.storage.folders import LocalFolder
 from olmo_hybrid.checkpoint.storage.places import Location
 
+from ..custom_code import Upstream
 from ..families import family_named
 from ..families.family import Family
 from ..values import OBJECT
@@ -44,6 +45,12 @@ class HfModel:
     @property
     def has_tokenizer(self) -> bool:
         return any(matches(file, TOKENIZER_FILES) for file in model_files(self.folder))
+
+    @property
+    def upstream(self) -> Upstream | None:
+        """OLMo-core's code, if that is what the config names."""
+        upstream = self.family.bundle and self.family.bundle.upstream
+        return upstream if upstream and self.config.get("auto_map") == upstream.auto_map else None
 
     def tensors(self) -> dict[str, StoredTensor]:
         """By the released names, but still fused or cut as they are stored."""

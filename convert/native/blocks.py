@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 from .. import values as v
-from ..parts import PARTS, Experts, Mlp, Part
+from ..parts import PARTS, Experts, FusedExperts, FusedMlp, Mlp, Part
 from .fields import (
     ABSENT,
     DEFAULT,
@@ -26,6 +26,7 @@ class Block(NamedTuple):
     norms: tuple[str, ...] = ("attention_norm", "feed_forward_norm")
     """In the order of the forward pass."""
     model_name: str = "default"
+    config_class: str = "TransformerBlock"
 
 
 _FOUR_NORMS = (
@@ -34,12 +35,35 @@ _FOUR_NORMS = (
     "feed_forward_norm",
     "post_feed_forward_norm",
 )
+FUSED = "moe_fused_v2"
+_FUSED_NORMS = {
+    "pre": ("attention_norm", "feed_forward_norm"),
+    "post": ("attention_norm", "feed_forward_norm"),
+    "peri": (
+        "attention_input_norm",
+        "attention_norm",
+        "feed_forward_input_norm",
+        "feed_forward_norm",
+    ),
+}
 BLOCKS = (
     Block({"name": "default"}, "pre", Mlp),
     Block({"name": "reordered_norm"}, "post", Mlp),
     Block({"name": "peri_norm"}, "peri", Mlp, _FOUR_NORMS),
     Block({"name": "moe"}, "pre", Experts, model_name="moe"),
     Block({"name": "moe_reordered_norm"}, "post", Experts, model_name="moe"),
+    *(
+        Block(
+            {"name": FUSED, "use_pre_norm": order == "pre", "use_peri_norm": order == "peri"},
+            order,
+            mlp,
+            norms,
+            FUSED,
+            "OLMoDDPTransformerBlock",
+        )
+        for order, norms in _FUSED_NORMS.items()
+        for mlp in (FusedExperts, FusedMlp)
+    ),
 )
 
 FIELDS: Tables = {
@@ -52,7 +76,7 @@ FIELDS: Tables = {
         "lm_head": SECTION,
         "tie_word_embeddings": Read(v.FLAG, False),
         "name": Only(("default", "moe"), "default"),
-        "embedding_norm": ABSENT,
+        "embedding_norm": OPTIONAL_SECTION,
         "embed_scale": Read(v.POSITIVE, 1.0),
         **inert("dtype init_method init_seed init_std embedding_init_std freeze_params"),
     },
@@ -61,7 +85,9 @@ FIELDS: Tables = {
         "layer_norm": SECTION,
         "feed_forward": OPTIONAL_SECTION,
         "feed_forward_moe": OPTIONAL_SECTION,
-        "name": Only(tuple(block.fields["name"] for block in BLOCKS), "default"),
+        "name": Only(
+            tuple(block.fields["name"] for block in BLOCKS if block.model_name != FUSED), "default"
+        ),
         "attention_residual_alpha": ONE,
         "feed_forward_residual_alpha": ONE,
         **inert("dropout"),
@@ -79,5 +105,23 @@ FIELDS: Tables = {
         "bias": NO_BIAS,
         **inert("dtype loss_implementation"),
     },
+}
+FIELDS["OLMoDDPModel"] = FIELDS["Transformer"] | {
+    "name": Only((FUSED,), "default"),
+    **inert(
+        "two_batch_overlap recompute_all_blocks_by_chunk recompute_each_block recompute_block_keys"
+    ),
+}
+FIELDS["OLMoDDPTransformerBlock"] = FIELDS["TransformerBlock"] | {
+    "name": Only((FUSED,), "default"),
+    "use_pre_norm": Read(v.FLAG, False),
+    "use_peri_norm": Read(v.FLAG, False),
+    **dict.fromkeys(
+        ("routed_experts", "routed_experts_router", "shared_experts", "latent_moe"),
+        OPTIONAL_SECTION,
+    ),
+    **dict.fromkeys(("feed_forward", "feed_forward_moe", "shared_experts_router"), ABSENT),
+    **inert("checkpoint_attn checkpoint_permute_moe_unpermute checkpoint_second_unpermute"),
+    **inert("ep rowwise_fp8"),
 }
 FIELDS |= {kind: table for part in PARTS for kind, table in part.tables.items()}

@@ -18,6 +18,7 @@ def read_native(model: Section) -> tuple[Architecture, list[Objection]]:
     outside = Reader(FIELDS, lambda text: objections.append(Objection(text)))
     fields = outside.fields(model, "model")
     head = outside.fields(fields["lm_head"], "lm_head")
+    embed_norm = outside.nested(fields, "model.embedding_norm")
 
     def layer(index: int, block: Section) -> Layer:
         def object_to(text: str) -> None:
@@ -34,6 +35,7 @@ def read_native(model: Section) -> tuple[Architecture, list[Objection]]:
         outside.fields(head["layer_norm"], "lm_head.layer_norm")["eps"],
         fields["tie_word_embeddings"],
         fields["embed_scale"],
+        embed_norm["eps"] if embed_norm else None,
     )
     experts = sum(part.count for part in arch.parts(Experts))
     if experts > MAX_EXPERTS_IN_ALL:
@@ -45,8 +47,11 @@ def _layer(stored: Section, reader: Reader) -> Layer:
     fields = reader.fields(stored, "block")
     mixer = _MIXERS[KINDS[fields["sequence_mixer"][CLASS]]].read(fields, reader)
     eps = reader.fields(fields["layer_norm"], "block.layer_norm")["eps"]
+    if fields.get("use_pre_norm") and fields.get("use_peri_norm"):
+        raise bad_field("block.use_pre_norm", True, "false beside use_peri_norm")
     # An unknown name has drawn its objection. The rest is read as a block with the same MLP.
-    alike = (block for block in BLOCKS if fields.get(block.mlp.module.rstrip(".")))
-    named = (block for block in BLOCKS if block.fields.items() <= fields.items())
-    block = next(named, None) or next(alike, BLOCKS[0])
+    block = max(
+        (block for block in BLOCKS if block.config_class == KINDS[fields[CLASS]]),
+        key=lambda block: (block.fields.items() <= fields.items(), bool(fields[block.mlp.key])),
+    )
     return Layer.of(mixer, block.mlp.read(fields, reader), block.order, eps, block.norms)

@@ -1,7 +1,7 @@
 """Write an architecture as an OLMo-core model config."""
 
 from ..architecture import Architecture, Layer
-from .blocks import BLOCKS, Block
+from .blocks import BLOCKS, FUSED, Block
 from .fields import Section, rms_norm, section
 
 
@@ -22,14 +22,15 @@ def write_native(arch: Architecture) -> Section:
         layout = {"block": blocks, "block_pattern": order[:period]}
     names = {_kind(layer).model_name for layer in arch.layers}
     return section(
-        "Transformer",
-        name=next(iter(names - {"default"}), "default"),
+        "OLMoDDPModel" if FUSED in names else "Transformer",
+        name=FUSED if FUSED in names else next(iter(names - {"default"}), "default"),
         d_model=arch.width,
         vocab_size=arch.vocab,
         n_layers=len(arch.layers),
         lm_head=section("LMHead", layer_norm=rms_norm(arch.final_eps), bias=False),
         tie_word_embeddings=arch.tied,
         embed_scale=None if arch.embed_scale == 1 else arch.embed_scale,
+        embedding_norm=None if arch.embed_eps is None else rms_norm(arch.embed_eps),
         **layout,
     )
 
@@ -39,7 +40,5 @@ def _kind(layer: Layer) -> Block:
 
 
 def _block(layer: Layer, width: int) -> Section:
-    parts = layer.mixer.write(width) | layer.mlp.write(width)
-    return section(
-        "TransformerBlock", layer_norm=rms_norm(layer.eps), **_kind(layer).fields, **parts
-    )
+    kind, parts = _kind(layer), layer.mixer.write(width) | layer.mlp.write(width)
+    return section(kind.config_class, layer_norm=rms_norm(layer.eps), **kind.fields, **parts)

@@ -41,14 +41,17 @@ _TABLES: Tables = {
         "sliding_window": OPTIONAL_SECTION,
         "use_head_qk_norm": Read(v.FLAG, False),
         "clip_qkv": ABSENT,
-        "scalable_softmax": OFF,
-        "qk_norm_per_head_gains": OFF,
+        "scalable_softmax": Read(v.FLAG, False),
+        "qk_norm_per_head_gains": Read(v.FLAG, False),
         "attention_sinks": OFF,
         **inert("dropout use_flash backend dtype use_recompute_qkv_prep"),
         **inert("mxfp8_projections mxfp8_qkv_projection mxfp8_out_projection"),
         **inert("mxfp8_save_qkv_for_backward"),
     },
-    "Gate": {"granularity": Only(("elementwise",), "headwise"), **inert("full_precision")},
+    "Gate": {
+        "granularity": Only(("elementwise", "headwise"), "headwise"),
+        **inert("full_precision"),
+    },
     "SlidingWindowAttention": {
         "pattern": Read(v.list_of(v.WINDOW)),
         "force_full_attention_on_first_layer": Read(v.FLAG, True),
@@ -74,6 +77,9 @@ class Attention(Mixer):
     rope: Rope | None
     scaled_by: float | None = None
     """Scores are divided by its root, or by that of `head_dim`, as OLMo-core's always are."""
+    own_gains: bool = False
+    """Each head has its own gains in the QK norm."""
+    scalable_softmax: bool = False
     packed: bool = False
 
     @classmethod
@@ -98,6 +104,8 @@ class Attention(Mixer):
             gate=str(gate["granularity"]) if gate else None,
             window=window,
             rope=rope,
+            own_gains=bool(norm) and fields["qk_norm_per_head_gains"],
+            scalable_softmax=fields["scalable_softmax"],
             packed=fields["name"] in ("fused", "fused_v2"),
         )
 
@@ -117,6 +125,8 @@ class Attention(Mixer):
             bias=self.bias,
             qk_norm=None if self.qk_norm == "off" else rms_norm(self.qk_eps),
             use_head_qk_norm=self.qk_norm == "per head",
+            qk_norm_per_head_gains=self.own_gains or None,
+            scalable_softmax=self.scalable_softmax or None,
             gate=self.gate and section("Gate", granularity=self.gate),
             sliding_window=window if self.window else None,
             rope=self.rope and ropes.to_native(self.rope),
@@ -135,12 +145,18 @@ class Attention(Mixer):
                     pieces[f"w_{letter}.{kind}"] = Piece(packed.part(start, count))
                     start += count
         if self.gate:
-            layout.linear("w_g", queries, layout.width, self.bias)
+            gates = self.heads if self.gate == "headwise" else queries
+            layout.linear("w_g", gates, layout.width, self.bias)
+        if self.scalable_softmax:
+            layout.add("ssmax_scale", self.heads)
         layout.linear("w_out", layout.width, queries, self.bias)
         if self.qk_norm != "off":
             for letter in "qk":
                 size = self.head_dim if self.qk_norm == "per head" else rows[letter]
-                layout.add(f"{letter}_norm.weight", size)
+                layout.add(name := f"{letter}_norm.weight", size)
+                if self.own_gains:
+                    shape = (rows[letter] // self.head_dim, self.head_dim)
+                    pieces[name] = Piece(layout.seen_as(name, shape, rows[letter]), reshaped=shape)
         for name, piece in pieces.items():
             pieces[name] = piece = replace(piece, heads=self.heads)
             if self.rope and self.rope.interleaved and name.startswith(TURNED_BY_ROPE):
@@ -155,6 +171,8 @@ class Attention(Mixer):
             "bias": self.bias,
             "qk_norm (use_head_qk_norm)": self.qk_norm,
             **({} if self.qk_norm == "off" else {"qk_norm.eps": self.qk_eps}),
+            "qk_norm_per_head_gains": self.own_gains,
+            "scalable_softmax": self.scalable_softmax,
             "gate": self.gate or "off",
             "sliding_window": self.window or "off",
             "rope": self.rope or "off",
@@ -166,6 +184,8 @@ class Attention(Mixer):
     def describe(self) -> str:
         text = f"attention, {self.heads} heads of {self.head_dim}, {self.kv_heads} KV heads"
         text += f", window {self.window}" if self.window else ""
+        text += f", {self.gate} gate" if self.gate else ""
+        text += ", scalable softmax" * self.scalable_softmax
         return text + (f", RoPE {self.rope.summary}" if self.rope else ", no RoPE")
 
     def notes(self) -> list[str]:

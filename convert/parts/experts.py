@@ -1,7 +1,7 @@
 """A mixture of experts, dropless or with a capacity."""
 
 from dataclasses import dataclass
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 from olmo_hybrid.checkpoint.native.classes import bad_field
 
@@ -48,10 +48,20 @@ _TABLES: Tables = {
 }
 
 
+class Latent(NamedTuple):
+    """A narrower space in which the routed experts work."""
+
+    width: int
+    bias: bool
+    eps: float | None
+    """Of the norm on the way out of it, if there is one."""
+
+
 @dataclass(frozen=True)
 class Experts(Part):
     kind = "feed_forward_moe"
     module = "feed_forward_moe."
+    key = "feed_forward_moe"
     tables: ClassVar[Tables] = _TABLES
 
     width: int
@@ -59,6 +69,12 @@ class Experts(Part):
     top_k: int
     normalize: float | None
     activation: str = "silu"
+    gating: str = "softmax"
+    restores_scale: bool = False
+    """The experts' weights are multiplied by `top_k`."""
+    original_top_k: int | None = None
+    shared_width: int | None = None
+    latent: Latent | None = None
     has_capacity: bool = False
 
     @classmethod
@@ -100,10 +116,28 @@ class Experts(Part):
             "router.top_k": self.top_k,
             "router.normalize_expert_weights": self.normalize or "off",
             "activation": self.activation,
+            "router.gating_function": self.gating,
+            "router.restore_weight_scale": self.restores_scale,
+            "router.original_top_k": (self.original_top_k != self.top_k and self.original_top_k)
+            or "off",
+            "shared_experts.hidden_size": self.shared_width or "off",
+            "latent_moe.latent_dim": self.latent.width if self.latent else "off",
+            "latent_moe.bias": bool(self.latent and self.latent.bias),
+            "latent_moe.up_proj_input_norm.eps": (self.latent and self.latent.eps) or "off",
         }
 
     def describe(self) -> str:
-        return f"{self.top_k} of {self.count} experts of width {self.width}"
+        text = f"{self.top_k} of {self.count} experts of width {self.width}"
+        text += f" in a latent width of {self.latent.width}" if self.latent else ""
+        return text + (f", a shared one of {self.shared_width}" if self.shared_width else "")
+
+    def idle_parameters(self, width: int) -> int:
+        return (
+            (self.count - self.top_k)
+            * 3
+            * self.width
+            * (self.latent.width if self.latent else width)
+        )
 
     def notes(self) -> list[str]:
         note = "Training dropped tokens over an expert's capacity. The export drops none."

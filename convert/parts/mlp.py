@@ -31,6 +31,7 @@ _TABLES: Tables = {
 class Mlp(Part):
     kind = "dense"
     module = "feed_forward."
+    key = "feed_forward"
     tables: ClassVar[Tables] = _TABLES
 
     width: int

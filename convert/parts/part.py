@@ -12,6 +12,8 @@ class Part(ABC):
     """What it computes. A family has one module for each kind that it can hold."""
     module: ClassVar[str]
     """The prefix of its tensors within OLMo-core's block."""
+    key: ClassVar[str]
+    """The field of a block's config that holds it."""
     tables: ClassVar[Tables]
     """Of its config class, which comes first, and of those that only it holds."""
 
@@ -34,6 +36,10 @@ class Part(ABC):
     @abstractmethod
     def describe(self) -> str: ...
 
+    def idle_parameters(self, width: int) -> int:
+        """How many of its parameters one token does not use."""
+        return 0
+
     def notes(self) -> list[str]:
         """What a user should know of any export that has it."""
         return []
@@ -41,6 +47,7 @@ class Part(ABC):
 
 class Mixer(Part):
     module = "attention."
+    key = "sequence_mixer"
 
     @property
     @abstractmethod

@@ -4,7 +4,7 @@ Packing, interleaving and transposition are undone here, so that every family's 
 plain `w_q`, `w_k` and `w_v`, and of one matrix for each expert.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from olmo_hybrid.checkpoint.formats.tensors import Shape
 
@@ -34,6 +34,10 @@ class Layout:
 
     def stored(self, name: str, *shape: int) -> Span:
         return Span.whole(self._prefix + name, *shape)
+
+    def seen_as(self, name: str, stored: Shape, *shape: int) -> Span:
+        """A tensor of the shape `stored`, seen in another of as many values."""
+        return replace(self.stored(name, *shape), stored=stored)
 
     def add(self, name: str, *shape: int) -> None:
         """A weight that is stored plainly, under its plain name."""

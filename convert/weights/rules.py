@@ -35,8 +35,10 @@ class Rule:
                 for name, piece in zip(names, found, strict=True):
                     taken, given = piece.span.rows // groups, piece.shape[0] // groups
                     spans = piece.span.part(group * taken, taken), target.part(filled, given)
-                    shifted = piece.transform.then(Shift(self.shift))
-                    yield Link(*spans, shifted if self.shift else piece.transform, layer, name)
+                    own = piece.transform
+                    yield Link(
+                        *spans, own.then(Shift(self.shift)) if self.shift else own, layer, name
+                    )
                     filled += given
 
 

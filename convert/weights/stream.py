@@ -7,7 +7,12 @@ import numpy as np
 
 from olmo_hybrid.checkpoint.errors import Refusal
 from olmo_hybrid.checkpoint.formats.dtypes import checked_cast
-from olmo_hybrid.checkpoint.formats.tensors import StoredTensor, locate_large_chunks, workers_for
+from olmo_hybrid.checkpoint.formats.tensors import (
+    StoredTensor,
+    locate_large_chunks,
+    reshaped,
+    workers_for,
+)
 from olmo_hybrid.checkpoint.parallel import Progress, Task, run_tasks
 from olmo_hybrid.checkpoint.storage.sinks import Sink
 
@@ -45,7 +50,9 @@ class _Move:
         self, links: list[Link], tensors: dict[str, StoredTensor], sink: Sink, dtype: np.dtype
     ) -> None:
         self._link, self._sink, self._dtype = links[0], sink, dtype
-        self._tensor, *self._twins = (tensors[link.source.name] for link in links)
+        self._tensor, *self._twins = (
+            reshaped(tensors[link.source.name], link.source.shape) for link in links
+        )
         self.nbytes = self._link.source.rows * self._tensor.row_bytes
 
     def tasks(self) -> Iterator[Task]:
@@ -75,17 +82,17 @@ class _Move:
 
     def _values(self, start: int, stop: int) -> np.ndarray:
         """A band, transformed and cast. A transposed one is turned back, so that it is dense."""
-        values = self._link.transform.apply(self._read(start, stop))
+        values = self._link.transform.apply(self._link.source.across(self._read(start, stop)))
         dense = values.T if self._link.transform.transposes else values
         return checked_cast(dense, self._dtype, self._link.source.name)
 
     def _copy(self, start: int, stop: int) -> None:
         span = self._link.source
-        self._write((start - span.start) * span.row_size, self._values(start, stop))
+        self._write((start - span.start) * (span.size // span.rows), self._values(start, stop))
 
     def _transpose(self) -> None:
         span = self._link.source
-        result = np.empty((span.row_size, span.rows), f"u{self._dtype.itemsize}")
+        result = np.empty((span.size // span.rows, span.rows), f"u{self._dtype.itemsize}")
         for start, stop in self._bands():
             band = self._values(start, stop).view(result.dtype)
             for row in range(0, len(band), _STRIP_ROWS):
@@ -94,6 +101,15 @@ class _Move:
         self._write(0, result)
 
     def _write(self, position: int, values: np.ndarray) -> None:
+        """`position` counts values from the start of the target's span."""
         target = self._link.target
-        offset = (target.start * target.row_size + position) * self._dtype.itemsize
-        self._sink.write(target.name, offset, values.reshape(-1).view(np.uint8).data)
+        # Some columns of a matrix lie together only within each row.
+        width, first = (target.box[1][1], target.columns[0]) if target.columns else (values.size, 0)
+        for number, run in enumerate(values.reshape(-1, width)):
+            at = (
+                (position // width + number) * target.row_size + first
+                if target.columns
+                else position
+            )
+            offset = (target.start * target.row_size + at) * self._dtype.itemsize
+            self._sink.write(target.name, offset, run.view(np.uint8).data)

@@ -1,5 +1,6 @@
 """What can happen to values on their way from one tensor to another. A new kind is a new class."""
 
+import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import ClassVar
@@ -84,7 +85,7 @@ class Chain(Transform):
         group, swapped = 1, False
         for step in self.steps:
             # While the axes are swapped, a band holds all of what a step takes for rows.
-            group = group if swapped else int(np.lcm(group, step.row_group))
+            group = group if swapped else math.lcm(group, step.row_group)
             swapped ^= step.swaps_axes
         return group
 

@@ -24,6 +24,9 @@ INERT = {
     "tie_last_hidden_states",
     "speed": "chunk_size_feed_forward use_cache",
     "draft models": "chain_hidden_post_norm mtp_hidden_states_first",
+    "OLMo-core's training": "attention_gate_full_precision dense_layers_use_shared_expert "
+    "global_load_balancing emo_eos_token_id emo_min_document_expert_pool "
+    "emo_max_document_expert_pool emo_eval_document_expert_pool",
     "bookkeeping": "_name_or_path model_name transformers_version",
 }
 """Keys that transformers reads but that change no logit and no generated token, by what they do."""
@@ -92,8 +95,8 @@ def _check_keys(export: HfModel, written: Config) -> Iterator[Outcome]:
     if config.get("use_sliding_window") is False:
         del allowed["sliding_window"]
     elif written.get("sliding_window", 0) is None and "use_sliding_window" not in written:
-        # `save_pretrained` writes the class's default, for layers that there are none of.
-        allowed["sliding_window"] += (export.family.defaults["sliding_window"],)
+        # For layers that there are none of, transformers writes its default, and OLMo-core this.
+        allowed["sliding_window"] += (export.family.defaults["sliding_window"], written["head_dim"])
     for key, value in config.items():
         if key in allowed and key not in (*inert, *_SPELLED_MANY_WAYS, *export.family.free_keys):
             right = allowed[key]
@@ -110,7 +113,7 @@ def _check_keys(export: HfModel, written: Config) -> Iterator[Outcome]:
 def _check_rope(export: HfModel, written: Config) -> Iterator[Outcome]:
     """Runtimes differ in which spelling they read, so each must be right by itself."""
     config, family = export.config, export.family
-    theta = (written | written["rope_parameters"])["rope_theta"]
+    theta = (written | (written["rope_parameters"] or {}))["rope_theta"]
     if config.get("rope_theta", theta) != theta:
         yield _fault(f"rope_theta is {_shown(config['rope_theta'])}, but should be {_shown(theta)}")
         return
@@ -124,7 +127,7 @@ def _check_rope(export: HfModel, written: Config) -> Iterator[Outcome]:
 
     if config.get("rope_parameters") and differs("rope_scaling", written):
         yield _fault("rope_parameters alone gives another RoPE than the source's")
-    if "rope_theta" in written:
+    if "rope_theta" in written and not family.bundle:
         older = {key: value for key, value in written.items() if key != "rope_parameters"}
         if not differs("rope_parameters", older):
             pass

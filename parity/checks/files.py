@@ -12,6 +12,7 @@ from olmo_hybrid.checkpoint.formats.safetensors_files import (
 )
 from olmo_hybrid.checkpoint.native.step import CONFIG
 from olmo_hybrid.checkpoint.storage.documents import MAX_BYTES, read_object
+from olmo_hybrid.convert.custom_code import digest
 from olmo_hybrid.convert.hf.files import CODE_PATTERNS, matches, model_files
 from olmo_hybrid.convert.hf.model import HfModel
 
@@ -26,17 +27,21 @@ _POINTERS = {
 
 def check_files(export: HfModel) -> Iterator[Outcome]:
     folder, files = export.folder, model_files(export.folder)
-    bundle = export.family.bundle
+    bundle, upstream = export.family.bundle, export.upstream
+    theirs = upstream.files if upstream else {}
+    wanted_files = list(theirs) or ([bundle.file] if bundle else [])
     for file in files:
-        if matches(file, CODE_PATTERNS) and not (bundle and file == bundle.file):
+        if matches(file, CODE_PATTERNS) and file not in wanted_files:
             yield _fault(file, f"{file} is code that parity did not run. Remove it")
-    if bundle and not (
-        bundle.file in files and bundle.is_ours(folder.read_whole(bundle.file, MAX_BYTES))
-    ):
-        yield _fault(bundle.file, f"{bundle.file} is not what convert writes, which parity ran")
+    for file in wanted_files:
+        code = folder.read_whole(file, MAX_BYTES) if file in files else b""
+        if theirs and digest(code) != digest(theirs[file]):
+            yield _fault(file, f"{file} is not the installed OLMo-core's, which parity ran")
+        elif bundle and not theirs and not bundle.is_ours(code):
+            yield _fault(file, f"{file} is not what convert writes, which parity ran")
 
     for file, keys in _POINTERS.items():
-        wanted = {"auto_map": bundle.auto_map} if bundle and file == CONFIG else {}
+        wanted = {"auto_map": (upstream or bundle).auto_map} if bundle and file == CONFIG else {}
         # The tokenizer check reports a config that cannot be read.
         with suppress(Refusal):
             document = read_object(folder, file)

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 import torch
 from torch import Tensor
 
-from olmo_hybrid_ref.kernels import Steer
+from olmo_hybrid_ref.steering import Steer
 
 from ..findings import Measured, Outcome
 from ..sides.side import Output, Routing

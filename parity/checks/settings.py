@@ -22,6 +22,13 @@ _SUBJECTS = {
     "rope": "RoPE",
     "score_scale": "the scale of attention scores",
     "normalized_routing": "normalising the experts' weights",
+    "routing_norm": "the norm of the experts' weights",
+    "restore_weight_scale": "multiplying the experts' weights by their number",
+    "original_top_k": "the number of experts that their weights are scaled for",
+    "gating_function": "the router's gating function",
+    "output_gate": "KDA's output gate",
+    "attention_gate": "attention's output gate",
+    "scalable_softmax": "scalable softmax",
 }
 
 

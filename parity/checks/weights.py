@@ -1,6 +1,7 @@
 """Are the loaded weights exactly the source's, as the export's dtype rounds them?"""
 
 from collections.abc import Iterable, Iterator
+from functools import partial
 
 import numpy as np
 import torch
@@ -8,6 +9,8 @@ from torch import Tensor
 
 from olmo_hybrid.checkpoint.errors import listed
 from olmo_hybrid.checkpoint.formats.tensors import StoredTensor
+from olmo_hybrid.checkpoint.parallel import Task, run_tasks
+from olmo_hybrid.checkpoint.storage.folders import cores
 from olmo_hybrid.convert.hf.model import layer_of
 from olmo_hybrid.convert.weights.links import Link
 from olmo_hybrid.convert.weights.transforms import Chain, Transform
@@ -58,16 +61,20 @@ def identical(ours: Tensor, theirs: Tensor) -> bool:
 
 def differing_weights(links: Iterable[Link], source: Weights, loaded: Weights) -> list[str]:
     """The export's tensors that are absent, misshapen or not the source's."""
-    names: dict[str, None] = {}
-    for link in links:
-        wanted, theirs = _source_values(link, source), loaded.get(link.target.name)
+    every, wrong = list(links), set()
+
+    def compare(link: Link) -> None:
+        theirs, sizes = loaded.get(link.target.name), link.source.box[1]
         if theirs is not None and theirs.shape == link.target.shape:
-            # Compared as the model uses them: taking a shift off again would round.
             rows = theirs[link.target.start : link.target.stop]
-            if identical(wanted, transformed(link.transform.inverse(), rows).reshape(wanted.shape)):
-                continue
-        names[link.target.name] = None
-    return list(names)
+            rows = rows.reshape(sizes[::-1] if link.transform.transposes else sizes)
+            # Compared as the model uses them: taking a shift off again would round.
+            if identical(_source_values(link, source), transformed(link.transform.inverse(), rows)):
+                return
+        wrong.add(link.target.name)
+
+    run_tasks((Task(partial(compare, link)) for link in every), cores())
+    return [name for name in dict.fromkeys(link.target.name for link in every) if name in wrong]
 
 
 def expected_weight(links: Iterable[Link], name: str, source: Weights) -> Tensor:
@@ -78,7 +85,8 @@ def expected_weight(links: Iterable[Link], name: str, source: Weights) -> Tensor
 
 
 def _source_values(link: Link, source: Weights) -> Tensor:
-    return source[link.source.name][link.source.start : link.source.stop]
+    span = link.source
+    return span.across(source[span.name].view(span.shape)[span.start : span.stop])
 
 
 def differing_rows(tokens: range, ours: Tensor | None, theirs: Tensor | None) -> list[int]:

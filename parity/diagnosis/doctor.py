@@ -1,7 +1,9 @@
 """Find why a layer fails, by undoing known faults until it agrees with the original again."""
 
-from collections.abc import Iterator
+import re
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import islice
 from typing import Any, cast
 
@@ -17,6 +19,8 @@ from ..checks.weights import expected_weight
 from ..comparison import Pair
 from ..failures import ExportFailure
 from ..findings import CONVERT_AGAIN, OTHER_WEIGHTS, UNKNOWN, Diagnosis, Measured, Outcome
+from ..sides.lazy import Lazy
+from ..sides.transformers.knobs import BUILT_IN
 from ..sides.transformers.layer import TransformersLayer
 from ..sides.transformers.side import TransformersSide
 from .inside import compare_inside
@@ -27,6 +31,8 @@ _MAX_REPAIRS = 200
 # After this many layers have defeated the blind search, later ones are not searched.
 _MAX_BLIND_MISSES = 3
 _LAYERS_OPENED = 4
+_EXPERTS_EXAMINED = 4
+_EXPERT = re.compile(r"\.experts\.\d+\.")
 
 
 @dataclass
@@ -47,7 +53,17 @@ class Case:
 
     @property
     def weights(self) -> Tensors:
-        return {name.removeprefix(self.prefix): view for name, view in self.layer.weights.items()}
+        return Lazy(self.shapes, lambda name: self.layer.weights[self.prefix + name])
+
+    @cached_property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        return {name.removeprefix(self.prefix): shape for name, shape in self.layer.shapes.items()}
+
+    def examples(self, names: Collection[str]) -> list[str]:
+        """Those that are not an expert's, and those of the first few experts among them."""
+        experts = {name: name.rsplit(".", 2)[0] for name in names if _EXPERT.search(name)}
+        first = list(dict.fromkeys(experts.values()))[:_EXPERTS_EXAMINED]
+        return [name for name in names if name not in experts or experts[name] in first]
 
     def expected(self, name: str) -> Tensor:
         return expected_weight(self.links, name, self.pair.original.weights or {})
@@ -94,6 +110,9 @@ class Doctor:
             return found
         if found and self._agrees(case, restored, settings):
             return [replace(diagnosis, restores_agreement=True) for diagnosis in found]
+        if settings.keys() & BUILT_IN:
+            # The layer was built otherwise, which cannot be undone, and explains its other weights.
+            return self._explain_settings(case, settings)
         if case.pair.original.weights is None and self._blind_misses < _MAX_BLIND_MISSES:
             if guessed := self._search(case, settings):
                 return [
@@ -129,13 +148,14 @@ class Doctor:
                 changes = differing_settings(guess, case.layer.settings)
                 if changes and self._agrees(case, {}, changes):
                     return self._explain_settings(case, changes)
-        for repair in self._repairs(case, list(case.weights)):
+        for repair in self._repairs(case, case.examples(case.shapes)):
             if self._agrees(case, repair.tensors, known):
                 return [Diagnosis(case.layer.index, *repair[:3])]
         return []
 
     def _agrees(self, case: Case, tensors: Tensors, settings: Settings) -> bool:
-        pair, named = case.pair, {case.prefix + name: values for name, values in tensors.items()}
+        pair, prefix = case.pair, case.prefix
+        named = Lazy({prefix + n for n in tensors}, lambda name: tensors[name.removeprefix(prefix)])
         try:
             with case.layer.using(settings, named):
                 outputs = case.layer.run(pair.hidden, breaking_ties(pair.expected.routing)).values
@@ -154,14 +174,19 @@ class Doctor:
         return [name for name in case.weights if case.prefix + name not in self._export.stored]
 
     def _repairs(self, case: Case, suspects: list[str]) -> Iterator[Repair]:
-        weights = case.weights
+        weights, unloaded = (
+            case.weights,
+            [
+                name.removeprefix(case.prefix)
+                for name, tensor in self._export.stored.items()
+                if name.startswith(case.prefix)
+                and tensor.shape
+                and tensor.nbytes
+                and case.layer.shapes.get(name) != tensor.shape
+            ],
+        )
         strays = {
-            name.removeprefix(case.prefix): self._export.read_stored(name)
-            for name, tensor in self._export.stored.items()
-            if name.startswith(case.prefix)
-            and tensor.shape
-            and tensor.nbytes
-            and (name not in case.layer.weights or case.layer.weights[name].shape != tensor.shape)
+            name: self._export.read_stored(case.prefix + name) for name in case.examples(unloaded)
         }
         roles = {link.target.name.removeprefix(case.prefix): link.role for link in case.links}
         evidence = Evidence(weights, roles, strays, self._missing(case), case.layer.head_dim)
@@ -170,14 +195,10 @@ class Doctor:
     def _explain_weights(self, case: Case) -> tuple[list[Diagnosis], Tensors]:
         """A cause for each tensor that is not the source's, and the source's values for them."""
         index, weights = case.layer.index, case.weights
-        expected = {
-            name.removeprefix(case.prefix): case.expected(name) for name in case.wrong_weights
-        }
-        fitting = {
-            n: values
-            for n, values in expected.items()
-            if n in weights and weights[n].shape == values.shape
-        }
+        wrong = [name.removeprefix(case.prefix) for name in case.wrong_weights]
+        shapes = self._export.fusion.shapes
+        fit = dict.fromkeys(n for n in wrong if case.shapes.get(n) == shapes[case.prefix + n])
+        fitting = Lazy(fit, lambda name: case.expected(case.prefix + name))
         found = [
             Diagnosis(
                 index,
@@ -185,15 +206,15 @@ class Doctor:
                 f"the config gives {name} another shape than the source's, or none",
                 CONVERT_AGAIN,
             )
-            for name in expected
-            if name not in fitting
+            for name in case.examples(wrong)
+            if name not in fit
         ]
-        left = dict(fitting)
-        for repair in self._repairs(case, list(fitting)) if fitting else ():
+        left = {name: fitting[name] for name in case.examples(fit)}
+        for repair in self._repairs(case, list(left)) if left else ():
             mended = repair.tensors.keys() & left.keys()
             same = torch.equal if repair.is_exact else _close
             if mended and all(
-                same(v, fitting.get(n, weights[n])) for n, v in repair.tensors.items()
+                same(v, (fitting if n in fit else weights)[n]) for n, v in repair.tensors.items()
             ):
                 found.append(Diagnosis(index, *repair[:3]))
                 left = {name: values for name, values in left.items() if name not in mended}

@@ -28,6 +28,13 @@ _WORDINGS = {
     "window": ("window", f"Mend sliding_window and layer_types; for a hybrid, {_CUSTOM_CODE}."),
     "score_scale": ("attention scale", "Set query_pre_attn_scalar to head_dim."),
     "normalized_routing": ("routing scale", "Set norm_topk_prob to {}."),
+    "routing_norm": ("routing scale", "Set normalize_expert_weights to {}."),
+    "restore_weight_scale": ("routing scale", "Set restore_weight_scale to {}."),
+    "original_top_k": ("routing scale", "Set original_num_experts_per_tok to {}."),
+    "gating_function": ("gating function", "Set gating_function to {}."),
+    "output_gate": ("output gate", "Gate with {} in the modeling file."),
+    "attention_gate": ("output gate", "Set attention_gate_type to {}, with the source's g_proj."),
+    "scalable_softmax": ("scalable softmax", "Set scalable_softmax to {}."),
 }
 
 
@@ -56,7 +63,9 @@ def explain_setting(
     detail = difference_in_words(key, wanted, loaded)
     if key != "rope":
         cause, fix = _WORDINGS[key]
-        return Diagnosis(layer, cause, detail, fix.format(shown(wanted)))
+        return Diagnosis(
+            layer, cause, detail, fix.format("null" if wanted is None else shown(wanted))
+        )
     if bug := _olmo3_rope_bug(layer, wanted, config):
         return Diagnosis(layer, KNOWN_BUG, f"{detail}: {bug[0]}", bug[1])
     if wanted is None:

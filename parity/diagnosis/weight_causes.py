@@ -1,6 +1,6 @@
 """The known ways in which a layer's tensors go wrong, each with the repair that undoes it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from itertools import combinations, permutations
 from typing import NamedTuple
 
@@ -13,7 +13,7 @@ from olmo_hybrid.convert.weights.transforms import Permute
 
 from ..checks.weights import transformed
 
-Tensors = dict[str, Tensor]
+Tensors = Mapping[str, Tensor]
 """By their names within the layer."""
 
 DECAY = "A_log or dt_bias mishandled"

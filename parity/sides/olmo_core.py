@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from olmo_hybrid_ref import Reference
-from olmo_hybrid_ref.kernels import Steer
 from olmo_hybrid_ref.model import EMBEDDINGS, HEAD
+from olmo_hybrid_ref.steering import Steer
 
 from .side import Embedded, Head, Layer, Output, RoutingWatch, Side, Weights
 

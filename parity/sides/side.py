@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from olmo_hybrid_ref.kernels import Steer
+from olmo_hybrid_ref.steering import Steer
 
 Settings = dict[str, Any]
 """With the keys that `olmo_hybrid_ref.settings.block_settings` gives."""

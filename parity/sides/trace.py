@@ -16,7 +16,7 @@ from olmo_hybrid.checkpoint.native.schema import current_model_config
 from olmo_hybrid.checkpoint.parallel import Progress
 from olmo_hybrid.checkpoint.storage.documents import check_version, parse_object
 from olmo_hybrid.checkpoint.storage.places import Location, Place
-from olmo_hybrid_ref.kernels import Steer
+from olmo_hybrid_ref.steering import Steer
 
 from .side import Embedded, Head, Layer, Output, Routing, Settings, Side, run_layers
 

@@ -14,6 +14,7 @@ from transformers.activations import ACT2FN
 from olmo_hybrid.convert.values import HF_ACTIVATIONS
 from olmo_hybrid_ref.settings import rotation
 
+from ...failures import ExportFailure
 from ..side import Settings
 from .patches import Call
 
@@ -58,6 +59,18 @@ class _Activation(Knob):
         return patch.object(held, "forward", ACT2FN[value].forward)
 
 
+class _Built(Knob):
+    """A setting that decided which weights the module has."""
+
+    def turned(self, value: Any) -> Any:
+        raise ExportFailure(f"it was built for another {self.paths[0]}")
+
+
+class _Presence(_Built):
+    def read(self) -> bool:
+        return super().read() is not None
+
+
 class _Window(Knob):
     def read(self) -> int | None:
         return super().read() if self.paths else None
@@ -94,9 +107,12 @@ class _Rope(Knob):
 KNOBS: dict[str, type[Knob]] = {
     "activation": _Activation,
     "conv_activation": _Activation,
+    "attention_gate": _Built,
+    "scalable_softmax": _Presence,
     "window": _Window,
     "rope": _Rope,
 }
+BUILT_IN = {key for key, knob in KNOBS.items() if issubclass(knob, _Built)}
 
 
 def _changes_with_length(parameters: Settings) -> bool:

@@ -3,41 +3,43 @@
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, cast
+from unittest.mock import patch
 
 from torch import Tensor, nn
 
-from olmo_hybrid.convert.families.family import Family
 from olmo_hybrid.convert.families.modules import Module
-from olmo_hybrid.convert.hf.fusion import Fusion
 from olmo_hybrid.convert.parts import ROLES
 from olmo_hybrid_ref.hooks import recording
-from olmo_hybrid_ref.kernels import Steer
+from olmo_hybrid_ref.steering import Steer, steering
 
 from ...failures import ExportFailure, blaming_export
-from ..side import Layer, Output, RoutingWatch, Settings
+from ..lazy import Lazy
+from ..side import Layer, Output, RoutingWatch, Settings, Weights
 from . import patches
 from .knobs import KNOBS, Knob
+
+if TYPE_CHECKING:
+    from .side import TransformersSide
 
 CANNOT_RUN = "transformers cannot run it"
 
 
 class TransformersLayer(Layer):
-    weights: dict[str, Tensor]
-    """Views, by their names in the released layout."""
+    weights: Weights
+    """By their names in the released layout."""
 
     def __init__(
-        self,
-        model: Any,
-        family: Family,
-        fusion: Fusion,
-        index: int,
-        call: patches.Call,
-        weights: dict[str, Tensor],
+        self, export: "TransformersSide", index: int, call: patches.Call, held: dict[str, Tensor]
     ) -> None:
-        self.index, self.prefix, self.weights = index, f"model.layers.{index}.", weights
-        self._layer, self._config = model.model.layers[index], model.config
-        self._family, self._fusion, self._call = family, fusion, call
+        """`held` are views of all the weights but the experts', which are read as they are used."""
+        self.index, self.prefix, family = index, f"model.layers.{index}.", export.family
+        self._layer, self._config = export.model.model.layers[index], export.model.config
+        self._family, self._fusion, self._call, self._export = family, export.fusion, call, export
+        self._held, self._substitutes = held, cast(Weights, {})
+        self.experts = {n: s for n, s in export.expert_shapes.items() if n.startswith(self.prefix)}
+        self.shapes = {name: tuple(weight.shape) for name, weight in held.items()} | self.experts
+        self.weights = Lazy(self.shapes, self._weight)
         children = dict(self._layer.named_children())
         self._parts: dict[str, tuple[Module, nn.Module]] = {
             ROLES[kind]: (module, children[module.path])
@@ -46,6 +48,16 @@ class TransformersLayer(Layer):
         }
         present = (item for item in family.norms.items() if children.keys() >= set(item[1]))
         self._order, self._norms = max(present, key=lambda item: len(item[1]))
+
+    def _weight(self, name: str) -> Tensor:
+        if name in self._held:
+            return self._held[name]
+        if name in self._substitutes:
+            return self._substitutes[name]
+        stored = self._export.stored.get(name)
+        if stored and stored.shape == self.shapes[name]:
+            return self._export.read_stored(name)
+        return self._call.hidden.new_zeros(self.shapes[name])
 
     @cached_property
     def settings(self) -> Settings:  # type: ignore[override]
@@ -82,7 +94,9 @@ class TransformersLayer(Layer):
 
     def parts(self, hidden: Tensor, steer: Steer | None = None) -> dict[str, Tensor]:
         module, mixer = self._parts["mixer"]
-        modules = dict(self._layer.named_modules(prefix=self.prefix.rstrip(".")))
+        every = self._layer.named_modules(prefix=self.prefix.rstrip("."))
+        # An expert sees only its own tokens.
+        modules = {name: module for name, module in every if f"{name}.weight" not in self.experts}
         with self._running(steer), recording(modules) as outputs, ExitStack() as stack:
 
             def see(convolved: Tensor) -> None:
@@ -100,13 +114,14 @@ class TransformersLayer(Layer):
         return {name: output for name, output in outputs.items() if isinstance(output, Tensor)}
 
     @contextmanager
-    def using(self, settings: Settings, weights: dict[str, Tensor]) -> Iterator[None]:
+    def using(self, settings: Settings, weights: Weights) -> Iterator[None]:
         """Run with other settings and weights for the length of a block."""
         with ExitStack() as stack:
             # Copied first, since the new values may be views of the weights that they replace.
-            for name, values in {name: new.clone() for name, new in weights.items()}.items():
-                stack.callback(self.weights[name].copy_, self.weights[name].clone())
-                self.weights[name].copy_(values)
+            for name, values in {n: weights[n].clone() for n in weights if n in self._held}.items():
+                stack.callback(self._held[name].copy_, self._held[name].clone())
+                self._held[name].copy_(values)
+            stack.enter_context(patch.object(self, "_substitutes", weights))
             for key, value in settings.items():
                 if key in self._knobs:
                     stack.enter_context(self._knobs[key].turned(value))
@@ -127,7 +142,16 @@ class TransformersLayer(Layer):
             for module, part in self._parts.values():
                 stack.enter_context(patches.plain_kernels(part, module))
                 if module.router:
-                    stack.enter_context(patches.steering(part.get_submodule(module.router), watch))
+                    stack.enter_context(steering(part.get_submodule(module.router), watch))
+                if module.experts:
+                    path = f"{self.prefix}{module.path}.{module.experts}"
+                    fused = self._export.fused_experts(path)
+                    stack.enter_context(
+                        patches.experts_streamed(
+                            part.get_submodule(module.experts), path, fused, self.weights
+                        )
+                    )
+            stack.enter_context(self._export.stand_ins())
             yield watch
 
     def _forward(self, hidden: Tensor) -> Tensor:

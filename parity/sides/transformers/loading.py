@@ -2,7 +2,8 @@
 
 import sys
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import ExitStack, nullcontext, suppress
+from importlib import import_module
 from importlib.util import module_from_spec, spec_from_file_location
 from operator import attrgetter
 from pathlib import Path
@@ -20,7 +21,8 @@ from olmo_hybrid.convert.hf.model import HfModel, layer_of
 
 from ...checks.precision import main_dtype
 from ...failures import ExportFailure, blaming_export, out_of_memory
-from ...findings import Finding, Outcome, Ran
+from ...findings import Finding, Note, Outcome, Ran
+from . import patches
 from .side import TransformersSide
 
 # A config may name kernels on the Hub, which loading would fetch and run.
@@ -32,7 +34,10 @@ def load_export(
 ) -> tuple[TransformersSide, list[Outcome]]:
     """With its weights memory-mapped as they are stored. Also gives what loading finds."""
     model_class, family = _model_class(export), export.family
-    with blaming_export("transformers cannot load it"):
+    left_out: dict[str, Any] = {}
+    with ExitStack() as stack:
+        stack.enter_context(patches.upstream_on_cpu() if export.upstream else nullcontext())
+        stack.enter_context(blaming_export("transformers cannot load it"))
         if export.wrapper:
             config = model_class.config_class.from_dict(dict(export.config))
         else:
@@ -43,6 +48,9 @@ def load_export(
             raise ExportFailure(
                 f"its config needs {needed:,} parameters, far more than its files hold"
             )
+        stack.enter_context(
+            patches.experts_left_out(model_class, family.modules.values(), left_out)
+        )
         try:
             model, info = model_class.from_pretrained(
                 export.folder.path,
@@ -64,8 +72,21 @@ def load_export(
     for buffer, exact in family.exact_buffers.items():
         path, _, name = buffer.rpartition(".")
         setattr(model.get_submodule(path), name, torch.tensor(attrgetter(exact)(model)))
-    side = TransformersSide(model.eval().requires_grad_(False), family, stored, fusion, device)
-    return side, [Ran("load"), *_key_faults(info, family.unused_tensors if export.wrapper else ())]
+    model = model.eval().requires_grad_(False)
+    side = TransformersSide(model, export, stored, fusion, left_out, device)
+    unused = family.unused_tensors if export.wrapper else ()
+    outcomes: list[Outcome] = [
+        Ran("load"),
+        *_key_faults(_expert_faults(side, left_out, info), unused),
+    ]
+    if export.upstream:
+        outcomes.append(
+            Note(
+                "The export carries OLMo-core's modeling code. It ran here with PyTorch in place "
+                "of its GPU kernels, which its users will need."
+            )
+        )
+    return side, outcomes
 
 
 def misfitting(stored: dict[str, StoredTensor], fusion: Fusion) -> Iterator[str]:
@@ -85,7 +106,27 @@ def _key_faults(info: dict[str, Any], unused: tuple[str, ...]) -> Iterator[Findi
                 yield Finding("load", layer_of(name), name, f"{name} {fault}")
 
 
+def _expert_faults(
+    side: TransformersSide, left_out: dict[str, Any], info: dict[str, Any]
+) -> dict[str, Any]:
+    """What loading would have found of the experts that were left out of it."""
+    owners = tuple({f"{name.rpartition('.')[0]}." for name in left_out})
+    wanted = {name: shape for name, shape in side.expert_shapes.items() if name.startswith(owners)}
+    stored = {name: t.shape for name, t in side.stored.items() if name.startswith(owners)}
+    others = [name for name in info["unexpected_keys"] if not name.startswith(owners)]
+    misshapen = [(name,) for name in wanted if stored.get(name, wanted[name]) != wanted[name]]
+    return {
+        "missing_keys": [*info["missing_keys"], *(wanted.keys() - stored.keys())],
+        "unexpected_keys": [*others, *(stored.keys() - wanted.keys())],
+        "mismatched_keys": [*info["mismatched_keys"], *misshapen],
+    }
+
+
 def _model_class(export: HfModel) -> Any:
+    if upstream := export.upstream:
+        # The installed copy. The files check fails unless the folder's is the same.
+        module_name, _, name = upstream.auto_map["AutoModelForCausalLM"].partition(".")
+        return getattr(import_module(f"{upstream.package}.{module_name}"), name)
     if (bundle := export.family.bundle) is None:
         return getattr(transformers, export.family.class_name)
     # The folder's file is run if some release wrote it. For any other, the files check fails.

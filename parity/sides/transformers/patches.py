@@ -2,18 +2,18 @@
 
 import inspect
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
 from olmo_hybrid.convert.families.modules import Module
-from olmo_hybrid_ref.kernels import Steer
+from olmo_hybrid_ref.kernels import fla_stand_ins
 
 
 class Call(NamedTuple):
@@ -71,31 +71,77 @@ def watching_function(part: nn.Module, name: str, see: Callable[[Tensor], None])
         yield
 
 
-class _Steering(TorchFunctionMode):
-    def __init__(self, steer: Steer) -> None:
-        super().__init__()
-        self._steer, self.was_used = steer, False
+@contextmanager
+def experts_left_out(
+    model_class: Any, modules: Iterable[Module], shapes: dict[str, Any]
+) -> Iterator[None]:
+    """Have a model built without its fused experts, which loading would copy into memory.
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **kwargs or {})
-        if func not in (torch.topk, Tensor.topk):
-            return result
-        scores, chosen, self.was_used = args[0], result.indices, True
-        chosen = self._steer(scores.flatten(0, -2), chosen.flatten(0, -2)).view(chosen.shape)
-        return torch.return_types.topk((scores.gather(-1, chosen), chosen))
+    `shapes` gets the name and shape of each such parameter.
+    """
+    finish = model_class.post_init
+
+    def post_init(model: Any) -> None:
+        ends = tuple(f".{m.path}.{name}" for m in modules if m.experts for name in m.fused)
+        for name, parameter in list(model.named_parameters()):
+            if name.endswith(ends):
+                path, _, attribute = name.rpartition(".")
+                shapes[name] = tuple(parameter.shape)
+                delattr(owner := model.get_submodule(path), attribute)
+                setattr(owner, attribute, torch.empty(0, device="cpu"))
+        finish(model)
+
+    with patch.object(model_class, "post_init", post_init):
+        yield
 
 
-def steering(router: nn.Module, steer: Steer) -> Any:
-    """Have `steer` see, and perhaps change, a router's choices. It still weights them itself."""
+@dataclass
+class _Stack:
+    """Stands in for a fused parameter, of which the model takes one expert at a time."""
 
-    def steered(forward: Any, *args: Any, **kwargs: Any) -> Any:
-        with (mode := _Steering(steer)):
-            output = forward(*args, **kwargs)
-        if not mode.was_used:
-            raise AssertionError(f"{type(router).__name__} no longer chooses with topk")
-        return output
+    take: Callable[[int], Tensor]
 
-    return patch.object(router, "forward", partial(steered, router.forward))
+    def __getitem__(self, expert: Any) -> Tensor:
+        return self.take(int(expert))
+
+
+@contextmanager
+def experts_streamed(
+    experts: nn.Module, path: str, fused: dict[str, list[list[str]]], weights: Mapping[str, Tensor]
+) -> Iterator[None]:
+    """Give each expert its float32 weights only while it runs.
+
+    `fused` has each expert's tensors for each parameter. Without any, each expert is a module.
+    """
+
+    def joined(names: list[list[str]], expert: int) -> Tensor:
+        return torch.cat([weights[name] for name in names[expert]])
+
+    def run_expert(expert: nn.Module, prefix: str, x: Tensor) -> Tensor:
+        with ExitStack() as stack:
+            for name, linear in expert.named_children():
+                if linear._parameters:
+                    own = weights[f"{prefix}.{name}.weight"]
+                    stack.enter_context(patch.dict(linear._parameters, weight=own))
+            return type(expert).forward(expert, x)
+
+    with ExitStack() as stack:
+        for name, names in fused.items():
+            attribute = name.removeprefix(f"{path}.")
+            stack.enter_context(patch.object(experts, attribute, _Stack(partial(joined, names))))
+        for number, expert in () if fused else experts.named_children():
+            run = partial(run_expert, expert, f"{path}.{number}")
+            stack.enter_context(patch.dict(vars(expert), forward=run))
+        yield
+
+
+@contextmanager
+def upstream_on_cpu() -> Iterator[None]:
+    """For OLMo-core's `olmo3moe`, which needs GPU kernels and would stack all its experts."""
+    from olmo_core.nn.moe.v2.hf.modeling_olmo3moe import Olmo3MoeExperts
+
+    with fla_stand_ins(), patch.object(Olmo3MoeExperts, "_can_use_grouped_mm", lambda *_: False):
+        yield
 
 
 @contextmanager

@@ -1,7 +1,8 @@
 """Run the loaded export in float32, widening one layer at a time."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -9,9 +10,10 @@ import torch
 from torch import Tensor, nn
 from torch.func import functional_call
 
-from olmo_hybrid.checkpoint.formats.tensors import StoredTensor
-from olmo_hybrid.convert.families.family import EMBEDDINGS, HEAD, Family
+from olmo_hybrid.checkpoint.formats.tensors import Shape, StoredTensor
+from olmo_hybrid.convert.families.family import EMBEDDINGS, HEAD
 from olmo_hybrid.convert.hf.fusion import Fusion
+from olmo_hybrid.convert.hf.model import HfModel
 from olmo_hybrid_ref.scratch import Scratch
 
 from ...failures import blaming_export
@@ -25,14 +27,25 @@ class TransformersSide(Side):
     def __init__(
         self,
         model: Any,
-        family: Family,
+        export: HfModel,
         stored: dict[str, StoredTensor],
         fusion: Fusion,
+        left_out: dict[str, Shape],
         device: str,
     ) -> None:
-        """`stored` is in the released layout."""
-        self.model, self.stored, self.fusion = model, stored, fusion
-        self._family, self._device = family, device
+        """`stored` is in the released layout. `left_out` has the fused experts' parameters."""
+        self.model, self.family, self.stored, self.fusion = model, export.family, stored, fusion
+        self.stand_ins = patches.upstream_on_cpu if export.upstream else nullcontext
+        self._device, self._left_out = device, left_out
+        owners = tuple(f".{m.path}.{m.experts}." for m in self.family.modules.values() if m.experts)
+        self.expert_shapes = {
+            name: tuple(parameter.shape)
+            for name, parameter in model.named_parameters()
+            if any(owner in name for owner in owners)
+        }
+        for fused, (_, rows, columns) in left_out.items():
+            for names in self._members(fused):
+                self.expert_shapes |= dict.fromkeys(names, (rows // len(names), columns))
         self.depth, self.width = len(model.model.layers), model.config.hidden_size
         self.vocab = model.config.vocab_size
         self._pages, self._scratch = MappedPages(model.parameters()), Scratch()
@@ -59,8 +72,7 @@ class TransformersSide(Side):
     @contextmanager
     def layer(self, index: int) -> Iterator[TransformersLayer]:
         with self._widened(f"model.layers.{index}") as weights:
-            call = self._calls[index]
-            yield TransformersLayer(self.model, self._family, self.fusion, index, call, weights)
+            yield TransformersLayer(self, index, self._calls[index], weights)
 
     def final_norm(self, hidden: Tensor) -> Tensor:
         with self._widened("model.norm"), blaming_export(CANNOT_RUN):
@@ -76,8 +88,30 @@ class TransformersSide(Side):
         return self._rows(EMBEDDINGS, tokens)
 
     def outer_weights(self) -> Weights:
-        with self._widened("model.norm") as weights:
-            return {name: weight.clone() for name, weight in weights.items()}
+        outer: Weights = {}
+        for path in ("model.norm", *self._embed_norm):
+            with self._widened(path) as weights:
+                outer |= {name: weight.clone() for name, weight in weights.items()}
+        return outer
+
+    def fused_experts(self, path: str) -> dict[str, list[list[str]]]:
+        """The fused parameters of a module of experts, each with every expert's tensors."""
+        return {name: self._members(name) for name in self._left_out if name.startswith(f"{path}.")}
+
+    def _members(self, fused: str) -> list[list[str]]:
+        prefix, patterns = next(
+            (fused.removesuffix(name), members)
+            for module in self.family.modules.values()
+            for name, members in module.fused.items()
+            if fused.endswith(f".{module.path}.{name}")
+        )
+        experts = range(self._left_out[fused][0])
+        return [[prefix + pattern.replace("#", str(n)) for pattern in patterns] for n in experts]
+
+    @property
+    def _embed_norm(self) -> list[str]:
+        path = self.family.embed_norm
+        return [path] if path and attrgetter(path)(self.model) else []
 
     def read_stored(self, name: str, start: int = 0, stop: int | None = None) -> Tensor:
         tensor = self.stored[name]
@@ -96,6 +130,8 @@ class TransformersSide(Side):
         with ExitStack() as stack:
             self._calls = stack.enter_context(patches.layers_skipped(base))
             stack.enter_context(patches.table_replaced(base.embed_tokens, rows))
+            for path in self._embed_norm:
+                stack.enter_context(self._widened(path))
             with blaming_export(CANNOT_RUN):
                 result = base(input_ids=places, **kwargs)
                 self._cache, hidden = result.cache, result.last_hidden_state
@@ -114,9 +150,10 @@ class TransformersSide(Side):
     @contextmanager
     def _widened(self, path: str) -> Iterator[dict[str, Tensor]]:
         """Swap a module's weights for float32 copies, which are free to be changed."""
-        parameters: dict[str, nn.Parameter] = dict(
-            self.model.get_submodule(path).named_parameters(path)
-        )
+        every = self.model.get_submodule(path).named_parameters(path)
+        parameters: dict[str, nn.Parameter] = {
+            n: p for n, p in every if n not in self.expert_shapes
+        }
         loaded = {name: parameter.data for name, parameter in parameters.items()}
         copies = self._scratch.arrays([weight.shape for weight in loaded.values()])
         views: dict[str, Tensor] = {}
