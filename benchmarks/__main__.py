@@ -14,6 +14,7 @@ from .commands import every_command
 SCENARIOS = {
     "peer": targets.peer,
     "7b": targets.full_size,
+    "experts": targets.experts,
     "ranks": targets.many_ranks,
     "remote": targets.remote,
     "rearranged": targets.rearranged,

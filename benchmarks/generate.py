@@ -31,7 +31,7 @@ def _random_values(name: str, shape: torch.Size, pool: torch.Tensor) -> torch.Te
     noise = (
         pool[start:] if start + count <= _POOL else pool.roll(start).repeat(count // _POOL + 1)
     )[:count].view(shape)
-    if "norm" in name:
+    if "norm" in name or name.endswith("ssmax_scale"):
         return 1 + 0.1 * noise
     if name.endswith("A_log"):
         return (16 * noise.sigmoid()).log()
@@ -41,19 +41,26 @@ def _random_values(name: str, shape: torch.Size, pool: torch.Tensor) -> torch.Te
 
 
 def generate(shape: str, ranks: int, step: Path, optimizer: bool) -> None:
-    """FSDP's layout: each rank holds a band of every tensor, with optimizer state between them."""
+    """Each rank holds a band of every tensor, with optimizer state between them.
+
+    The bands are rows, as under FSDP, or for a fused model, elements of the flattened tensor.
+    """
     config, folder = SHAPES[shape], step / "model_and_optim"
     folder.mkdir(parents=True)
     random.seed(0)
     pool = torch.randn(_POOL, generator=torch.Generator().manual_seed(0))
     tensors, storage = {}, {}
     weights = build_model(current_model_config(config["model"]), "meta").state_dict()
-    for number, (name, weight) in enumerate(weights.items()):
-        moments = [
-            f"optim.state.{name}.{moment}" for moment in ("exp_avg", "exp_avg_sq") if optimizer
-        ]
+    flat = config["model"]["name"] == "moe_fused_v2"
+    for number, (name, shaped) in enumerate(weights.items()):
+        weight, main, state = (
+            (shaped.flatten(), f"module.{name}.main", f"module.{name}")
+            if flat
+            else (shaped, f"model.{name}", f"optim.state.{name}")
+        )
+        moments = [f"{state}.{moment}" for moment in ("exp_avg", "exp_avg_sq") if optimizer]
         height = -(-len(weight) // ranks)
-        for key in (f"model.{name}", *moments):
+        for key in (main, *moments):
             chunks = []
             for rank, row in enumerate(range(0, len(weight), height)):
                 size = weight[row : row + height].shape

@@ -52,6 +52,29 @@ def transposed() -> Config:
     return config
 
 
+def olmo35(layers: int, width: int = 1024, heads: int = 8, experts: int = 512) -> Config:
+    """The 12.5B recipe at another size."""
+    config = example_config("olmo3.5-12b")
+    model, special = config["model"], config["model"]["block_overrides"]
+    model |= {"d_model": width, "n_layers": layers, "embed_scale": width**0.5}
+    for block in (model["block"], special["0"], special["7"]):
+        mixer, is_dense = block["sequence_mixer"], "routed_experts" not in block
+        mixer["n_heads"] = heads
+        mixer |= {"n_kv_heads": heads // 2} if "n_kv_heads" in mixer else {"n_v_heads": heads}
+        block["shared_experts"] |= {"d_model": width, "hidden_size": width * (8 if is_dense else 1)}
+        if not is_dense:
+            sizes = {"d_model": width // 2, "hidden_size": width, "num_experts": experts}
+            block["routed_experts"] |= sizes
+            block["latent_moe"]["latent_dim"] = width // 2
+            router = block["routed_experts_router"]
+            router |= {"d_model": width, "num_experts": experts}
+            if emo := router.get("emo"):
+                emo |= {"max_document_expert_pool": experts, "eval_document_expert_pool": experts}
+    full = {str(n): special["7"] for n in range(7, layers, 8)}
+    model["block_overrides"] = {"0": special["0"], **full}
+    return config
+
+
 SHAPES: dict[str, Config] = {
     "tiny": hybrid(128, 4, 4, 352, vocab=384),
     "1.36B": hybrid(2048, 16, 16, 5888),
@@ -61,4 +84,6 @@ SHAPES: dict[str, Config] = {
     "odd": hybrid(1320, 11, 28, 3000, vocab=50_277),
     "permuted": permuted(),
     "transposed": transposed(),
+    "olmo3.5-6B": olmo35(8),
+    "olmo3.5-72B": olmo35(40, 1536, 16),
 }

@@ -85,6 +85,22 @@ def full_size(bench: Bench) -> None:
     )
 
 
+def experts(bench: Bench) -> None:
+    step, out = bench.checkpoint("olmo3.5-6B", 64), bench.out
+    ours, limit = bench.compare(
+        (*CLI, "convert", step, out), module("limits", "copy", step, out), rounds=1, cold=[step]
+    )
+    row(
+        "`convert`, OLMo 3.5 6.0B, 64 ranks, cold",
+        ours,
+        f"I/O limit {limit.seconds:.1f} s: {ours.seconds / limit.seconds:.2f}x",
+        verdict("300 MB", ours.peak_mb <= 300),
+    )
+    export = bench.export(step)
+    (ours,) = bench.compare((*CLI, "parity", step, export), rounds=1, cold=[step, export])
+    row("`parity`, the same", ours, "", verdict("4 GB", ours.peak_mb <= 4000))
+
+
 def many_ranks(bench: Bench) -> None:
     per_chunk = []
     for ranks in (8, 64, 512):

@@ -49,7 +49,7 @@ def _attention(mixer: Any) -> Settings:
         "rope": mixer.rope and _rope(mixer.rope),
         "score_scale": mixer.backend.scale or mixer.head_dim**-0.5,
         "attention_gate": mixer.gate and str(mixer.gate.granularity),
-        "scalable_softmax": mixer.scalable_softmax,
+        "scalable_softmax": getattr(mixer, "scalable_softmax", False),
     }
 
 

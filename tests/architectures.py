@@ -7,14 +7,21 @@ from olmo_core.nn.attention import (
     AttentionConfig,
     GateConfig,
     GatedDeltaNetConfig,
+    KimiDeltaAttentionConfig,
     SlidingWindowAttentionConfig,
 )
+from olmo_core.nn.ddp.block import OLMoDDPTransformerBlockConfig
 from olmo_core.nn.feed_forward import FeedForwardConfig
 from olmo_core.nn.layer_norm import LayerNormConfig
 from olmo_core.nn.lm_head import LMHeadConfig
 from olmo_core.nn.moe import MoEConfig, MoERouterConfig
+from olmo_core.nn.moe.moe import LatentMoEConfig
+from olmo_core.nn.moe.v2.qwen import build_qwen3_moe_config
+from olmo_core.nn.moe.v2.routed_experts import RoutedExpertsConfig
+from olmo_core.nn.moe.v2.router import MoERouterConfigV2
+from olmo_core.nn.moe.v2.shared_experts import SharedExpertsConfig
 from olmo_core.nn.rope import RoPEConfig
-from olmo_core.nn.transformer import TransformerBlockConfig, TransformerConfig
+from olmo_core.nn.transformer import OLMoDDPModelConfig, TransformerBlockConfig, TransformerConfig
 
 from olmo_hybrid_ref import save_random_checkpoint
 from tests.support import TOKENIZER
@@ -51,19 +58,69 @@ def experts(kind, width=40, mixer=None, name="moe_reordered_norm", **router):
     return block(mixer or attention(), name, feed_forward=None, feed_forward_moe=moe)
 
 
-def model(*blocks, by_overrides=False, **fields):
+def model(*blocks, by_overrides=False, kind=TransformerConfig, **fields):
     if by_overrides:
         layout = {"block": blocks[0], "block_overrides": dict(enumerate(blocks))}
     else:
         named = {f"b{blocks.index(one)}": one for one in blocks}
         layout = {"block": named, "block_pattern": [f"b{blocks.index(one)}" for one in blocks]}
     fields = {"lm_head": LMHeadConfig(layer_norm=NORM, bias=False)} | fields
-    return TransformerConfig(d_model=64, vocab_size=512, n_layers=len(blocks), **layout, **fields)
+    return kind(d_model=64, vocab_size=512, n_layers=len(blocks), **layout, **fields)
 
 
 def hybrid(gdn=None, attn=None, **fields):
     linear = block(gdn or delta_net(), PRE)
     return model(linear, block(attn or attention(), POST), linear, **fields)
+
+
+def kda(**fields):
+    return KimiDeltaAttentionConfig(**{"n_heads": 2, "head_dim": 16} | fields)
+
+
+def shared(width):
+    sizes = {"d_model": 64, "hidden_size": width, "num_experts": 1}
+    return {"shared_experts": SharedExpertsConfig(**sizes, bias=False, dtype="float32")}
+
+
+def routed(count=8, width=32, latent=None, **router):
+    sizes = {"d_model": latent.latent_dim if latent else 64, "hidden_size": width}
+    return {
+        "routed_experts": RoutedExpertsConfig(
+            **sizes, num_experts=count, bias=False, dtype="float32"
+        ),
+        "routed_experts_router": MoERouterConfigV2(
+            d_model=64, num_experts=count, **{"top_k": 2} | router
+        ),
+        "latent_moe": latent,
+    }
+
+
+def fused_block(mixer, mlp, **fields):
+    return OLMoDDPTransformerBlockConfig(
+        sequence_mixer=mixer, layer_norm=NORM, name="moe_fused_v2", **mlp | fields
+    )
+
+
+def fused_model(*blocks, **fields):
+    return model(*blocks, kind=OLMoDDPModelConfig, name="moe_fused_v2", **fields)
+
+
+def olmo35(count=8, top_k=3):
+    """The recipe in small. Experts are square, so that a missed transpose keeps its shape."""
+    linear = kda(expand_v=2.0, allow_neg_eigval=True)
+    full = attention(
+        n_kv_heads=2,
+        rope=None,
+        gate=GateConfig("elementwise"),
+        use_head_qk_norm=True,
+        qk_norm_per_head_gains=True,
+        scalable_softmax=True,
+    )
+    scaling = {"normalize_expert_weights": 1.0, "restore_weight_scale": True}
+    sparse = shared(64) | routed(count, 32, LatentMoEConfig(latent_dim=32), top_k=top_k, **scaling)
+    layers = [(linear, shared(96)), (linear, sparse), (full, sparse)]
+    blocks = [fused_block(*layer, use_peri_norm=True) for layer in layers]
+    return fused_model(*blocks, embed_scale=8.0, embedding_norm=NORM)
 
 
 def save(config, run, seed=0):
@@ -109,6 +166,31 @@ def _qwen3_moe():
     mixer = attention(use_head_qk_norm=True, head_dim=32, n_kv_heads=2, sliding_window=window(24))
     routed = experts("dropless", mixer=mixer, name="moe", normalize_expert_weights=1.0)
     return model(block(mixer, PRE), routed, routed, name="moe")
+
+
+def _olmo3moe_without_kda():
+    def mixer(**fields):
+        return attention(gate=GateConfig("headwise"), **fields)
+
+    latent = LatentMoEConfig(
+        24, bias=True, up_proj_input_norm_enabled=True, up_proj_input_norm=NORM
+    )
+    sparse = routed(5, 40, latent, gating_function="sigmoid", original_top_k=4)
+    return fused_model(
+        fused_block(mixer(sliding_window=window(24)), sparse),
+        fused_block(mixer(rope=RoPEConfig(scaling=YARN)), shared(80)),
+    )
+
+
+def _qwen3_moe_fused():
+    heads = {"num_attention_heads": 4, "attention_head_dim": 32, "attention_rotary_dim": 32}
+    sparse = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 40}
+    return build_qwen3_moe_config(
+        **{"vocab_size": 512, "d_model": 64, "n_layers": 2} | heads | sparse,
+        shared_expert_intermediate_size=None,
+        layer_types=["full_attention"] * 2,
+        attention_output_gate=False,
+    )
 
 
 _LLAMA31 = RoPEConfig(scaling=ropes.StepwiseRoPEScalingConfig(factor=8.0, old_context_len=64))
@@ -157,8 +239,11 @@ PLAIN = {
     ),
     "qwen3_moe": _qwen3_moe(),
     "gemma3_text": _gemma3(tie_word_embeddings=True),
+    "olmo3moe": olmo35(),
+    "olmo3moe/no-kda": _olmo3moe_without_kda(),
 }
 REARRANGED = {
+    "qwen3_moe/fused": _qwen3_moe_fused(),
     "olmo_hybrid/complex": hybrid(
         attn=attention(name="fused_v2", rope=_COMPLEX, bias=True, n_kv_heads=2)
     ),
@@ -169,77 +254,3 @@ REARRANGED = {
         name="fused_v2", bias=True, rope=_COMPLEX.replace(partial_rotary_factor=0.5)
     ),
 }
-
-
-def draw(rng):
-    """Mostly hybrids that convert, now and then with a setting that may not."""
-
-    def rarely(usual, *others):
-        return rng.choice(others) if rng.random() < 0.04 else usual
-
-    gain = rng.choice([1.0, 1.0, 1.2])
-    scaling = rng.choice(
-        [
-            None,
-            ropes.ABFRoPEScalingConfig(gain, 2_000_000),
-            ropes.PIRoPEScalingConfig(gain, 3.0),
-            ropes.StepwiseRoPEScalingConfig(gain, 8.0, 0.1, 0.2, 128),
-            YARN.replace(old_context_len=rng.choice([16, 512, 65_536, 1 << 24])),
-        ]
-    )
-    rotary = RoPEConfig(
-        theta=rng.choice([100, 10_000, 500_000]),
-        scaling=scaling,
-        no_global_rope=rarely(False, True),
-        partial_rotary_factor=rarely(1.0, 0.5),
-    )
-    norm = NORM.replace(
-        name=rng.choice(["rms", "qwen_rms", "fused_rms"]), eps=rng.choice([1e-5, 1e-6])
-    )
-    heads = rng.choice([2, 4])
-    full = attention(
-        name=rng.choice(["default", "fused_v2"]),
-        n_heads=heads,
-        n_kv_heads=rng.choice([None, 1, 2]),
-        head_dim=rng.choice([None, 8, 24]),
-        bias=rng.choice([None, False]),
-        rope=rng.choice(
-            [None, rotary, rotary, rotary, rotary.replace(name="complex", scaling=None)]
-        ),
-        qk_norm=rarely(norm, None, NORM.replace(eps=1e-3)),
-        use_head_qk_norm=rarely(None, True),
-        clip_qkv=rarely(None, 0.5),
-        gate=rarely(None, GateConfig(), GateConfig("elementwise")),
-        sliding_window=rng.choice(
-            [None] * 4 + [window(16, -1, 40, first=rng.random() < 0.5, last=True)]
-        ),
-    )
-    linear = delta_net(
-        n_heads=heads,
-        n_v_heads=rng.choice([None, 2 * heads]),
-        head_dim=rng.choice([None, 12]),
-        expand_v=rng.choice([0.5, 1.0, 1.5, 2.0]),
-        conv_size=rng.choice([1, 2, 4, 7]),
-        allow_neg_eigval=rng.random() < 0.5,
-        conv_bias=rarely(False, True),
-        norm_eps=rarely(1e-5, 1e-2),
-    )
-    mlp = MLP.replace(bias=rarely(False, True), activation=rarely("silu", "gelu_tanh"))
-    shared = {
-        "layer_norm": norm,
-        "feed_forward": mlp,
-        "attention_residual_alpha": rarely(None, 0.5),
-    }
-    kinds = [
-        block(linear, rng.choice([PRE, PRE, PRE, POST]), **shared),
-        block(full, rarely(POST, PRE, "peri_norm", "default_scaled"), **shared),
-    ]
-    blocks = kinds + rng.choices(kinds, k=rng.randrange(3))
-    rng.shuffle(blocks)
-    return model(
-        *blocks,
-        by_overrides=rng.random() < 0.5,
-        lm_head=LMHeadConfig(layer_norm=rarely(norm, NORM.replace(eps=1e-2)), bias=False),
-        tie_word_embeddings=rng.random() < 0.3,
-        embed_scale=rarely(None, 2.0),
-    )

@@ -17,6 +17,7 @@ from tests.support import editing, fixture, save_current_schema, token_ids
 
 GDN, ATTENTION = "model.layers.1.linear_attn.", "model.layers.3.self_attn."
 MLP, LAYER = "model.layers.2.mlp.", "model.layers.2."
+SPARSE, GATED = "model.layers.1.mlp.", "model.layers.2.self_attn."
 DECAY = "A_log or dt_bias mishandled"
 
 
@@ -29,6 +30,8 @@ class Fault(NamedTuple):
     source: str = "trained"
     in_outputs: bool = True
     """Whether the default input's outputs show it."""
+    undoable: bool = True
+    """Whether the export still holds all that mending it takes."""
 
 
 def change(name, function):
@@ -84,6 +87,27 @@ def as_stock(tensors, config):
             tensors[names[0]], tensors[names[1]] = tensors[names[1]], tensors.pop(names[2])
     del config["auto_map"]
     config.update(model_type="olmo_hybrid", architectures=["OlmoHybridForCausalLM"])
+
+
+def swap_experts(tensors, config):
+    for part in ("gate", "up", "down"):
+        swap(*(f"{SPARSE}experts.{n}.{part}_proj.weight" for n in (2, 5)))(tensors, config)
+
+
+def swap_every_up_and_gate(tensors, config):
+    for n in range(config["n_routed_experts"]):
+        swap(*(f"{SPARSE}experts.{n}.{part}_proj.weight" for part in ("up", "gate")))(
+            tensors, config
+        )
+
+
+def transpose_every_down(tensors, config):
+    for n in range(config["n_routed_experts"]):
+        change(f"{SPARSE}experts.{n}.down_proj.weight", torch.t)(tensors, config)
+
+
+def drop(setting, value, tensor):
+    return lambda t, config: (config.update({setting: value}), t.pop(tensor))
 
 
 def noisy(weight):
@@ -222,10 +246,63 @@ FAULTS = [
     Fault("GELU for SiLU", configure(hidden_act="gelu"), 0, "activation"),
     Fault("Window of 100 dropped", as_stock, 1, "window", "window 100"),
     Fault("Window of 4,096 dropped", as_stock, 1, "window", "window 4096", in_outputs=False),
+    Fault("Two experts swapped", swap_experts, 1, "swapped tensors", "OLMo 3.5"),
+    Fault(
+        "Every expert's up and gate swapped",
+        swap_every_up_and_gate,
+        1,
+        "swapped tensors",
+        "OLMo 3.5",
+    ),
+    Fault(
+        "Every expert's square `down_proj` transposed",
+        transpose_every_down,
+        1,
+        "transposed tensor",
+        "OLMo 3.5",
+    ),
+    Fault(
+        "The shared expert's `up_proj` transposed",
+        change(SPARSE + "shared_expert.up_proj.weight", torch.t),
+        1,
+        "transposed tensor",
+        "OLMo 3.5",
+    ),
+    Fault(
+        "Routing weights not scaled by top-k",
+        configure(restore_weight_scale=False),
+        1,
+        "routing scale",
+        "OLMo 3.5",
+    ),
+    Fault(
+        "Sigmoid routing for softmax",
+        configure(gating_function="sigmoid"),
+        1,
+        "gating function",
+        "OLMo 3.5",
+    ),
+    Fault(
+        "Attention's output gate dropped",
+        drop("attention_gate_type", None, GATED + "g_proj.weight"),
+        2,
+        "output gate",
+        "OLMo 3.5",
+        undoable=False,
+    ),
+    Fault(
+        "Scalable softmax off",
+        drop("scalable_softmax", False, GATED + "ssmax_scale"),
+        2,
+        "scalable softmax",
+        "OLMo 3.5",
+        undoable=False,
+    ),
 ]
 
 _SOURCES = {
     "trained": save_current_schema,
+    "OLMo 3.5": lambda run: a.save(a.olmo35(), run),
     "YaRN": lambda run: fixture("hybrid-grouped"),
     "post-norm": lambda run: fixture("hybrid-postnorm"),
     "no RoPE": lambda run: a.save(a.hybrid(attn=a.attention(rope=None)), run),
@@ -253,7 +330,7 @@ def short_check_catches(step, export):
     """60 tokens and the logits alone, at the same 1e-3."""
     ids = token_ids(60)
     try:
-        logits = AutoModelForCausalLM.from_pretrained(export)(ids).logits
+        logits = AutoModelForCausalLM.from_pretrained(export, trust_remote_code=True)(ids).logits
     except RuntimeError:
         return True
     return not (logits - load_model(step)(ids)).abs().max() <= 1e-3

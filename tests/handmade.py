@@ -22,13 +22,13 @@ def _boxes(offsets, sizes, rng, cuts):
     )
 
 
-def write_chunks(step, state, seed):
+def write_chunks(step, state, seed, spelling="model.{}"):
     rng, folder = random.Random(seed), step / "model_and_optim"
     shutil.rmtree(folder)
     folder.mkdir()
     tensors, storage = {}, {}
     for name, tensor in state.items():
-        key, chunks = f"model.{name}", []
+        key, chunks = spelling.format(name), []
         for offsets, sizes in _boxes([0] * tensor.ndim, list(tensor.shape), rng, 3):
             part = tensor[
                 tuple(slice(at, at + size) for at, size in zip(offsets, sizes, strict=True))

@@ -1,7 +1,8 @@
-"""Run under torchrun on four gloo ranks.
+"""Run under torchrun on gloo ranks.
 
 python -m tests.ranks save STEP OUT    save STEP's model sharded in several ways
 python -m tests.ranks train STEP OUT   start OLMo-core's Trainer from STEP, and save what it holds
+python -m tests.ranks ddp STEP OUT     load STEP in OLMoDDPTrainModule and save it, in several ways
 """
 
 import shutil
@@ -44,7 +45,14 @@ def train(step, out):
         torch.save(state, out / "state.pt")
 
 
+def ddp(step, out):
+    from tests.training import load_and_save_with_ddp
+
+    for degree in (1, 2):
+        load_and_save_with_ddp(step, out / f"experts-on-{degree}", degree)
+
+
 if __name__ == "__main__":
     dist.init_process_group("gloo")
-    {"save": save, "train": train}[sys.argv[1]](*map(Path, sys.argv[2:]))
+    {"save": save, "train": train, "ddp": ddp}[sys.argv[1]](*map(Path, sys.argv[2:]))
     dist.destroy_process_group()

@@ -7,10 +7,11 @@ from safetensors.torch import load_file
 
 from olmo_hybrid.checkpoint import Refusal
 from olmo_hybrid.convert import convert, import_model, inspect
-from olmo_hybrid.convert.families import CUSTOM, FAMILIES
+from olmo_hybrid.convert.families import FAMILIES
 from olmo_hybrid.parity import parity, record
 from olmo_hybrid_ref import load_model
 from tests import architectures as a
+from tests.draws import draw, draw_fused
 from tests.support import (
     assert_same_tensors,
     editing,
@@ -53,9 +54,11 @@ def test_both_directions(name, tmp_path):
         assert_same_tensors(after.state_dict(), before.state_dict())
 
 
-@pytest.mark.parametrize("seed", range(60))
-def test_drawn_architecture_is_refused_or_right(seed, tmp_path, out):
-    step = a.save(a.draw(random.Random(seed)), tmp_path, seed)
+@pytest.mark.parametrize(
+    ("drawn", "seed"), [*((draw, n) for n in range(60)), *((draw_fused, n) for n in range(24))]
+)
+def test_drawn_architecture_is_refused_or_right(drawn, seed, tmp_path, out):
+    step = a.save(drawn(random.Random(seed)), tmp_path, seed)
     verdict = inspect(step).verdict
     if verdict != "converts":
         with pytest.raises(Refusal, match="cannot express"):
@@ -72,7 +75,7 @@ def test_draws_reach_every_verdict():
     from olmo_hybrid.checkpoint.native.schema import current_model_config
     from olmo_hybrid.convert.support import assess
 
-    drawn = (a.draw(random.Random(seed)).as_config_dict() for seed in range(60))
+    drawn = (draw(random.Random(seed)).as_config_dict() for seed in range(60))
     verdicts = [
         (bool(s.reasons), s.custom_code_helps)
         for s in map(assess, map(current_model_config, drawn))
@@ -81,7 +84,7 @@ def test_draws_reach_every_verdict():
 
 
 @pytest.mark.parametrize(
-    "family", [f for f in FAMILIES if f is not CUSTOM], ids=lambda f: f.model_type
+    "family", [f for f in FAMILIES if not f.bundle], ids=lambda f: f.model_type
 )
 def test_our_defaults_are_those_of_transformers(family):
     theirs = transformers.AutoConfig.for_model(family.model_type)

@@ -25,7 +25,7 @@ def test_fault_is_caught_placed_explained_and_published(fault, tmp_path):
     assert not report.passed
     assert report.first_failure.layer == fault.layer
     assert causes(report) == {fault.cause}
-    if fault.in_outputs and fault.layer is not None:
+    if fault.in_outputs and fault.layer is not None and fault.undoable:
         assert report.diagnoses[0].restores_agreement
     assert table_row(fault, step, export, report) in PUBLISHED
 
@@ -39,7 +39,15 @@ def test_outputs_alone_place_the_fault_in_a_bfloat16_export(fault, tmp_path):
 
 
 # Without the source's weights, there is nothing to hold a scale, a lost value or another layer to.
-NEEDS_WEIGHTS = ("1%", "NaN", "zeroed", "between layers", "Head tied")
+NEEDS_WEIGHTS = (
+    "1%",
+    "NaN",
+    "zeroed",
+    "between layers",
+    "Head tied",
+    "xperts swapped",
+    "Every expert",
+)
 
 
 @each([fault for fault in FAULTS if fault.in_outputs and fault.layer is not None])

@@ -2,9 +2,11 @@
 
 import json
 import os
+import shutil
 import socket
 import subprocess
 import sys
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -12,10 +14,15 @@ import torch.distributed as dist
 from olmo_core.data import NumpyDataLoaderConfig, NumpyFSLDatasetConfig, TokenizerConfig
 from olmo_core.distributed.utils import get_full_tensor
 from olmo_core.nn.transformer import TransformerConfig
-from olmo_core.optim import AdamWConfig
+from olmo_core.optim import AdamWConfig, OLMoDDPOptimizerConfig
 from olmo_core.train import Duration, TrainerConfig
 from olmo_core.train.callbacks import Callback
-from olmo_core.train.train_module import TransformerDataParallelConfig, TransformerTrainModuleConfig
+from olmo_core.train.train_module import (
+    OLMoDDPTrainModuleConfig,
+    TransformerDataParallelConfig,
+    TransformerExpertParallelConfig,
+    TransformerTrainModuleConfig,
+)
 
 from olmo_hybrid_ref import torch_kernels
 from tests.support import ROOT
@@ -81,3 +88,29 @@ def weights_at_start(step, work):
         )
         trainer.with_callback("snapshot", Snapshot()).build(module, loader).fit()
     return seen
+
+
+def load_and_save_with_ddp(step, out, expert_degree):
+    config, plain = json.loads((step / "config.json").read_text()), torch.Tensor.type
+
+    def cuda_name(self, *args, **kwargs):
+        # The optimizer knows a parameter's type only by its CUDA name.
+        result = plain(self, *args, **kwargs)
+        return result.replace("torch.", "torch.cuda.") if isinstance(result, str) else result
+
+    with torch_kernels(), patch.object(torch.Tensor, "type", cuda_name):
+        module = OLMoDDPTrainModuleConfig(
+            rank_microbatch_size=16,
+            max_sequence_length=16,
+            optim=OLMoDDPOptimizerConfig(),
+            dp_config=TransformerDataParallelConfig(name="ddp"),
+            ep_config=TransformerExpertParallelConfig(expert_degree) if expert_degree > 1 else None,
+        ).build(
+            TransformerConfig.from_dict(config["model"]).build(init_device="meta"),
+            torch.device("cpu"),
+        )
+        # What the Trainer passes for a folder with no trainer state is None.
+        module.load_state_dict_direct(step / "model_and_optim", load_optim_state=None)
+        module.save_state_dict_direct(out / "model_and_optim")
+    if dist.get_rank() == 0:
+        shutil.copy(step / "config.json", out)

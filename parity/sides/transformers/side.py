@@ -88,7 +88,7 @@ class TransformersSide(Side):
         return self._rows(EMBEDDINGS, tokens)
 
     def outer_weights(self) -> Weights:
-        outer: Weights = {}
+        outer: dict[str, Tensor] = {}
         for path in ("model.norm", *self._embed_norm):
             with self._widened(path) as weights:
                 outer |= {name: weight.clone() for name, weight in weights.items()}
