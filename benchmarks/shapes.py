@@ -8,11 +8,17 @@ from olmo_hybrid.configs import example_config
 Config = dict[str, Any]
 
 
-def hybrid(width: int, heads: int, layers: int, mlp: int, vocab: int = 100_352) -> Config:
-    """The 7B recipe at another size."""
-    config = example_config("hybrid-7b")
+def _recipe(name: str, vocab: int) -> Config:
+    """With the ids of the tokenizer that is generated for it."""
+    config = example_config(name)
     ids = {"vocab_size": vocab, "eos_token_id": vocab - 2, "pad_token_id": vocab - 1}
     config["dataset"]["tokenizer"] = ids
+    return config
+
+
+def hybrid(width: int, heads: int, layers: int, mlp: int, vocab: int = 100_352) -> Config:
+    """The 7B recipe at another size."""
+    config = _recipe("hybrid-7b", vocab)
     model = config["model"]
     model |= {"d_model": width, "n_layers": layers, "vocab_size": vocab}
     for block in model["block"].values():
@@ -52,9 +58,9 @@ def transposed() -> Config:
     return config
 
 
-def olmo35(layers: int, width: int = 1024, heads: int = 8, experts: int = 512) -> Config:
+def olmo35(layers: int, width: int = 1024, heads: int = 8) -> Config:
     """The 12.5B recipe at another size."""
-    config = example_config("olmo3.5-12b")
+    config = _recipe("olmo3.5-12b", 100_352)
     model, special = config["model"], config["model"]["block_overrides"]
     model |= {"d_model": width, "n_layers": layers, "embed_scale": width**0.5}
     for block in (model["block"], special["0"], special["7"]):
@@ -63,13 +69,10 @@ def olmo35(layers: int, width: int = 1024, heads: int = 8, experts: int = 512) -
         mixer |= {"n_kv_heads": heads // 2} if "n_kv_heads" in mixer else {"n_v_heads": heads}
         block["shared_experts"] |= {"d_model": width, "hidden_size": width * (8 if is_dense else 1)}
         if not is_dense:
-            sizes = {"d_model": width // 2, "hidden_size": width, "num_experts": experts}
+            sizes = {"d_model": width // 2, "hidden_size": width}
             block["routed_experts"] |= sizes
             block["latent_moe"]["latent_dim"] = width // 2
-            router = block["routed_experts_router"]
-            router |= {"d_model": width, "num_experts": experts}
-            if emo := router.get("emo"):
-                emo |= {"max_document_expert_pool": experts, "eval_document_expert_pool": experts}
+            block["routed_experts_router"]["d_model"] = width
     full = {str(n): special["7"] for n in range(7, layers, 8)}
     model["block_overrides"] = {"0": special["0"], **full}
     return config

@@ -177,8 +177,9 @@ def _olmo3moe_without_kda():
     )
     sparse = routed(5, 40, latent, gating_function="sigmoid", original_top_k=4)
     return fused_model(
+        fused_block(mixer(rope=RoPEConfig(scaling=YARN)), sparse),
         fused_block(mixer(sliding_window=window(24)), sparse),
-        fused_block(mixer(rope=RoPEConfig(scaling=YARN)), shared(80)),
+        fused_block(mixer(sliding_window=window(24)), shared(80)),
     )
 
 

@@ -1,4 +1,5 @@
 import random
+import re
 
 import pytest
 import torch
@@ -152,3 +153,42 @@ def test_reports_what_the_capacity_limit_would_drop(tmp_path, out):
     dropped = int((torch.bincount(routes.flatten()) - 72).clamp(min=0).sum())
     assert dropped > 0
     assert parity(step, out).capacity == {"dropped": dropped, "routed": 270}
+
+
+@pytest.mark.parametrize(
+    "name", ["flex_olmo", "flex_olmo/capacity", "qwen3_moe", "qwen3_moe/fused", "olmo3moe"]
+)
+def test_neither_side_holds_a_layers_experts(name, tmp_path, out, monkeypatch):
+    from olmo_hybrid.parity.examination import Examination
+
+    def counted(self, pair, links):
+        original = self.comparison.original._reference.model
+        held.append(
+            [
+                key
+                for model in (original, self.export.model)
+                for key, weight in model.named_parameters()
+                if re.search(r"\.(routed_)?experts\.", key) and not weight.is_meta
+            ]
+        )
+        return examine(self, pair, links)
+
+    held, examine = [], Examination._examine_layer
+    monkeypatch.setattr(Examination, "_examine_layer", counted)
+    convert(step := a.save(EVERY[name], tmp_path), out)
+    assert parity(step, out).passed
+    assert held == [[]] * EVERY[name].n_layers
+
+
+@pytest.mark.parametrize("name", ["flex_olmo", "olmo3moe"])
+@pytest.mark.parametrize("fault", ["missing", "extra", "misshapen"])
+def test_a_streamed_experts_tensor_must_fit(name, fault, tmp_path, out):
+    convert(step := a.save(EVERY[name], tmp_path), out)
+    key = "model.layers.1.mlp.experts.2.up_proj.weight"
+    with editing(out / "model.safetensors") as tensors:
+        if fault == "extra":
+            tensors[key.replace(".2.", ".99.")] = tensors[key]
+        else:
+            weight = tensors.pop(key)
+            tensors |= {key: weight[1:]} if fault == "misshapen" else {}
+    assert parity(step, out).checks["load"] == "failed"

@@ -71,7 +71,10 @@ def their_logits(export, ids):
     with fla_stand_ins():
         model, info = Olmo3MoeForCausalLM.from_pretrained(export, output_loading_info=True)
         assert not any(info.values())
-        return model(ids, use_cache=False).logits
+        # Where RoPE differs by type of layer, its `from_pretrained` leaves the frequencies unset.
+        built = Olmo3MoeForCausalLM(model.config).eval()
+        built.load_state_dict(model.state_dict())
+        return built(ids, use_cache=False).logits
 
 
 def test_olmo_cores_modeling_file_gives_the_recorded_logits(exact):

@@ -217,15 +217,20 @@ def test_a_tie_on_one_side_is_no_tie(name, tmp_path, out):
     step = a.save(routed, tmp_path)
     with editing_weights(step) as state:
         # Nearly even scores: the original's choice is clear, yet its weights are a zeroed router's.
-        state["blocks.1.feed_forward_moe.router.weight"] *= 1e-3
+        for key in state:
+            if key.startswith("blocks.1.") and key.endswith("router.weight"):
+                state[key] *= 1e-3
     convert(step, out)
     trace = record(step, tmp_path / "trace")
     assert parity(None, out, trace=trace).passed
     with editing(out / "model.safetensors") as tensors:
-        tensors["model.layers.1.mlp.gate.weight"] *= 0
+        (router,) = (
+            n for n in tensors if re.fullmatch(r"model.layers.1.mlp.(router.)?gate.weight", n)
+        )
+        tensors[router] *= 0
     report = parity(None, out, trace=trace)
     assert report.failing_layers == [1]
-    assert max(p.own.relative for p in report.points if p.name.endswith("1.feed_forward_moe")) > 0.1
+    assert max(p.own.relative for p in report.points if ".1.feed_forward" in p.name) > 0.1
 
 
 def test_trace_keeps_the_sources_objections(tmp_path, out):

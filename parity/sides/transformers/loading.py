@@ -77,7 +77,7 @@ def load_export(
     unused = family.unused_tensors if export.wrapper else ()
     outcomes: list[Outcome] = [
         Ran("load"),
-        *_key_faults(_expert_faults(side, left_out, info), unused),
+        *_key_faults(_expert_faults(side, info), unused),
     ]
     if export.upstream:
         outcomes.append(
@@ -106,12 +106,11 @@ def _key_faults(info: dict[str, Any], unused: tuple[str, ...]) -> Iterator[Findi
                 yield Finding("load", layer_of(name), name, f"{name} {fault}")
 
 
-def _expert_faults(
-    side: TransformersSide, left_out: dict[str, Any], info: dict[str, Any]
-) -> dict[str, Any]:
+def _expert_faults(side: TransformersSide, info: dict[str, Any]) -> dict[str, Any]:
     """What loading would have found of the experts that were left out of it."""
-    owners = tuple({f"{name.rpartition('.')[0]}." for name in left_out})
-    wanted = {name: shape for name, shape in side.expert_shapes.items() if name.startswith(owners)}
+    ends = tuple(f".{m.path}.{m.experts}" for m in side.family.modules.values() if m.experts)
+    owners = tuple(f"{name}." for name, _ in side.model.named_modules() if name.endswith(ends))
+    wanted = side.expert_shapes
     stored = {name: t.shape for name, t in side.stored.items() if name.startswith(owners)}
     others = [name for name in info["unexpected_keys"] if not name.startswith(owners)]
     misshapen = [(name,) for name in wanted if stored.get(name, wanted[name]) != wanted[name]]

@@ -75,20 +75,20 @@ def watching_function(part: nn.Module, name: str, see: Callable[[Tensor], None])
 def experts_left_out(
     model_class: Any, modules: Iterable[Module], shapes: dict[str, Any]
 ) -> Iterator[None]:
-    """Have a model built without its fused experts, which loading would copy into memory.
+    """Have a model built without its experts' weights, which loading would bring into memory.
 
     `shapes` gets the name and shape of each such parameter.
     """
     finish = model_class.post_init
 
     def post_init(model: Any) -> None:
-        ends = tuple(f".{m.path}.{name}" for m in modules if m.experts for name in m.fused)
+        owners = {f".{m.path}.{m.experts}." for m in modules if m.experts}
         for name, parameter in list(model.named_parameters()):
-            if name.endswith(ends):
+            if any(owner in name for owner in owners):
                 path, _, attribute = name.rpartition(".")
                 shapes[name] = tuple(parameter.shape)
-                delattr(owner := model.get_submodule(path), attribute)
-                setattr(owner, attribute, torch.empty(0, device="cpu"))
+                delattr(holder := model.get_submodule(path), attribute)
+                setattr(holder, attribute, torch.empty(0, device="cpu"))
         finish(model)
 
     with patch.object(model_class, "post_init", post_init):
@@ -120,9 +120,9 @@ def experts_streamed(
     def run_expert(expert: nn.Module, prefix: str, x: Tensor) -> Tensor:
         with ExitStack() as stack:
             for name, linear in expert.named_children():
-                if linear._parameters:
+                if isinstance(linear, nn.Linear):
                     own = weights[f"{prefix}.{name}.weight"]
-                    stack.enter_context(patch.dict(linear._parameters, weight=own))
+                    stack.enter_context(patch.dict(vars(linear), weight=own))
             return type(expert).forward(expert, x)
 
     with ExitStack() as stack:

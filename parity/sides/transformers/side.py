@@ -33,17 +33,13 @@ class TransformersSide(Side):
         left_out: dict[str, Shape],
         device: str,
     ) -> None:
-        """`stored` is in the released layout. `left_out` has the fused experts' parameters."""
+        """`stored` is in the released layout. `left_out` has the experts' parameters."""
         self.model, self.family, self.stored, self.fusion = model, export.family, stored, fusion
         self.stand_ins = patches.upstream_on_cpu if export.upstream else nullcontext
-        self._device, self._left_out = device, left_out
-        owners = tuple(f".{m.path}.{m.experts}." for m in self.family.modules.values() if m.experts)
-        self.expert_shapes = {
-            name: tuple(parameter.shape)
-            for name, parameter in model.named_parameters()
-            if any(owner in name for owner in owners)
-        }
-        for fused, (_, rows, columns) in left_out.items():
+        self._device = device
+        self._fused = {name: shape for name, shape in left_out.items() if len(shape) == 3}
+        self.expert_shapes = {n: shape for n, shape in left_out.items() if n not in self._fused}
+        for fused, (_, rows, columns) in self._fused.items():
             for names in self._members(fused):
                 self.expert_shapes |= dict.fromkeys(names, (rows // len(names), columns))
         self.depth, self.width = len(model.model.layers), model.config.hidden_size
@@ -96,7 +92,7 @@ class TransformersSide(Side):
 
     def fused_experts(self, path: str) -> dict[str, list[list[str]]]:
         """The fused parameters of a module of experts, each with every expert's tensors."""
-        return {name: self._members(name) for name in self._left_out if name.startswith(f"{path}.")}
+        return {name: self._members(name) for name in self._fused if name.startswith(f"{path}.")}
 
     def _members(self, fused: str) -> list[list[str]]:
         prefix, patterns = next(
@@ -105,7 +101,7 @@ class TransformersSide(Side):
             for name, members in module.fused.items()
             if fused.endswith(f".{module.path}.{name}")
         )
-        experts = range(self._left_out[fused][0])
+        experts = range(self._fused[fused][0])
         return [[prefix + pattern.replace("#", str(n)) for pattern in patterns] for n in experts]
 
     @property
@@ -150,10 +146,7 @@ class TransformersSide(Side):
     @contextmanager
     def _widened(self, path: str) -> Iterator[dict[str, Tensor]]:
         """Swap a module's weights for float32 copies, which are free to be changed."""
-        every = self.model.get_submodule(path).named_parameters(path)
-        parameters: dict[str, nn.Parameter] = {
-            n: p for n, p in every if n not in self.expert_shapes
-        }
+        parameters = dict[str, nn.Parameter](self.model.get_submodule(path).named_parameters(path))
         loaded = {name: parameter.data for name, parameter in parameters.items()}
         copies = self._scratch.arrays([weight.shape for weight in loaded.values()])
         views: dict[str, Tensor] = {}
