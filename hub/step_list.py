@@ -16,6 +16,8 @@ from olmo_hybrid.checkpoint.storage.places import Location, Place
 
 MAX_STEPS = 100_000
 _MAX_LIST_BYTES = 16 << 20
+# A spreadsheet's #REF! or #N/A is a broken row, which must not be passed over.
+_COMMENT = re.compile(r"#(?![A-Z/0]+[!?]|N/A)")
 _DELIMITERS = ",;\t"
 _LOCATION_COLUMNS = ("checkpointdirectory", "checkpoint", "directory", "path", "url", "source")
 
@@ -138,7 +140,7 @@ def _rows(text: str) -> Iterator[tuple[int, dict[str, str]]]:
                 for cells in reader:
                     if (
                         "".join(cells).strip()
-                        and not cells[0].startswith("#")
+                        and not _COMMENT.match(cells[0])
                         and _labels(cells) != header
                     ):
                         row = dict(zip(header, map(str.strip, cells), strict=False))
@@ -146,7 +148,7 @@ def _rows(text: str) -> Iterator[tuple[int, dict[str, str]]]:
                 return
     for line, words in enumerate(text.splitlines(), 1):
         source = words.strip().strip(_DELIMITERS).strip().strip('"')
-        if source and not source.startswith("#"):
+        if source and not _COMMENT.match(source):
             yield line, {"source": source}
 
 

@@ -158,6 +158,8 @@ def test_plain_list(tmp_path):
         ("/a/step1\n/b/step1", {}, "both be step1"),
         ("/a/step1\n/a/latest", {}, "Line 2"),
         ("Step,Path\n1.5,/a", {}, "'1.5'"),
+        ("Step,Path\n#REF!,/a/step1\n2,/a/step2", {}, "'#REF!'"),
+        ("/a/step1\n#N/A", {}, "Line 2"),
         ("Step,Path\n1,", {}, "names no checkpoint"),
         ("/a/step1", {"steps": [2]}, "no step 2"),
         ("/a/step1\n/a/step2", {"push": REPO, "branch": "same"}, "share the branch"),
