@@ -29,7 +29,7 @@ def assessed(config):
 def test_every_field_of_olmo_core_is_classified_with_its_default(kind):
     module, _, name = CLASSES[kind].rpartition(".")
     fields = {f.name: f for f in dataclasses.fields(getattr(importlib.import_module(module), name))}
-    resolved = {"block", "block_pattern", "block_overrides"} if kind == "Transformer" else set()
+    resolved = {"block", "block_pattern", "block_overrides"} if "block" in fields else set()
     assert fields.keys() - resolved <= FIELDS[kind].keys()
     for key, spec in FIELDS[kind].items():
         if spec and key in fields and isinstance(fields[key].default, int | float | str):
@@ -85,9 +85,10 @@ def test_post_norm_hybrid_is_refused_with_the_way_out(out):
         (a.model(a.experts("dropless", gating_function="sigmoid")), "gating_function"),
         (a.model(a.experts("dropless", normalize_expert_weights=2.0)), "normalize_expert_weights"),
         (
-            a.model(a.experts("dropless"), a.block(a.attention(), a.POST)),
+            a.model(a.block(a.delta_net(), a.PRE), a.experts("dropless")),
             "layer 1: feed_forward.type",
         ),
+        (a.model(a.experts("dropless"), a.block(a.attention(), a.POST)), "0-1: block.name"),
         (
             a.model(a.experts("dropless", mixer=a.delta_net()), a.experts("dropless")),
             "layer 0: sequence_mixer.type",

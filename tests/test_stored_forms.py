@@ -89,4 +89,5 @@ def test_unsharded(name, use_safetensors, tmp_path, out):
     convert(step, tmp_path / "expected")
     for source in (folder, file):
         assert_converts(source, tmp_path / "expected", out)
-    assert parity(file, out).passed
+    report = parity(file, out)
+    assert report.passed, report.verdict

@@ -244,7 +244,10 @@ def _model_names(keys: Iterable[str]) -> dict[str, str]:
 def _read_unsharded(folder: Folder, file: str) -> dict[str, StoredTensor]:
     if file.endswith(".safetensors"):
         stored = read_safetensors(folder, file)
-        return {name: stored[key] for key, name in _model_names(stored).items()}
+        names = _model_names(stored)
+        for key, name in names.items():
+            stored[key].name = name
+        return {name: stored[key] for key, name in names.items()}
     where = f"{folder}/{file}"
     archive = Archive(
         lambda at, size: folder.read(file, at, size), 0, folder.size(file) or 0, where
