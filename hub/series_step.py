@@ -96,7 +96,7 @@ def _run(job: Job, record: Record, progress: Progress | None) -> StepResult:
     if not (unchanged and (not_needed or record.vouches_for(export))):
         # A copy or a touch changes the stamp too, so only the values can tell.
         if not (record.work == work and plan.is_written_in(export, progress)):
-            _export(job, record, checkpoint, plan, progress)
+            _export(job, record, checkpoint, plan, work, progress)
         if not record.vouches_for(export):
             status = "done"
             report = check_converted(checkpoint, export, progress)
@@ -119,10 +119,15 @@ def _run(job: Job, record: Record, progress: Progress | None) -> StepResult:
 
 
 def _export(
-    job: Job, record: Record, checkpoint: Checkpoint, plan: Plan, progress: Progress | None
+    job: Job,
+    record: Record,
+    checkpoint: Checkpoint,
+    plan: Plan,
+    work: str,
+    progress: Progress | None,
 ) -> None:
     export, source = job.out / job.step.name, str(job.step.source)
-    objection = record.objection(export, source, _work(checkpoint, plan), checkpoint.identity())
+    objection = record.objection(export, source, work, checkpoint.identity())
     if objection and not job.overwrite:
         raise Occupied(f"{export} {objection}. Choose another output folder, or pass --overwrite.")
 

@@ -15,7 +15,7 @@ from ..weights.rules import Rule
 from . import keys
 from .family import Family
 from .keys import FULL, LINEAR, SLIDING, Config
-from .modules import CONVOLUTIONS, EXPERTS, MLP, Module, attention
+from .modules import CONVOLUTIONS, EXPERTS, MLP, POST_NORMS, Module, attention
 
 _PLAIN_ATTENTION = attention(windows=True)
 _ATTENTION = replace(
@@ -62,12 +62,11 @@ _EXPERTS = Module(
     router="router",
     experts="experts",
 )
-_POST_NORMS = ("post_attention_layernorm", "post_feedforward_layernorm")
 _FOUR_NORMS = (
     "pre_attention_layernorm",
-    _POST_NORMS[0],
+    POST_NORMS[0],
     "pre_feedforward_layernorm",
-    _POST_NORMS[1],
+    POST_NORMS[1],
 )
 
 
@@ -92,7 +91,7 @@ class Olmo3Moe(Family):
         Experts.kind: _EXPERTS,
     }
     optional = (Kda.kind, Mlp.kind, Experts.kind)
-    norms: ClassVar = {"peri": _FOUR_NORMS, "post": _POST_NORMS}
+    norms: ClassVar = {"peri": _FOUR_NORMS, "post": POST_NORMS}
     embed_norm = "model.embed_norm"
     eps_attributes: ClassVar = {"output_norm_eps": "eps"}
     bundle = Bundle(

@@ -131,13 +131,12 @@ class Experts(Part):
         text += f" in a latent width of {self.latent.width}" if self.latent else ""
         return text + (f", a shared one of {self.shared_width}" if self.shared_width else "")
 
+    def routed_width(self, width: int) -> int:
+        """Of what the routed experts take and give, in a model of `width`."""
+        return self.latent.width if self.latent else width
+
     def idle_parameters(self, width: int) -> int:
-        return (
-            (self.count - self.top_k)
-            * 3
-            * self.width
-            * (self.latent.width if self.latent else width)
-        )
+        return (self.count - self.top_k) * 3 * self.width * self.routed_width(width)
 
     def notes(self) -> list[str]:
         note = "Training dropped tokens over an expert's capacity. The export drops none."

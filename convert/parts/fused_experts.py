@@ -139,7 +139,7 @@ class FusedExperts(Experts):
             global_load_balancing=self.balances_globally,
             emo=self.emo and section("EmoRouter", **self.emo._asdict()),
         )
-        inner = self.latent.width if self.latent else width
+        inner = self.routed_width(width)
         sizes = {"d_model": inner, "hidden_size": self.width, "num_experts": self.count}
         block = {
             self.key: section("RoutedExperts", **sizes, bias=False, dtype="float32"),
@@ -156,11 +156,7 @@ class FusedExperts(Experts):
         return block | (FusedMlp(self.shared_width).write(width) if self.shared_width else {})
 
     def lay_out(self, layout: Layout) -> None:
-        count, hidden, inner = (
-            self.count,
-            self.width,
-            self.latent.width if self.latent else layout.width,
-        )
+        count, hidden, inner = self.count, self.width, self.routed_width(layout.width)
         router = layout.stored(f"{_ROUTER}.weight", count * layout.width)
         layout.pieces["router.weight"] = Piece(router, reshaped=(count, layout.width))
         both = layout.seen_as(

@@ -104,12 +104,9 @@ class _Move:
         """`position` counts values from the start of the target's span."""
         target = self._link.target
         # Some columns of a matrix lie together only within each row.
-        width, first = (target.box[1][1], target.columns[0]) if target.columns else (values.size, 0)
-        for number, run in enumerate(values.reshape(-1, width)):
-            at = (
-                (position // width + number) * target.row_size + first
-                if target.columns
-                else position
-            )
-            offset = (target.start * target.row_size + at) * self._dtype.itemsize
-            self._sink.write(target.name, offset, run.view(np.uint8).data)
+        first, end = target.columns or (0, target.row_size)
+        for run in values.reshape(-1, end - first if target.columns else values.size):
+            row, column = divmod(position, end - first)
+            at = (target.start + row) * target.row_size + first + column
+            self._sink.write(target.name, at * self._dtype.itemsize, run.view(np.uint8).data)
+            position += run.size

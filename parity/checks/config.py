@@ -127,11 +127,9 @@ def _check_rope(export: HfModel, written: Config) -> Iterator[Outcome]:
 
     if config.get("rope_parameters") and differs("rope_scaling", written):
         yield _fault("rope_parameters alone gives another RoPE than the source's")
-    if "rope_theta" in written and not family.bundle:
-        older = {key: value for key, value in written.items() if key != "rope_parameters"}
-        if not differs("rope_parameters", older):
-            pass
-        elif any(config.get(key) for key in _OLDER_ROPE):
+    older = {key: value for key, value in written.items() if key != "rope_parameters"}
+    if "rope_theta" in written and not family.bundle and differs("rope_parameters", older):
+        if any(config.get(key) for key in _OLDER_ROPE):
             yield _fault("rope_theta and rope_scaling give another RoPE than the source's")
         else:
             yield Note(

@@ -164,7 +164,8 @@ def _file_faults(folder: Folder, source: SourceTokenizer) -> Iterator[str]:
     def document(file: str) -> dict[str, Any]:
         return read_object(folder, file) if folder.has(file) else {}
 
-    if folder.has(FILE) and (own := read_tokenizer(folder)).data != source.data:
+    own = read_tokenizer(folder) if folder.has(FILE) else None
+    if own and own.data != source.data:
         files = Tokenizer.from_buffer(source.data), Tokenizer.from_buffer(own.data)
         yield from pipeline_differences(source.backend, own.backend, source.named_tokens)
         if len({str((file.padding, file.truncation)) for file in files}) > 1:
@@ -174,7 +175,7 @@ def _file_faults(folder: Folder, source: SourceTokenizer) -> Iterator[str]:
     for role, place in (("bos", around[:1]), ("eos", around[-1:])):
         if config.get(f"add_{role}_token") and place != [source.special_id(role)]:
             yield f"add_{role}_token is set, but the source's tokenizer adds no such token"
-    jinja = read_tokenizer(folder).templates if folder.has(FILE) else {}
+    jinja = own.templates if own else {}
     for file in ("tokenizer_config.json", "chat_template.json"):
         text = document(file).get("chat_template")
         if isinstance(text, str) and text not in jinja.values():
