@@ -26,11 +26,22 @@ class Fatal(Refusal):
     """No other checkpoint would fare better: an option is wrong, or access is denied."""
 
 
+class Unsupported(Refusal):
+    """The checkpoint may be sound, but its model is of a kind that cannot be converted."""
+
+    def __init__(self, *reasons: str) -> None:
+        lines = ["This model cannot be converted:", *(f"  {reason}" for reason in reasons)]
+        super().__init__("\n".join([*lines, "See docs/support.md for what converts."]))
+        self.reasons = list(reasons)
+
+
 @contextmanager
 def fatal() -> Iterator[None]:
     """For reading what an option names."""
     try:
         yield
+    except Unsupported:
+        raise
     except Refusal as refusal:
         raise Fatal(str(refusal)) from None
 

@@ -1,6 +1,8 @@
 """Run many small tasks on a few threads, within a memory budget."""
 
+import math
 import threading
+import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import NamedTuple, TypeVar
@@ -73,10 +75,11 @@ def run_tasks(
             stopped.set()
 
 
-def interruptible(call: Callable[[], T]) -> T:
+def interruptible(call: Callable[[], T], seconds: float = math.inf) -> T:
     """Wait for a call that may block on the network, yet stop at once on Ctrl-C or another's error.
 
     The call is then left behind on its thread, so it must change nothing that a user can see.
+    The same goes after `seconds`, which raises `TimeoutError`.
     """
     outcome: Future[T] = Future()
 
@@ -87,8 +90,11 @@ def interruptible(call: Callable[[], T]) -> T:
             outcome.set_exception(error)
 
     threading.Thread(target=run, daemon=True).start()
+    deadline = time.monotonic() + seconds
     while not wait([outcome], _POLL_SECONDS).done:
         pause(0)
+        if time.monotonic() > deadline:
+            raise TimeoutError(f"nothing came of it in {seconds:.0f} s")
     return outcome.result()
 
 

@@ -61,6 +61,10 @@ def series(
     steps: Annotated[
         list[str] | None, o.option("Only these, as in 1000,2000 or 1000-5000.", metavar="LIST")
     ] = None,
+    stages: Annotated[
+        list[str] | None,
+        o.option("Only this stage or ingredient of a list. Repeatable.", "--stage", metavar="NAME"),
+    ] = None,
     push: Annotated[
         str | None, o.option("Push each step to a branch of this repo.", metavar="REPO_ID")
     ] = None,

@@ -16,7 +16,7 @@ from olmo_hybrid.checkpoint.errors import Refusal, brief
 from olmo_hybrid.checkpoint.storage.places import redacted
 
 from . import convert_commands, hub_commands, parity_commands
-from .terminal import say
+from .terminal import Saying, say
 
 _INTERRUPTED = "Interrupted. Nothing half-written was left; run the command again."
 
@@ -86,6 +86,8 @@ def _common(
 ) -> None:
     # OLMo-core warns of every optional GPU library that is absent.
     logging.getLogger("olmo_core").setLevel(logging.ERROR)
+    ours = logging.getLogger("olmo_hybrid")
+    ours.handlers, ours.propagate = [Saying()], False
 
 
 _COMMANDS: dict[str, Callable[..., None]] = {

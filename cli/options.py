@@ -17,7 +17,7 @@ def given(context: typer.Context, *left_out: str) -> dict[str, Any]:
 Source = Annotated[
     str,
     typer.Argument(
-        help="A step folder, its model_and_optim or an unsharded model: a path, https://, s3:// or gs://."
+        help="A step folder, its model_and_optim or an unsharded model: a path or a URL."
     ),
 ]
 Out = Annotated[str, typer.Argument(help="The folder to write.")]
@@ -27,7 +27,11 @@ ExportDtype = Annotated[
     str | None, option("bfloat16 (the default), float16 or float32.", metavar="DTYPE")
 ]
 Config = Annotated[
-    str | None, option("The experiment config, if not SOURCE's own.", metavar="FILE")
+    str | None,
+    option(
+        "An experiment config, or a Hugging Face config or Hub id, if not SOURCE's own.",
+        metavar="PLACE",
+    ),
 ]
 Tokenizer = Annotated[
     str | None,

@@ -1,5 +1,6 @@
 """Messages, tables and progress. Text from outside is never read as markup or control codes."""
 
+import logging
 import re
 import sys
 import time
@@ -33,6 +34,13 @@ def say(text: str = "", *, label: str = "", style: str | None = None, error: boo
     """Lines are not wrapped, so paths and commands can be copied and searched for."""
     start = typer.style(f"{_plain(label)} ", fg=style, bold=True) if label else ""
     typer.echo(start + _plain(text), err=error)
+
+
+class Saying(logging.Handler):
+    """Shows what the library logs, such as the countdown of a wait."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        say(record.getMessage(), error=True)
 
 
 def show_notes(notes: Iterable[str]) -> None:

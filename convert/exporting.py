@@ -6,7 +6,9 @@ from dataclasses import replace
 from olmo_hybrid.checkpoint.errors import Fatal, Refusal, brief, fatal, listed
 from olmo_hybrid.checkpoint.formats.dtypes import dtype_named
 from olmo_hybrid.checkpoint.formats.safetensors_files import SafetensorsSink
-from olmo_hybrid.checkpoint.native.step import CONFIG, Checkpoint, in_shapes, open_checkpoint
+from olmo_hybrid.checkpoint.native.platforms import require_olmo_core
+from olmo_hybrid.checkpoint.native.saved import CONFIG
+from olmo_hybrid.checkpoint.native.step import Checkpoint, in_shapes
 from olmo_hybrid.checkpoint.parallel import Progress
 from olmo_hybrid.checkpoint.storage.documents import MAX_BYTES, to_json
 from olmo_hybrid.checkpoint.storage.places import Location, Place
@@ -15,11 +17,12 @@ from olmo_hybrid.checkpoint.storage.staging import Destination
 from .architecture import Architecture
 from .families.family import Family
 from .hf.files import GENERATION, goes_with_model, is_licence
+from .native.opening import open_source
 from .options import DEFAULT_DTYPE, DEFAULT_SHARD_SIZE, ConvertOptions, byte_count, from_arguments
 from .support import assess
 from .usage import told as memory
-from .usage.origin import Lineage, trace_lineage
-from .usage.settings import EOS, plan_usage, used_vocab
+from .usage.origin import EOS, Lineage, trace_lineage
+from .usage.settings import plan_usage, used_vocab
 from .usage.tokenizer import (
     SourceTokenizer,
     find_tokenizer,
@@ -57,7 +60,9 @@ def convert(
     metadata is read and nothing is written.
     """
     options = from_arguments(ConvertOptions, locals())
-    checkpoint = open_checkpoint(source, config)
+    if parity:
+        require_olmo_core()
+    checkpoint = open_source(source, config)
     destination = export_destination(out, checkpoint, overwrite=overwrite)
     plan = plan_export(checkpoint, options)
     if dry_run:
@@ -105,7 +110,7 @@ def plan_export(checkpoint: Checkpoint, options: ConvertOptions) -> Plan:
             "Pass a working --chat-template, or name the token with --eos-token."
         )
 
-    dtype, notes = dtype_named(options.dtype), support.notes(family)
+    dtype, notes = dtype_named(options.dtype), [*checkpoint.notes, *support.notes(family)]
     config = family.write(arch) | usage.config_ids
     config |= {"vocab_size": vocab, "max_position_embeddings": usage.length, "dtype": dtype.name}
     documents = {

@@ -1,37 +1,32 @@
 """`import_model`: a Hugging Face model to a native checkpoint that OLMo-core trains from."""
 
+import re
 from dataclasses import replace
 from typing import Any
 
-from olmo_hybrid.checkpoint.errors import Refusal
+from olmo_hybrid.checkpoint.errors import Refusal, listed
 from olmo_hybrid.checkpoint.formats.dcp_sink import DcpSink
 from olmo_hybrid.checkpoint.formats.dtypes import dtype_named
 from olmo_hybrid.checkpoint.native.classes import CLASS
-from olmo_hybrid.checkpoint.native.schema import current_model_config
-from olmo_hybrid.checkpoint.native.step import CONFIG, in_shapes
+from olmo_hybrid.checkpoint.native.saved import CONFIG
+from olmo_hybrid.checkpoint.native.step import in_shapes
 from olmo_hybrid.checkpoint.parallel import Progress
-from olmo_hybrid.checkpoint.storage.documents import MAX_BYTES, read_object, to_json
+from olmo_hybrid.checkpoint.storage.documents import MAX_BYTES, to_json
 from olmo_hybrid.checkpoint.storage.downloads import is_hub_id
 from olmo_hybrid.checkpoint.storage.places import Location
 from olmo_hybrid.checkpoint.storage.staging import Destination
 
 from . import values as v
-from .architecture import Architecture, differences, summarise
 from .families.family import EMBEDDINGS, HEAD
-from .hf.files import CARD, GENERATION, is_licence
+from .hf.files import GENERATION
 from .hf.fusion import Fusion
 from .hf.model import HfModel, open_hf_folder, read_hf_model
-from .native.reader import read_native
-from .native.writer import write_native
+from .native.writer import checked_native
 from .usage import origin as origins
 from .usage import tokenizer as tokenizers
-from .usage.origin import Origin
-from .usage.settings import EOS, ID_KEYS, PAD
+from .usage.origin import EOS, PAD, Origin
 from .weights.links import source_shapes, target_shapes
 from .weights.plan import Plan
-
-_LICENCE_FIELDS = ("license", "license_name", "license_link")
-_BOOKKEEPING = ("transformers_version", "_from_model_config", "_commit_hash")
 
 
 def import_model(
@@ -63,18 +58,26 @@ def import_model(
     )
     original = source.family.read(config)
     arch = replace(original, vocab=-(-original.vocab // pad_vocab) * pad_vocab)
-    native, arch = _native_config(arch)
+    native, arch = checked_native(arch)
     links = [link.reversed() for link in source.family.links(arch, original.vocab)]
-    tensors = Fusion.of(source.family, source_shapes(links), len(arch.layers)).recut(
-        source.tensors()
-    )
+    stored = source.tensors(mended=True)
+    if mended := [
+        t.name for t in stored.values() if any(re.search(p, t.name) for p in source.family.misnamed)
+    ]:
+        notes.append(
+            f"Mended {len(mended)} names that OLMo-core 3.0.0's converter gets wrong "
+            f"({listed(sorted(mended), 2)}). transformers fills those tensors at random, so "
+            "parity with the original folder fails. Convert this checkpoint for a working model."
+        )
+    tensors = Fusion.of(source.family, source_shapes(links), len(arch.layers)).recut(stored)
     if arch.tied and HEAD in tensors:
         # The tied weight may be stored under either name, or under both.
         tensors.setdefault(EMBEDDINGS, tensors[HEAD])
         links.append(replace(links[-1], source=replace(links[-1].source, name=HEAD)))
     in_shapes(tensors, source_shapes(links))
 
-    origin = _origin(source, original.vocab, str(model) if is_hub_id(model) else None)
+    repo = str(model) if is_hub_id(model) else None
+    origin = origins.origin_of(source.folder, source.config, source.family, original.vocab, repo)
     documents = _documents(source, native, origin)
     if not origin.has_tokenizer:
         notes.append(f"The model has no {tokenizers.FILE}, so the checkpoint has no tokenizer.")
@@ -109,52 +112,6 @@ def import_model(
     if not dry_run:
         plan.write(destination, progress)
     return plan
-
-
-def _native_config(arch: Architecture) -> tuple[dict[str, Any], Architecture]:
-    """The config, and the model as read back from it, which knows how OLMo-core stores it."""
-    native = write_native(arch)
-    echoed, _ = read_native(current_model_config(native))
-    if reasons := summarise(differences(arch, echoed, "the nearest OLMo-core model")):
-        lines = ["OLMo-core cannot express this model:", *(f"  {reason}" for reason in reasons)]
-        raise Refusal("\n".join([*lines, "See docs/support.md for what converts."]))
-    return native, echoed
-
-
-def _origin(source: HfModel, vocab: int, repo: str | None) -> Origin:
-    folder = source.folder
-    ids = {key: source.config.get(key) for key in ID_KEYS}
-    generation = read_object(folder, GENERATION) if folder.has(GENERATION) else {}
-    return Origin(
-        length=source.family.view(source.config).get("max_position_embeddings", v.LENGTH),
-        vocab=vocab,
-        token_ids=ids,
-        generation={k: value for k, value in generation.items() if k not in _BOOKKEEPING} or ids,
-        card=_card_licence(source),
-        licence_files=sorted(
-            p.name for p in folder.path.iterdir() if is_licence(p.name) and p.is_file()
-        ),
-        has_tokenizer=folder.has(tokenizers.FILE),
-        repo=repo,
-        # The Hub's cache names a snapshot after its commit.
-        commit=folder.name if repo else None,
-    )
-
-
-def _card_licence(source: HfModel) -> dict[str, str]:
-    """Many models state their licence only in the front matter of their card."""
-    if not source.folder.has(CARD):
-        return {}
-
-    from huggingface_hub import RepoCard
-    from yaml import YAMLError
-
-    text = source.folder.read_whole(CARD, MAX_BYTES).decode("utf-8-sig", errors="replace")
-    try:
-        fields: Any = RepoCard(text).data if text.lstrip().startswith("---") else {}
-    except (YAMLError, ValueError, TypeError, RecursionError):
-        return {}
-    return {key: fields[key] for key in _LICENCE_FIELDS if isinstance(fields.get(key), str)}
 
 
 def _documents(source: HfModel, native: dict[str, Any], origin: Origin) -> dict[str, bytes]:

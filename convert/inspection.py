@@ -1,12 +1,18 @@
 """`inspect`: what a native checkpoint is, and whether it converts."""
 
 import math
-from dataclasses import dataclass
+import re
+from dataclasses import dataclass, replace
+from functools import partial
 
-from olmo_hybrid.checkpoint.native.step import open_checkpoint
+from olmo_hybrid.checkpoint.errors import Unsupported
+from olmo_hybrid.checkpoint.native.saved import Saved
+from olmo_hybrid.checkpoint.parallel import Task, run_tasks
+from olmo_hybrid.checkpoint.storage.folders import LocalFolder
 from olmo_hybrid.checkpoint.storage.places import Location
 
 from .exporting import checked_links
+from .native.opening import with_config
 from .support import assess
 
 
@@ -35,37 +41,60 @@ class Inspection:
 
 def inspect(source: Location, *, config: Location | None = None) -> Inspection:
     """Describe a checkpoint from its metadata. A damaged one raises `Refusal`."""
-    checkpoint = open_checkpoint(source, config)
-    # For a remote step this would be a request for each of thousands of shards.
-    if checkpoint.local_paths:
-        checkpoint.check_files()
-    support = assess(checkpoint.model)
-    arch, verdict, notes = support.architecture, "refused", []
+    saved = Saved.find(source)
+    try:
+        checkpoint = with_config(saved, config)
+        support = assess(checkpoint.model)
+    except Unsupported as unsupported:
+        return _sized(saved, unsupported.reasons)
+    arch, found = support.architecture, _sized(saved, support.reasons)
     if not support.reasons or support.custom_code_helps:
         family = support.family(custom_code=True)
         checked_links(checkpoint, family, arch)
-        verdict, notes = (
-            "needs --custom-code" if support.reasons else "converts",
-            support.notes(family),
-        )
-    tensors = checkpoint.tensors.values()
-    counted = [t for t in tensors if not (arch.tied and t.name == "lm_head.w_out.weight")]
-    parameters = sum(math.prod(tensor.shape) for tensor in counted)
-    return Inspection(
-        source=str(checkpoint.step),
-        form=checkpoint.form,
+        verdict = "needs --custom-code" if support.reasons else "converts"
+        found = replace(found, verdict=verdict, notes=support.notes(family))
+    head = checkpoint.tensors.get("lm_head.w_out.weight")
+    parameters = found.parameters - (math.prod(head.shape) if head and arch.tied else 0)
+    return replace(
+        found,
         model_type=support.stock.model_type,
-        verdict=verdict,
-        reasons=support.reasons,
-        notes=notes,
+        notes=[*checkpoint.notes, *found.notes],
         width=arch.width,
         vocab=arch.vocab,
         tied=arch.tied,
         layers=arch.describe_layers(),
-        tensors=len(tensors),
-        chunks=sum(len(tensor.chunks) for tensor in tensors),
         parameters=parameters,
         active_parameters=parameters - sum(p.idle_parameters(arch.width) for p in arch.every_part),
-        nbytes=sum(tensor.nbytes for tensor in tensors),
-        dtypes=sorted({tensor.dtype.name for tensor in tensors}),
+    )
+
+
+def _sized(saved: Saved, reasons: list[str]) -> Inspection:
+    """All that the tensors say by themselves, as the inspection of a model that is refused."""
+    # For a remote step this would be a request for each of thousands of shards.
+    if isinstance(saved.weights, LocalFolder):
+        saved.check_files()
+    tensors = saved.index.tensors
+    # One chunk of each kind of weight shows whether they are stored in a way that can be read.
+    kinds = {re.sub(r"\d+", "", name): t for name, t in tensors.items() if t.chunks}.values()
+    run_tasks((Task(partial(t.locate, t.chunks[0])) for t in kinds), saved.weights.workers(0))
+    parameters = sum(math.prod(tensor.shape) for tensor in tensors.values())
+    table = tensors.get("embeddings.weight")
+    vocab, width = table.shape if table and len(table.shape) == 2 else (0, 0)
+    return Inspection(
+        source=str(saved.step),
+        form=saved.form,
+        model_type="unknown",
+        verdict="refused",
+        reasons=reasons,
+        notes=[],
+        width=width,
+        vocab=vocab,
+        tied=False,
+        layers={},
+        tensors=len(tensors),
+        chunks=sum(len(tensor.chunks) for tensor in tensors.values()),
+        parameters=parameters,
+        active_parameters=parameters,
+        nbytes=sum(tensor.nbytes for tensor in tensors.values()),
+        dtypes=sorted({tensor.dtype.name for tensor in tensors.values()}),
     )

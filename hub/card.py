@@ -70,7 +70,9 @@ def _description(model: HfModel, receipt: dict[str, Any] | None) -> str:
     table = "\n".join(
         ["| | |", "|---|---|", *(f"| {name} | {value} |" for name, value in rows.items())]
     )
-    return f"Converted from an OLMo-core checkpoint with olmo-hybrid.\n\n{table}"
+    borrowed = " Its config gave no architecture, so that was borrowed from its base model."
+    borrowed *= bool(receipt and receipt["source"].get("borrowed"))
+    return f"Converted from an OLMo-core checkpoint with olmo-hybrid.{borrowed}\n\n{table}"
 
 
 def _usage(model: HfModel, repo_id: str, branch: str) -> str:

@@ -1,38 +1,39 @@
 """Talk to the Hub: one commit for each push, with retries and a check of what arrived."""
 
 import hashlib
-import json
-import re
 from collections.abc import Callable, Container, Iterable
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, TypeVar
+from urllib.parse import quote
 
 import httpx
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, get_token
 from huggingface_hub.errors import (
-    OfflineModeIsEnabled,
     RepositoryNotFoundError,
     RevisionNotFoundError,
 )
 from huggingface_hub.hf_api import RepoFile
-from huggingface_hub.utils import parse_ratelimit_headers
+from huggingface_hub.utils import build_hf_headers, get_session, hf_raise_for_status
+from huggingface_hub.utils._xet import abort_xet_session
 from huggingface_hub.utils.sha import git_hash
 
-from olmo_hybrid.checkpoint.errors import Fatal, Refusal, brief, causes, listed
+from olmo_hybrid.checkpoint.errors import Fatal, Refusal, listed
 from olmo_hybrid.checkpoint.parallel import interruptible
-from olmo_hybrid.checkpoint.retries import Setback, retried
-from olmo_hybrid.checkpoint.storage.places import redact_library_logs
+from olmo_hybrid.checkpoint.retries import gate_for, retried
+from olmo_hybrid.checkpoint.storage.hub_session import prepare_hub_client
 from olmo_hybrid.convert.hf.files import CARD, goes_with_model
+
+from .setbacks import judge_error
 
 T = TypeVar("T")
 
 ATTEMPTS = 5
 FIRST_WAIT_SECONDS = 1.0
-# 409 and 412: another push changed the repo in the meantime.
-_PASSING_FAULTS = (408, 409, 412, 429)
-_DENIALS = (401, 402, 403, 507)
-_FULL = re.compile(r"quota|storage (limit|space)", re.IGNORECASE)
+# hf_xet waits for the answer to its last request without any limit, so the whole upload has one.
+UPLOAD_SECONDS = 300
+_SLOWEST_BYTES_PER_SECOND = 100_000
 
 
 def require_token() -> None:
@@ -45,7 +46,7 @@ class Branch:
 
     def __init__(self, repo_id: str, name: str) -> None:
         self.repo_id, self.name, self._api = repo_id, name, HfApi()
-        redact_library_logs()
+        prepare_hub_client()
 
     @property
     def url(self) -> str:
@@ -84,10 +85,7 @@ class Branch:
             stale = _outdated(present, digests)
             additions = [CommitOperationAdd(name, folder / name) for name in digests]
             additions.append(CommitOperationAdd(CARD, text))
-            # The library's upload threads cannot be interrupted, and no branch shows their work.
-            interruptible(
-                lambda: self._api.preupload_lfs_files(self.repo_id, additions, revision=self.name)
-            )
+            self._upload(additions)
             operations = [*additions, *map(CommitOperationDelete, stale)]
             return self._commit(operations, "Upload the model with olmo-hybrid", head), stale, text
 
@@ -105,6 +103,23 @@ class Branch:
                 "the local files. Do not use that branch until a push succeeds; run this one again."
             )
         return commit, stale
+
+    def _upload(self, additions: list[CommitOperationAdd]) -> None:
+        nbytes = sum(addition.upload_info.size for addition in additions)
+        upload = partial(self._api.preupload_lfs_files, self.repo_id, additions, revision=self.name)
+        try:
+            # The library's upload threads cannot be interrupted, and no branch shows their work.
+            interruptible(upload, UPLOAD_SECONDS + nbytes / _SLOWEST_BYTES_PER_SECOND)
+        except (TimeoutError, KeyboardInterrupt):
+            abort_xet_session()
+            raise
+        except ConnectionError as error:
+            # hf_xet drops the words of a denial. Asking for its token ourselves brings them.
+            if "xet-write-token" in str(error):
+                where = f"{self.repo_id}/xet-write-token/{quote(self.name, safe='')}"
+                url = f"{self._api.endpoint}/api/models/{where}"
+                hf_raise_for_status(get_session().get(url, headers=build_hf_headers()))
+            raise
 
     def _head(self) -> str:
         api, refs = self._api, self._api.list_repo_refs(self.repo_id)
@@ -140,52 +155,12 @@ class Branch:
 
     def _retried(self, action: Callable[[], T]) -> T:
         errors = (httpx.HTTPError, OSError, RuntimeError, ValueError)
-        return retried(action, errors, self._judge, ATTEMPTS, FIRST_WAIT_SECONDS)
-
-    def _judge(self, error: Exception) -> Setback:
-        chain: list[Any] = list(causes(error))
-        answered = next((cause for cause in chain if hasattr(cause, "response")), None)
-        response = None if answered is None else answered.response
-        status = None if response is None else response.status_code
-        words = getattr(answered, "server_message", None) or ("" if status else str(error))
-        if status in _DENIALS or (status != 429 and _FULL.search(words)):
-            return Setback(Fatal(self._denial(status, words)))
-        if status is None:
-            lost = httpx.TransportError | ConnectionError | json.JSONDecodeError
-            offline = isinstance(error, OfflineModeIsEnabled)
-            may_pass = not offline and any(isinstance(cause, lost) for cause in chain)
-        else:
-            may_pass = status >= 500 or status in _PASSING_FAULTS
-        if not may_pass:
-            detail = brief(words or f"HTTP {status}")
-            return Setback(
-                Refusal(f"The push to {self.repo_id} failed: {detail}. Mend that and run it again.")
-            )
-        what = f"answered HTTP {status}" if status else "could not be reached"
-        message = f"The Hub {what} on each of {ATTEMPTS} tries. Run the same command again later."
-        return Setback(Refusal(message), True, _wait_asked(response))
-
-    def _denial(self, status: int | None, words: str) -> str:
-        said = (f" (HTTP {status})" if status else "") + (f': "{brief(words, 500)}"' * bool(words))
-        if status == 401:
-            return f"The Hub rejected the token{said}. Run `hf auth login` with a valid one."
-        return (
-            f"The Hub refused to write to {self.repo_id}{said}. "
-            "Use a write token for that namespace, and check its storage quota."
-        )
+        judge, gate = partial(judge_error, self.repo_id), gate_for(self._api.endpoint)
+        return retried(action, errors, judge, ATTEMPTS, FIRST_WAIT_SECONDS, gate)
 
 
 def _outdated(files: Iterable[str], kept: Container[str]) -> list[str]:
     return sorted(name for name in files if goes_with_model(name) and name not in kept)
-
-
-def _wait_asked(response: httpx.Response | None) -> int:
-    if response is None:
-        return 0
-    if response.status_code == 429 and (limit := parse_ratelimit_headers(response.headers)):
-        return limit.reset_in_seconds
-    asked = response.headers.get("Retry-After", "")
-    return int(asked) if asked.isdecimal() else 0
 
 
 def _holds(file: RepoFile | None, sha256: str, read: Callable[[], bytes]) -> bool:

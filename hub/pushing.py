@@ -9,7 +9,7 @@ from typing import Any
 from olmo_hybrid.checkpoint.errors import Refusal, brief, listed
 from olmo_hybrid.checkpoint.storage.documents import decode_text, read_file
 from olmo_hybrid.checkpoint.storage.downloads import is_repo_id
-from olmo_hybrid.checkpoint.storage.places import Location, Place
+from olmo_hybrid.checkpoint.storage.places import Location, Place, local_path
 from olmo_hybrid.checkpoint.storage.staging import MANIFEST
 from olmo_hybrid.convert.hf.files import CARD, RECEIPT, is_licence
 from olmo_hybrid.convert.hf.model import HfModel, open_hf_folder, read_hf_model
@@ -66,7 +66,7 @@ def push(
         raise Refusal("--ask-hub is for a dry run. Add --dry-run.")
     if Place(export).is_url:
         raise Refusal(f"Cannot push from {Place(export)}. Give the export's local folder.")
-    model = read_hf_model(open_hf_folder(Path(export), None))
+    model = read_hf_model(open_hf_folder(local_path(export), None))
     folder = model.folder.path
     receipt, digests = _vouched_for(model) if verify else (None, _hashes(folder))
     extras = [path.name for path in folder.iterdir() if path.is_file() and is_licence(path.name)]

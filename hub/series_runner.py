@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from olmo_hybrid.checkpoint.errors import Refusal, brief, listed
+from olmo_hybrid.checkpoint.native.platforms import require_olmo_core
 from olmo_hybrid.checkpoint.parallel import Progress
 from olmo_hybrid.checkpoint.storage.documents import to_json
 from olmo_hybrid.checkpoint.storage.places import Location, Place
@@ -63,6 +64,7 @@ def series(
     out: Location,
     *,
     steps: Sequence[int | str] = (),
+    stages: Sequence[str] = (),
     push: str | None = None,
     branch: str = "{name}",
     public: bool = False,
@@ -88,6 +90,7 @@ def series(
     A bad step is named in the result and stops nothing. A bad option, or a Hub that denies the
     push, raises `Refusal` at once. The options from `dtype` on are those of `convert`.
     """
+    require_olmo_core()
     # Workers have their own current directories.
     config, tokenizer, chat_template = (
         os.path.abspath(path) if path and os.path.exists(path) else path
@@ -105,7 +108,7 @@ def series(
             public,
             delete_after_push,
         )
-        for step in find_steps(run, steps)
+        for step in find_steps(run, steps, stages)
     ]
     _check_jobs(jobs, folder, needs_token=scheduler is None)
 

@@ -6,12 +6,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from olmo_hybrid.checkpoint.errors import Fatal, Occupied, Refusal, brief
-from olmo_hybrid.checkpoint.native.step import Checkpoint, open_checkpoint
+from olmo_hybrid.checkpoint.native.step import Checkpoint
 from olmo_hybrid.checkpoint.parallel import Progress
 from olmo_hybrid.checkpoint.storage.documents import to_json
 from olmo_hybrid.checkpoint.storage.staging import remove_output
 from olmo_hybrid.convert import Plan
 from olmo_hybrid.convert.exporting import export_destination, plan_export
+from olmo_hybrid.convert.native.opening import open_source
 from olmo_hybrid.convert.options import ConvertOptions
 from olmo_hybrid.parity.checking import check_converted
 from olmo_hybrid.parity.report.receipt import read_receipt
@@ -86,10 +87,10 @@ def run_step(job: Job, progress: Progress | None = None) -> Attempt:
 
 def _run(job: Job, record: Record, progress: Progress | None) -> StepResult:
     export, target = job.out / job.step.name, f"{job.repo_id}@{job.branch}"
-    checkpoint = open_checkpoint(job.step.source, job.options.config)
+    checkpoint = open_source(job.step.source, job.options.config)
     plan = plan_export(checkpoint, job.options)
     checkpoint.check_files()
-    work, stamp, status = _work(checkpoint, plan), checkpoint.stamp(), "skipped"
+    work, stamp, status = _work(checkpoint, plan), checkpoint.saved.stamp(), "skipped"
 
     unchanged = record.work == work and stamp is not None and record.stamp == stamp
     not_needed = target in record.commits and job.delete_after_push

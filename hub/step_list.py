@@ -5,20 +5,24 @@ import io
 import os
 import re
 import unicodedata
+from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from olmo_hybrid.checkpoint.errors import Refusal, brief
+from olmo_hybrid.checkpoint.errors import Refusal, brief, listed
 from olmo_hybrid.checkpoint.native.step import step_number
 from olmo_hybrid.checkpoint.storage.documents import decode_text, read_file
-from olmo_hybrid.checkpoint.storage.places import Location, Place
+from olmo_hybrid.checkpoint.storage.places import Location, Place, local_path
 
 MAX_STEPS = 100_000
 _MAX_LIST_BYTES = 16 << 20
 # A spreadsheet's #REF! or #N/A is a broken row, which must not be passed over.
 _COMMENT = re.compile(r"#(?![A-Z/0]+[!?]|N/A)")
 _DELIMITERS = ",;\t"
+_STEP_FOLDER = re.compile(r"step([0-9]{1,12})(?:[-_+.](.+))?")
+_NOT_A_STEP = re.compile(r"[-_.](tmp|hf)$")
+_STAGE_COLUMNS = ("stage", "ingredient")
 _LOCATION_COLUMNS = ("checkpointdirectory", "checkpoint", "directory", "path", "url", "source")
 
 
@@ -27,33 +31,37 @@ class Step:
     source: Place
     number: int
     stage: str = ""
+    variant: str = ""
+    """Such as `merged`, of a folder named step20-merged."""
 
     @property
     def name(self) -> str:
-        return f"{self.stage}-step{self.number}" if self.stage else f"step{self.number}"
+        return "-".join(filter(None, (self.stage, f"step{self.number}", self.variant)))
 
 
-def find_steps(run: Location, wanted: Sequence[int | str] = ()) -> list[Step]:
+def find_steps(
+    run: Location, wanted: Sequence[int | str] = (), stages: Sequence[str] = ()
+) -> list[Step]:
     """`wanted` holds step numbers and ranges such as '1000-5000', alone or separated by commas."""
     ranges = [_range(word) for item in wanted for word in str(item).split(",") if word.strip()]
     shown = str(Place(run))
     if Place(run).is_url and not shown.lower().endswith((".csv", ".tsv", ".txt")):
         steps = _remote_steps(os.fspath(run), ranges)
-    elif not Place(run).is_url and (folder := Path(run).expanduser()).is_dir():
-        found = ((path, re.fullmatch(r"step([0-9]{1,12})", path.name)) for path in folder.iterdir())
-        steps = [
-            Step(Place(os.path.abspath(path)), int(name[1]))
-            for path, name in found
-            if name and path.is_dir()
-        ]
-        steps.sort(key=lambda step: step.number)
+    elif not Place(run).is_url and (folder := local_path(run)).is_dir():
+        steps = steps_in(folder)
     else:
         steps = list(dict.fromkeys(_listed_steps(run)))
+        uses = Counter(step.name for step in steps)
+        steps = [
+            replace(step, variant=_variant(str(step.source))) if uses[step.name] > 1 else step
+            for step in steps
+        ]
     if not 0 < len(steps) <= MAX_STEPS:
         raise Refusal(
             f"{shown} has {len(steps):,} steps. Pass a folder of stepN folders, or a list of "
             f"1 to {MAX_STEPS:,} checkpoints; for a single one, use convert."
         )
+    steps = _of_stages(steps, stages, shown)
     for span in ranges:
         if not any(step.number in span for step in steps):
             text = str(span.start) if len(span) == 1 else f"from {span.start} to {span.stop - 1}"
@@ -68,6 +76,42 @@ def find_steps(run: Location, wanted: Sequence[int | str] = ()) -> list[Step]:
                 "Tell them apart in a CSV file with the columns Stage,Step,Checkpoint Directory."
             )
     return steps
+
+
+def steps_in(folder: Path) -> list[Step]:
+    """Not a save that is under way, nor a Hugging Face model that a trainer left beside a step."""
+    found = ((path, _STEP_FOLDER.fullmatch(path.name)) for path in folder.iterdir())
+    steps = [
+        Step(Place(os.path.abspath(path)), int(name[1]), variant=_variant(path.name))
+        for path, name in found
+        if name and path.is_dir() and not _NOT_A_STEP.search(path.name)
+    ]
+    return sorted(steps, key=lambda step: (step.number, step.variant))
+
+
+def _variant(source: str) -> str:
+    found = _STEP_FOLDER.fullmatch(source.rstrip("/").rpartition("/")[2])
+    return _plain(found[2] or "") if found else ""
+
+
+def _of_stages(steps: list[Step], stages: Sequence[str], shown: str) -> list[Step]:
+    """A stage is named by any whole words of it: stage2, midtraining or ingredient1."""
+
+    def words(text: str) -> str:
+        return f" {' '.join(re.findall(r'[a-z]+|[0-9]+', text.lower()))} "
+
+    kept: set[str] = set()
+    known = list(dict.fromkeys(step.stage for step in steps if step.stage))
+    for stage in (word for item in stages for word in item.split(",") if word.strip()):
+        # A bare number is the first one in the name, as in a column of numbers.
+        pattern = ("^[^0-9]*" if stage.strip().isdecimal() else "") + re.escape(words(stage))
+        if not (found := [name for name in known if re.search(pattern, words(name))]):
+            raise Refusal(
+                f"{shown} has no stage '{brief(stage)}'. "
+                + (f"Choose from {listed(known, 12)}." if known else "Leave out --stage.")
+            )
+        kept.update(found)
+    return [step for step in steps if not kept or step.stage in kept]
 
 
 def _range(word: str) -> range:
@@ -114,18 +158,21 @@ def _listed_steps(location: Location) -> Iterator[Step]:
                 f"{where} has no step number: '{brief(str(Place(source)), 80)}'. "
                 "List stepN folders, or use the columns Stage,Step,Checkpoint Directory."
             )
-        yield Step(
-            Place(_resolved(source, location, where)), number, _stage(row.get("stage", ""), where)
-        )
+        stage = "-".join(filter(None, (_stage(row, column, where) for column in _STAGE_COLUMNS)))
+        yield Step(Place(_resolved(source, location, where)), number, stage)
 
 
-def _stage(cell: str, where: str) -> str:
-    """As it can stand in the name of a folder and of a branch."""
-    plain = unicodedata.normalize("NFKD", cell).encode("ascii", "ignore").decode()
-    stage = "-".join(re.findall(r"\w+(?:\.\w+)*", plain))[:60].rstrip(".-")
+def _stage(row: dict[str, str], column: str, where: str) -> str:
+    stage = _plain(cell := row.get(column, ""))
     if not stage and re.search(r"\w", cell):
-        raise Refusal(f"{where} has the stage '{brief(cell, 40)}'. Name it in Latin letters.")
-    return f"stage{stage}" if stage.isdecimal() else stage
+        raise Refusal(f"{where} has the {column} '{brief(cell, 40)}'. Name it in Latin letters.")
+    return column + stage if stage.isdecimal() else stage
+
+
+def _plain(text: str) -> str:
+    """As it can stand in the name of a folder and of a branch."""
+    latin = unicodedata.normalize("NFKD", text).encode("ascii", "ignore").decode()
+    return "-".join(re.findall(r"\w+(?:\.\w+)*", latin))[:60].rstrip(".-")
 
 
 def _rows(text: str) -> Iterator[tuple[int, dict[str, str]]]:
@@ -172,6 +219,6 @@ def _resolved(source: str, location: Location, where: str) -> str:
     if Place(location).is_url:
         raise Refusal(f"{where} is a local path, in a remote list. List full URLs.")
     # A relative path starts beside the list, or failing that in the current directory.
-    path = Path(source).expanduser()
-    beside = Path(location).expanduser().parent / path
+    path = local_path(source)
+    beside = local_path(location).parent / path
     return os.path.abspath(path if os.path.exists(path) and not os.path.exists(beside) else beside)

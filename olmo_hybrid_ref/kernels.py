@@ -22,6 +22,8 @@ from . import delta_net, routing
 
 # Patches are process-wide, so two threads must not interleave theirs.
 _PATCHING = threading.RLock()
+_FLA_RELEASES = ("0.5.", "0.6.")
+_FLA_SOLVER_SWITCH = "SOLVE_TRIL_DOT_PRECISION"
 
 
 @contextmanager
@@ -75,22 +77,34 @@ def _torch_mixers() -> Iterator[None]:
 def _fla_mixers() -> Iterator[None]:
     """The real kernels, in IEEE float32 rather than their default TF32."""
     try:
-        import triton.language as tl  # type: ignore[import-not-found]
-        from fla.ops.gated_delta_rule import chunk_fwd  # type: ignore[import-not-found]
+        import fla  # type: ignore[import-not-found]
+        import fla.ops.gated_delta_rule  # type: ignore[import-not-found]
+        import fla.ops.kda  # type: ignore[import-not-found]
+        import triton  # type: ignore[import-not-found]
     except ImportError:
         raise Refusal(
             "--kernels fla needs flash-linear-attention. Install it, or drop the option."
         ) from None
-    if not hasattr(chunk_fwd, "SOLVE_TRIL_DOT_PRECISION"):
+    # Each release keeps these constants in other modules.
+    switches = [
+        (module, name)
+        for path, module in list(sys.modules.items())
+        for name, value in (vars(module).items() if path.startswith("fla.ops.") else ())
+        if name.endswith("_PRECISION") and isinstance(value, str | triton.language.constexpr)
+    ]
+    solvers = {m.__name__.split(".")[2] for m, name in switches if name == _FLA_SOLVER_SWITCH}
+    if not (fla.__version__.startswith(_FLA_RELEASES) and solvers >= {"gated_delta_rule", "kda"}):
         raise Refusal(
-            "This flash-linear-attention has moved the switch for IEEE float32. "
-            "Install release 0.5, or drop --kernels fla."
+            f"How to switch flash-linear-attention {fla.__version__} to IEEE float32 is not known. "
+            "Install release 0.5 or 0.6, or drop --kernels fla."
         )
+    changes = [(m, name, type(getattr(m, name))("ieee")) for m, name in switches]
+    # OLMo-core imports the convolution from where 0.5 had it.
+    moved = sys.modules.get("fla.modules.causal_conv1d")
     with (
-        _PATCHING,
+        _patched(*changes, (parallel_mlp, "ops", routing)),
         patch.dict(os.environ, TRITON_F32_DEFAULT="ieee"),
-        patch.object(chunk_fwd, "SOLVE_TRIL_DOT_PRECISION", tl.constexpr("ieee")),
-        patch.object(parallel_mlp, "ops", routing),
+        _module("fla.modules.convolution", moved) if moved else nullcontext(),
     ):
         yield
 

@@ -13,8 +13,9 @@ from olmo_hybrid.checkpoint.errors import Refusal, brief
 from olmo_hybrid.checkpoint.formats.dcp_sink import WEIGHTS_FOLDER
 from olmo_hybrid.checkpoint.formats.tensors import StoredTensor
 from olmo_hybrid.checkpoint.native.classes import CLASS, CLASSES, KINDS
+from olmo_hybrid.checkpoint.native.saved import CONFIG
 from olmo_hybrid.checkpoint.native.schema import current_model_config
-from olmo_hybrid.checkpoint.native.step import CONFIG, Checkpoint, in_shapes, open_checkpoint
+from olmo_hybrid.checkpoint.native.step import Checkpoint, in_shapes, open_checkpoint
 from olmo_hybrid.checkpoint.storage.documents import to_json
 from olmo_hybrid.checkpoint.storage.places import Location
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from olmo_hybrid.checkpoint.errors import Refusal
-from olmo_hybrid.checkpoint.native.step import Checkpoint, open_checkpoint
+from olmo_hybrid.checkpoint.native.step import Checkpoint
 from olmo_hybrid.checkpoint.parallel import Progress
 from olmo_hybrid.checkpoint.storage.documents import to_json
 from olmo_hybrid.checkpoint.storage.downloads import is_hub_id
@@ -14,6 +14,7 @@ from olmo_hybrid.checkpoint.storage.places import Location, Place
 from olmo_hybrid.checkpoint.storage.staging import local_output, write_file
 from olmo_hybrid.convert.hf.files import goes_with_model
 from olmo_hybrid.convert.hf.model import HfModel, open_hf_folder, read_hf_model
+from olmo_hybrid.convert.native.opening import open_source
 from olmo_hybrid.convert.options import ConvertOptions, from_arguments
 
 from .failures import blaming_machine
@@ -59,7 +60,7 @@ def parity(
         check_report_path(output)
     if source is not None and trace is None:
         model = read_hf_model(open_hf_folder(export, revision))
-        native = Source(open_checkpoint(source, config), options, model)
+        native = Source(open_source(source, config), options, model)
         report = _check(model, export, native, options, progress)
     elif trace is not None and source is None:
         if (
@@ -132,6 +133,7 @@ def _check(
         if source and hashing:
             files, checkpoint = hashing.result() if report.passed else {}, source.checkpoint
             origin = {"identity": checkpoint.identity(), "step": checkpoint.step_number}
+            origin["borrowed"] = checkpoint.base is not None
             try:
                 write_receipt(model.folder.path, report, files, origin)
             except Refusal:

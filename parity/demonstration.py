@@ -5,6 +5,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from olmo_hybrid.checkpoint.errors import Refusal, brief
+from olmo_hybrid.checkpoint.native.platforms import require_olmo_core
 from olmo_hybrid.checkpoint.parallel import Progress
 from olmo_hybrid.checkpoint.storage.places import Location
 from olmo_hybrid.checkpoint.storage.staging import local_output
@@ -21,6 +22,7 @@ def demo(
 
     The checkpoint and its export are kept in `out`, if that is given.
     """
+    require_olmo_core()
     tiny = [name for name in example_names() if name.endswith("-tiny")]
     if model not in tiny:
         raise Refusal(f"There is no demo model '{brief(model)}'. Choose {' or '.join(tiny)}.")

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from olmo_hybrid.checkpoint.errors import Refusal, brief
+from olmo_hybrid.checkpoint.native.platforms import require_olmo_core
 from olmo_hybrid.checkpoint.storage.places import Location
 from olmo_hybrid.convert import ConvertOptions
 
@@ -13,6 +14,7 @@ DEFAULT_LENGTH = 135
 ATOL = 1e-3
 RTOL = 1e-3
 ISOLATED_RTOL = 1e-4
+TOLERANCES = {"atol": ATOL, "rtol": RTOL, "isolated_rtol": ISOLATED_RTOL}
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,7 @@ class ParityOptions:
     kernels: str = "torch"
 
     def __post_init__(self) -> None:
+        require_olmo_core()
         for name, value in self.tolerances.items():
             if not (math.isfinite(value) and value > 0):
                 raise Refusal(f"--{name.replace('_', '-')} is {value}. Give a positive number.")
@@ -59,7 +62,7 @@ class ParityOptions:
 
     @property
     def tolerances(self) -> dict[str, float]:
-        return {"atol": self.atol, "rtol": self.rtol, "isolated_rtol": self.isolated_rtol}
+        return {name: getattr(self, name) for name in TOLERANCES}
 
     @property
     def inputs_given(self) -> int:

@@ -9,7 +9,7 @@ from torch import Tensor
 from olmo_hybrid.checkpoint.errors import Refusal
 from olmo_hybrid.checkpoint.formats.dtypes import DTYPES
 from olmo_hybrid.checkpoint.formats.tensors import StoredTensor
-from olmo_hybrid.checkpoint.native.step import CONFIG
+from olmo_hybrid.checkpoint.native.saved import CONFIG
 from olmo_hybrid.checkpoint.parallel import Progress
 from olmo_hybrid.checkpoint.storage.places import Location
 from olmo_hybrid.convert.architecture import Architecture, Objection, differences
@@ -45,6 +45,7 @@ def against_source(
     export: HfModel, source: Source, options: ParityOptions, progress: Progress | None
 ) -> Iterator[Outcome]:
     arch, ids = source.architecture, torch.tensor([source.input_ids])
+    yield from map(Note, source.checkpoint.notes[:1])
     yield from _check_documents(export, arch, source.unplaceable)
     yield from check_usage(export, source.expected)
     stored = _Stored(export, arch)

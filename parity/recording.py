@@ -5,10 +5,10 @@ from pathlib import Path
 
 from olmo_hybrid.checkpoint.errors import Refusal
 from olmo_hybrid.checkpoint.formats.dtypes import dtype_named
-from olmo_hybrid.checkpoint.native.step import open_checkpoint
 from olmo_hybrid.checkpoint.parallel import Progress
 from olmo_hybrid.checkpoint.storage.places import Location
 from olmo_hybrid.checkpoint.storage.staging import local_output, write_file
+from olmo_hybrid.convert.native.opening import open_source
 from olmo_hybrid.convert.options import from_arguments
 from olmo_hybrid.convert.support import assess
 
@@ -37,7 +37,7 @@ def record(
     wanted = [dtype_named(name) for name in dict.fromkeys(dtypes)]
     if not wanted:
         raise Refusal("No dtype to record. Name at least one.")
-    checkpoint = open_checkpoint(source, config)
+    checkpoint = open_source(source, config)
     native = Source(checkpoint, options)
 
     import torch

@@ -14,7 +14,9 @@ os.environ.setdefault("OUTSIDE_ENVIRONMENT", json.dumps(dict(os.environ)))
 _HOME = Path(tempfile.mkdtemp(prefix="olmo-hybrid-tests-"))
 _HUB = HubServer(_HOME)
 for name in [
-    name for name in os.environ if name.startswith(("AWS_", "GOOGLE_", "HF_", "STORAGE_"))
+    name
+    for name in os.environ
+    if name.startswith(("AWS_", "GOOGLE_", "HF_", "R2_", "S3_", "STORAGE_", "WEKA_"))
 ]:
     del os.environ[name]
 os.environ |= client_environment(_HUB.url, _HOME / "hf")

@@ -1,16 +1,22 @@
+import json
+import os
 import subprocess
 import sys
+from importlib.util import find_spec
+from types import ModuleType, SimpleNamespace
 
 import pytest
 import torch
 from olmo_core.distributed.checkpoint import load_model_and_optim_state
 from olmo_core.nn.attention import flash_linear_attn_api, recurrent
 
+from olmo_hybrid.checkpoint import Refusal
 from olmo_hybrid.checkpoint.native.step import open_checkpoint
 from olmo_hybrid_ref import load_model, torch_kernels
+from olmo_hybrid_ref.kernels import using_kernels
 from olmo_hybrid_ref.model import build_model
 from tests import architectures as a
-from tests.support import assert_same_tensors, fixture, token_ids
+from tests.support import ROOT, assert_same_tensors, fixture, token_ids
 
 
 def test_no_patch_is_left_behind_even_by_an_error(hybrid):
@@ -52,3 +58,43 @@ def test_routing_gives_every_token_its_experts(kind, tmp_path):
     expected = (every[chosen[0], torch.arange(50)[:, None]] * shares[0, ..., None]).sum(1)
     with torch_kernels():
         torch.testing.assert_close(moe(x)[0], expected)
+
+
+def fake_fla(monkeypatch, version, module):
+    class Constant(str):
+        pass
+
+    triton = SimpleNamespace(language=SimpleNamespace(constexpr=Constant))
+    modules = {"triton": triton, "fla": SimpleNamespace(__version__=version)}
+    for name in ("ops", "ops.gated_delta_rule", "ops.kda"):
+        modules[f"fla.{name}"] = ModuleType(name)
+    solvers = [ModuleType(f"fla.ops.{op}.{module}") for op in ("gated_delta_rule", "kda")]
+    for solver in solvers:
+        solver.SOLVE_TRIL_DOT_PRECISION = Constant("tf32")
+    for name, value in (modules | {s.__name__: s for s in solvers if module}).items():
+        monkeypatch.setitem(sys.modules, name, value)
+    return solvers
+
+
+@pytest.mark.parametrize(("version", "module"), [("0.5.2", "chunk_fwd"), ("0.6.2", "chunk_intra")])
+def test_fla_is_switched_to_ieee_wherever_a_release_keeps_the_switch(version, module, monkeypatch):
+    solvers = fake_fla(monkeypatch, version, module)
+    with using_kernels("fla", fused=False):
+        assert [solver.SOLVE_TRIL_DOT_PRECISION for solver in solvers] == ["ieee"] * 2
+    assert [solver.SOLVE_TRIL_DOT_PRECISION for solver in solvers] == ["tf32"] * 2
+
+
+@pytest.mark.parametrize(("version", "module"), [("0.7.0", "chunk_fwd"), ("0.6.9", None)])
+def test_unknown_fla_is_refused(version, module, monkeypatch):
+    fake_fla(monkeypatch, version, module)
+    with pytest.raises(Refusal, match=version), using_kernels("fla", fused=False):
+        pass
+
+
+@pytest.mark.skipif(not find_spec("fla"), reason="needs flash-linear-attention")
+@pytest.mark.parametrize("name", ["hybrid-fla", "kda-moe"])
+def test_fla_kernels_multiply_in_ieee(name):
+    command = [sys.executable, ROOT / "tests" / "fla_interpreted.py", fixture(name)]
+    printed = subprocess.check_output(command, env=os.environ | {"TRITON_INTERPRET": "1"})
+    result = json.loads(printed.splitlines()[-1])
+    assert result["precisions"] == ["IEEE"] and result["error"] < 2e-4

@@ -1,18 +1,17 @@
 import base64
-import json
-import shutil
 import traceback
+from collections import Counter
+from types import SimpleNamespace
 
-import boto3
 import pytest
-from moto.server import ThreadedMotoServer
 
-from olmo_hybrid.checkpoint import Refusal
+from olmo_hybrid.checkpoint import Refusal, retries
 from olmo_hybrid.checkpoint.storage import remote
 from olmo_hybrid.checkpoint.storage.folders import Folder
 from olmo_hybrid.checkpoint.storage.places import Place
 from olmo_hybrid.convert import convert
-from tests.servers.files import FileServer
+from tests.servers.files import FileServer, Resolver
+from tests.servers.hub import TOKEN
 from tests.support import assert_same_tensors, cli, contents, weights
 
 SIGNATURE = "X-Signature=hush%2Fhush&Expires=1"
@@ -98,48 +97,6 @@ def test_credentials_are_sent_but_never_shown(hybrid, out, tmp_path):
     assert not any(b"hush" in data for data in contents(tmp_path).values())
 
 
-@pytest.mark.parametrize("credentials", ["environment", "profile"])
-def test_s3(credentials, hybrid, verified, out, monkeypatch, tmp_path):
-    server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
-    server.start()
-    try:
-        monkeypatch.setenv("AWS_ENDPOINT_URL", "http://{}:{}".format(*server.get_host_and_port()))
-        client = boto3.client("s3", region_name="us-east-1")
-        client.create_bucket(Bucket="models")
-        for name, data in contents(hybrid.parent).items():
-            client.put_object(Bucket="models", Key=f"my run/{name}", Body=data)
-        if credentials == "profile":
-            (tmp_path / "aws").write_text(
-                "[default]\naws_access_key_id=dummy\naws_secret_access_key=dummy"
-            )
-            monkeypatch.setenv("AWS_SHARED_CREDENTIALS_FILE", str(tmp_path / "aws"))
-            monkeypatch.delenv("AWS_ACCESS_KEY_ID")
-            monkeypatch.delenv("AWS_SECRET_ACCESS_KEY")
-        convert("s3://models/my run/step300", out)
-        assert "s3://models/step1 has no" in cli("inspect", "s3://models/step1", status=2)
-    finally:
-        server.stop()
-    assert_same_export(out, verified)
-
-
-@pytest.mark.parametrize("emulator", [False, True])
-def test_gs(emulator, hybrid, verified, out, monkeypatch, tmp_path):
-    shutil.copytree(hybrid.parent, tmp_path / "models" / "run")
-    with FileServer(tmp_path) as server:
-        account = {"gcs_base_url": server.url, "disable_oauth": True}
-        account |= dict.fromkeys(("client_email", "private_key", "private_key_id"), "")
-        monkeypatch.setenv("GOOGLE_BASE_URL", server.url)
-        monkeypatch.setenv(
-            *(
-                ("STORAGE_EMULATOR_HOST", server.url)
-                if emulator
-                else ("GOOGLE_SERVICE_ACCOUNT_KEY", json.dumps(account))
-            )
-        )
-        convert("gs://models/run/step300", out)
-    assert_same_tensors(weights(out), weights(verified))
-
-
 @pytest.mark.parametrize(
     ("url", "shown"),
     [
@@ -155,3 +112,76 @@ def test_urls_are_shown_without_secrets(url, shown):
 
 def test_unknown_scheme(out):
     assert "ftp://" in cli("convert", "ftp://127.0.0.1/step1", out, status=2)
+
+
+@pytest.mark.parametrize("spelling", ["hf://buckets/lab/runs", "{}/buckets/lab/runs/resolve"])
+def test_bucket_is_asked_once_for_each_file_and_alone_gets_the_token(
+    spelling, hybrid, verified, out, monkeypatch
+):
+    with Resolver(hybrid.parent) as hub:
+        monkeypatch.setenv("HF_ENDPOINT", hub.url)
+        convert(f"{spelling.format(hub.url)}/step300", out)
+    assert_same_export(out, verified)
+    shards = Counter(path for _, path in hub.requests if path.endswith(".distcp"))
+    assert set(shards.values()) == {1} and len(hub.requests) < len(shards) + 30
+    assert (hub.logins, hub.storage.logins) == ({f"Bearer {TOKEN}"}, {None})
+
+
+def test_hub_repo_as_a_place(hybrid, verified, out, monkeypatch):
+    with Resolver(hybrid.parent, "/lab/runs/resolve/v1%2Fa") as hub:
+        monkeypatch.setenv("HF_ENDPOINT", hub.url)
+        convert("hf://lab/runs@v1%2Fa/step300", out)
+    assert_same_export(out, verified)
+
+
+def test_expired_redirects_are_renewed_and_other_hosts_get_no_token(hybrid, verified, out):
+    with Resolver(hybrid.parent, "") as other:
+        other.storage.expires_after = 40
+        convert(f"{other.url.replace('//', '//me:hush@')}/step300", out)
+    assert_same_export(out, verified)
+    assert other.storage.key == 1 and other.storage.logins == {None}
+    assert [login.split()[0] for login in other.logins] == ["Basic"]
+
+
+def test_all_threads_wait_out_a_limit_together(hybrid, verified, out):
+    with FileServer(hybrid.parent) as server:
+        server.fail("distcp", (429, "Slow down", {"Retry-After": 1}))
+        said = cli("convert", f"{server.url}/step300", out)
+    assert said.count("has asked us to wait. Going on in 1 s") == 1
+    assert_same_export(out, verified)
+
+
+def test_gate_holds_threads_that_were_not_refused(monkeypatch):
+    clock = SimpleNamespace(now=0.0, monotonic=lambda: clock.now)
+    monkeypatch.setattr(retries, "time", clock)
+    monkeypatch.setattr(retries, "pause", lambda s: setattr(clock, "now", clock.now + s))
+    gate = retries.Gate("server")
+    assert gate.close(25) and gate.close(5)
+    assert retries.retried(lambda: clock.now, (), None, 1, 0, gate) == 25
+    closed = [gate.wait() or gate.close(1) for _ in range(retries.MOST_WAITS_IN_VAIN + 1)]
+    assert closed == [True] * retries.MOST_WAITS_IN_VAIN + [False]
+
+
+def test_small_files_need_no_range(hybrid, verified, out):
+    with FileServer(hybrid.parent) as server:
+        server.honours_ranges = False
+        places = {"config": "step300/config.json", "tokenizer": "tokenizer"}
+        convert(hybrid, out, **{key: f"{server.url}/{path}" for key, path in places.items()})
+    assert_same_tensors(weights(out), weights(verified))
+    assert contents(out)["tokenizer.json"] == contents(verified)["tokenizer.json"]
+
+
+def test_file_urls(step, verified, tmp_path):
+    run = step.parent.rename(tmp_path / "my run")
+    cli("convert", (run / "step300").as_uri(), (tmp_path / "out").as_uri(), "--parity")
+    cli("series", run.as_uri(), tmp_path / "series")
+    for out in (tmp_path / "out", tmp_path / "series" / "step300"):
+        assert_same_tensors(weights(out), weights(verified))
+
+
+def test_proxy_variables(hybrid, monkeypatch):
+    with FileServer(hybrid.parent) as proxy, FileServer(hybrid) as unused:
+        monkeypatch.setenv("http_proxy", proxy.url)
+        monkeypatch.setenv("no_proxy", "")
+        assert "converts" in cli("inspect", f"{unused.url}/step300")
+    assert proxy.requests and not unused.requests

@@ -32,7 +32,31 @@ _REBUILD = "torch._utils._rebuild_tensor_v2"
 _PARAMETER = "torch._utils._rebuild_parameter"
 _STORAGE_DTYPES = {f"torch.{storage}": DTYPES[name] for name, storage in STORAGE_NAMES.items()}
 _OTHER_STORAGES = {f"torch.{kind}Storage" for kind in ("Double", "Long", "Int", "Byte", "Bool")}
-_ALLOWED = {_REBUILD, _PARAMETER, "collections.OrderedDict", *_STORAGE_DTYPES, *_OTHER_STORAGES}
+_SUBCLASS = "torch._tensor._rebuild_from_type_v2"
+# A float8 run keeps its weights whole, in a wrapper that says how to cast them for each product.
+_FLOAT8_WEIGHT = "torchao.float8.fsdp_utils.WeightWithDynamicFloat8CastTensor"
+_FLOAT8_NAMES = {
+    _SUBCLASS,
+    _FLOAT8_WEIGHT,
+    "torch._utils._rebuild_wrapper_subclass",
+    "torch.serialization._get_layout",
+    "torch.device",
+    *(f"torch.{name}" for name in DTYPES),
+    *(f"torch.float8_{kind}" for kind in ("e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz")),
+    *(
+        f"torchao.float8.{module}.{kind}MMConfig"
+        for module in ("float8_tensor", "float8_training_tensor")
+        for kind in ("Linear", "Scaled")
+    ),
+}
+_ALLOWED = {
+    _REBUILD,
+    _PARAMETER,
+    "collections.OrderedDict",
+    *_STORAGE_DTYPES,
+    *_OTHER_STORAGES,
+    *_FLOAT8_NAMES,
+}
 
 MALFORMED = (AttributeError, IndexError, KeyError, TypeError, ValueError, struct.error)
 """What walking a structure raises when its bytes are not what they should be."""
@@ -72,6 +96,8 @@ class Archive:
         try:
             if tensor.name == _PARAMETER:
                 tensor = tensor.args[0]
+            if tensor.name == _SUBCLASS and tensor.args[1] == _FLOAT8_WEIGHT:
+                tensor = tensor.args[3]["_tensor"]
             storage, offset, shape, strides = tensor.args[:4]
             _, kind, key = storage.args[:3]
             if type(kind) is Name and kind in _OTHER_STORAGES:

@@ -1,8 +1,9 @@
 """The OLMo-core config classes that a checkpoint may name, and refusals of what it holds."""
 
+import re
 from typing import Any
 
-from ..errors import Refusal, brief
+from ..errors import Refusal, Unsupported, brief
 
 CLASS = "_CLASS_"
 
@@ -29,6 +30,8 @@ CLASSES = {
 }
 CLASSES["MoERouterV2"] = "olmo_core.nn.moe.v2.router.MoERouterConfigV2"
 KINDS = {path: kind for kind, path in CLASSES.items()}
+_BY_NAME = {path.rpartition(".")[2]: path for path in KINDS}
+_OWN_CLASS = re.compile(r"(?:olmo_core\.nn\.(?:\w+\.)*)?(\w+Config(?:V\d)?)")
 
 
 def bad_field(path: str, value: object, wanted: str) -> Refusal:
@@ -43,14 +46,22 @@ def refuse_classes(value: Any, path: str, *, allowed: bool) -> None:
     """Refuse any class named within `value`, or with `allowed`, any that is not OLMo-core's."""
     if isinstance(value, dict) and CLASS in value:
         label = str(value[CLASS])
-        if not (allowed and label.startswith("olmo_core.nn.") and label.endswith("Config")):
+        if not (allowed and _OWN_CLASS.fullmatch(label)):
             raise unknown_class(path, label)
     if isinstance(value, dict | list):
         for key, child in value.items() if isinstance(value, dict) else enumerate(value):
             refuse_classes(child, f"{path}.{key}", allowed=allowed)
 
 
+def current_class(label: Any) -> Any:
+    """Classes have moved between modules, and before 1.9 a config gave only their names."""
+    found = _OWN_CLASS.fullmatch(str(label))
+    return _BY_NAME.get(found[1], label) if found else label
+
+
 def unknown_class(path: str, label: object) -> Refusal:
+    if _OWN_CLASS.fullmatch(str(label)) or re.fullmatch(r"\w+", str(label)):
+        return Unsupported(f"{path} is {brief(label)}, which no supported family has")
     return Refusal(
         f"In the config, {path} has {CLASS} '{brief(label)}', which is not one of the OLMo-core "
         "config classes that can be converted there. Nothing was imported. See docs/support.md "

@@ -3,17 +3,18 @@
 import re
 from typing import Any
 
-from ..errors import Refusal, brief
+from ..errors import Unsupported, brief
 from .classes import CLASS, CLASSES, bad_field, fields_of, refuse_classes
 
 # Training settings that sat in the model config before they moved to the train module.
-MOVED_OUT = ("compile", "dp_config", "tp_config", "ac_config", "float8_config")
+_MOVED_OUT = ("compile", "dp_config", "tp_config", "ac_config", "float8_config")
 
 _RENAMED_KEYS = {"use_cute_kernel": "use_experimental_kernels", "routed_expert_dim": "latent_dim"}
 
 _FLA_DEFAULTS = {"head_dim": 256, "expand_v": 2.0, "allow_neg_eigval": False}
 _FLA_KEPT = (*_FLA_DEFAULTS, "conv_size", "conv_bias", "norm_eps", "num_v_heads")
-_FLA_TENSORS = (
+_OLDER_TENSORS = (
+    (re.compile(r"^(norm|w_out)\."), r"lm_head.\1."),
     (re.compile(r"\.fla\.inner\.o_proj\."), ".attention.w_out."),
     (re.compile(r"\.fla\.inner\.([qkvabg])_proj\."), r".attention.w_\1."),
     (re.compile(r"\.fla\.inner\."), ".attention."),
@@ -22,9 +23,17 @@ _FLA_TENSORS = (
 
 
 def current_tensor_name(name: str) -> str:
-    for pattern, replacement in _FLA_TENSORS:
+    for pattern, replacement in _OLDER_TENSORS:
         name = pattern.sub(replacement, name)
     return name
+
+
+def current_model(model: dict[str, Any]) -> dict[str, Any]:
+    """Before 1.7 the model itself held the final norm and the head."""
+    model = {key: value for key, value in model.items() if key not in _MOVED_OUT}
+    if "layer_norm" in model and "lm_head" not in model:
+        model["lm_head"] = {key: model.pop(key) for key in ("layer_norm", "bias") if key in model}
+    return model
 
 
 def current_keys(section: dict[str, Any], path: str) -> dict[str, Any]:
@@ -61,7 +70,9 @@ def current_block(block: dict[str, Any], path: str, layer: int, count: int) -> d
 def _fla_mixer(stored: Any, heads: Any, path: str) -> dict[str, Any]:
     fla = fields_of(stored, path)
     if fla.get("name") != "GatedDeltaNet":
-        raise bad_field(f"{path}.name", fla.get("name"), "'GatedDeltaNet'")
+        raise Unsupported(
+            f"{path}.name is {brief(fla.get('name'))}, and only GatedDeltaNet converts"
+        )
     path += ".fla_layer_kwargs"
     mixer = {CLASS: CLASSES["GatedDeltaNet"], "n_heads": heads, **_FLA_DEFAULTS}
     for key, value in fields_of(fla.get("fla_layer_kwargs", {}), path).items():
@@ -70,9 +81,9 @@ def _fla_mixer(stored: Any, heads: Any, path: str) -> dict[str, Any]:
         elif key not in ("mode", "layer_idx") and not (
             key in ("use_gate", "use_short_conv") and value is True
         ):
-            raise Refusal(
+            raise Unsupported(
                 f"{path}.{brief(key)} is {brief(value)}, which neither today's OLMo-core nor "
-                "transformers can express. Run this model with the code that trained it."
+                "transformers can express"
             )
     return mixer
 

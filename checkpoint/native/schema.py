@@ -7,8 +7,16 @@ known config class, so nothing that a checkpoint names is ever imported.
 import re
 from typing import Any
 
-from .classes import CLASS, CLASSES, bad_field, fields_of, refuse_classes, unknown_class
-from .older_schemas import MOVED_OUT, current_block, current_keys, current_stepwise
+from .classes import (
+    CLASS,
+    CLASSES,
+    bad_field,
+    current_class,
+    fields_of,
+    refuse_classes,
+    unknown_class,
+)
+from .older_schemas import current_block, current_keys, current_model, current_stepwise
 
 MAX_LAYERS = 1024
 
@@ -47,7 +55,7 @@ _GPU_SECTIONS = ("ep", "rowwise_fp8")
 
 def current_model_config(stored: Any) -> dict[str, Any]:
     """The config with its layers spelled out: `blocks` lists one block config for each."""
-    model = {k: v for k, v in fields_of(stored, "model").items() if k not in MOVED_OUT}
+    model = current_model(fields_of(stored, "model"))
     count = model.get("n_layers")
     if type(count) is not int or not 0 < count <= MAX_LAYERS:
         raise bad_field("model.n_layers", count, f"a whole number from 1 to {MAX_LAYERS}")
@@ -90,12 +98,12 @@ def _section(stored: Any, path: str, kinds: str) -> dict[str, Any]:
     for key in _GPU_SECTIONS:
         refuse_classes(section.pop(key, None), f"{path}.{key}", allowed=True)
     options, label, registered = kinds.split(), section.pop(CLASS, None), section.pop("type", None)
-    if kinds == _SCALINGS and label == "olmo_core.nn.rope.RoPEScalingConfig":
+    if kinds == _SCALINGS and label in ("olmo_core.nn.rope.RoPEScalingConfig", "RoPEScalingConfig"):
         label, section = CLASSES["StepwiseRoPEScaling"], current_stepwise(section, path)
     if label is None and kinds != _SCALINGS:
         kind = options[0] if registered is None else _MIXER_TYPES.get(str(registered), "")
         label = CLASSES.get(kind, registered)
-    if label not in [CLASSES[kind] for kind in options]:
+    if (label := current_class(label)) not in [CLASSES[kind] for kind in options]:
         raise unknown_class(path, label)
     for key, value in section.items():
         if key in _SECTIONS:

@@ -1,13 +1,12 @@
 """Small JSON and text files: bounded reading, and repeatable writing."""
 
 import json
-import os
 from typing import Any
 
 from ..errors import Refusal, brief
 from .folders import Folder, too_large, unreadable
 from .opening import open_folder
-from .places import Location, Place
+from .places import Location, Place, local_path
 
 MAX_BYTES = 16 << 20
 MAX_DEPTH = 32
@@ -19,7 +18,7 @@ def read_file(location: Location, limit: int = MAX_BYTES) -> bytes:
         file = open_folder(location)
         return file.parent.read_whole(file.name, limit)
     try:
-        with open(os.path.expanduser(location), "rb") as stream:
+        with open(local_path(location), "rb") as stream:
             data = stream.read(limit + 1)
     except OSError as error:
         raise unreadable(location, error) from None

@@ -2,12 +2,12 @@
 
 import os
 from functools import partial
-from pathlib import Path
 
 from ..errors import Refusal, brief
 from ..parallel import interruptible
 from .folders import LocalFolder
-from .places import Location, Place, redact_library_logs
+from .hub_session import prepare_hub_client
+from .places import Location, Place, local_path
 
 
 def is_repo_id(name: str) -> bool:
@@ -38,14 +38,14 @@ def local_or_hub(
     if not is_hub_id(location):
         if revision is not None:
             raise Refusal(f"--revision is for Hub ids, not for {Place(location)}. Leave it out.")
-        if not Path(location).expanduser().is_dir():
+        if not local_path(location).is_dir():
             raise Refusal(f"{Place(location)} is not a folder. Pass a folder or a Hub id.")
         return LocalFolder(location)
 
     from httpx import HTTPError
     from huggingface_hub import snapshot_download
 
-    redact_library_logs()
+    prepare_hub_client()
     download = partial(snapshot_download, str(location), revision=revision, allow_patterns=patterns)
     try:
         return LocalFolder(str(interruptible(download)))

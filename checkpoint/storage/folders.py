@@ -9,7 +9,9 @@ from typing import NamedTuple
 import numpy as np
 
 from ..errors import Refusal, Unable, brief
-from .places import Location, Place
+from .places import Location, Place, local_path
+
+TAIL_BYTES = 256
 
 
 class Version(NamedTuple):
@@ -66,10 +68,17 @@ class Folder(ABC):
             raise too_large(f"{self}/{file}", limit)
         return self.read(file, 0, size).tobytes() if size else b""
 
+    def tail(self, file: str) -> bytes:
+        """The last bytes of a file as it is now."""
+        size = self.size(file) or 0
+        length = min(size, TAIL_BYTES)
+        return self.read(file, size - length, length).tobytes() if length else b""
+
     def check_unchanged(self) -> None:
         """Refuse if any file that has been read is no longer as it was."""
         for file in list(self.versions):
-            self.read(file, 0, min(1, self.size(file) or 0))
+            if not self.tail(file) and self.versions[file].size:
+                raise self.changed(file)
 
     def pin(self, file: str, version: Version) -> None:
         if self.versions.setdefault(file, version) != version:
@@ -94,7 +103,7 @@ class Folder(ABC):
 
 class LocalFolder(Folder):
     def __init__(self, path: Location) -> None:
-        self.path = Path(os.path.abspath(os.path.expanduser(path)))
+        self.path = Path(os.path.abspath(local_path(path)))
         self.versions = {}
 
     def workers(self, nbytes: int) -> int:

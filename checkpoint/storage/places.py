@@ -4,6 +4,8 @@ import logging
 import os
 import re
 from dataclasses import dataclass
+from pathlib import Path
+from urllib.parse import unquote
 
 Location = str | os.PathLike[str]
 
@@ -11,9 +13,18 @@ Location = str | os.PathLike[str]
 _LOGIN = re.compile(r"^(?:[^/?#\[:]*:(?![0-9]+(?:[/?#]|$))[^?]*@|[^/?#]*@)")
 # One slash is what `pathlib` leaves of two.
 _URL = re.compile(r"([a-zA-Z0-9]{2}:/+)(\S+)")
+_PATH_QUERY = re.compile(r"""(?<= )(/\S*?)\?\S*""")
 _QUERY = re.compile(r"""\?\S*?(?=['")\].,:;]{0,4}$)""")
+_FILE_URL = re.compile(r"file://(?:localhost(?=/))?(.*)", re.IGNORECASE)
 # These log the URL of a request that fails or is retried.
-_LOGGERS = ("httpx", "huggingface_hub.utils._http", "huggingface_hub.file_download")
+_LOGGERS = (
+    "httpx",
+    "huggingface_hub.utils._http",
+    "huggingface_hub.file_download",
+    "urllib3.connectionpool",
+    "urllib3.connection",
+    "urllib3.response",
+)
 
 
 @dataclass(frozen=True, init=False, repr=False)
@@ -39,7 +50,12 @@ class Place(os.PathLike[str]):
 
     @property
     def is_url(self) -> bool:
-        return "://" in self._text
+        return "://" in self._text and not _FILE_URL.match(self._text)
+
+
+def local_path(location: Location) -> Path:
+    text = os.fspath(location)
+    return Path(os.path.expanduser(unquote(found[1]) if (found := _FILE_URL.match(text)) else text))
 
 
 def redacted(text: str) -> str:
@@ -53,5 +69,6 @@ def redact_library_logs() -> None:
 
 
 def _redact_record(record: logging.LogRecord) -> bool:
-    record.msg, record.args = redacted(record.getMessage()), None
+    # urllib3 logs a URL's path and query apart from its host.
+    record.msg, record.args = _PATH_QUERY.sub(r"\1", redacted(record.getMessage())), None
     return True

@@ -1,36 +1,27 @@
-"""Folders behind http(s)://, s3:// and gs:// URLs, read by range requests through obstore."""
+"""A folder behind a URL, read by range requests."""
 
-import base64
 import copy
-import os
 import posixpath
-import re
-from collections.abc import Callable
-from datetime import timedelta
-from pathlib import Path
-from typing import Any
+from functools import partial
 from urllib.parse import SplitResult, unquote, urlsplit
 
 import numpy as np
-from obstore import exceptions
-from obstore.store import GCSStore, HTTPStore, S3Store
 
-from ..errors import Refusal, Unable
+from ..errors import Refusal, Unable, brief
 from ..parallel import interruptible
-from ..retries import Setback, retried
-from .folders import Folder, Version
+from ..retries import Setback, gate_for, retried
+from .folders import TAIL_BYTES, Folder, too_large
 from .places import Place
+from .transport import Answer, Failure, Transport
 
 PARALLEL_REQUESTS = 16
 ATTEMPTS = 7
 FIRST_WAIT_SECONDS = 0.2
-# obstore retries failed requests but not every body that breaks off, so one loop here does both.
-_NO_RETRIES: Any = {"max_retries": 0}
-_CLIENT: Any = {"timeout": timedelta(minutes=10), "read_timeout": timedelta(seconds=60)}
-_DENIED = (exceptions.PermissionDeniedError, exceptions.UnauthenticatedError)
+_SMALL_FILE_BYTES = 64 << 20
+_NO_RANGES = "the server ignores range requests. Download the checkpoint and pass its path."
 
 
-class _Failure(Unable):
+class _Unread(Unable):
     def __init__(self, message: str, status: int | None) -> None:
         super().__init__(message)
         self.status = status
@@ -39,14 +30,12 @@ class _Failure(Unable):
 class RemoteFolder(Folder):
     def __init__(self, url: str) -> None:
         scheme = url.partition("://")[0].lower()
-        if scheme not in _STORES:
-            raise Refusal(
-                f"Cannot read {scheme}:// locations. Use a path, https://, s3:// or gs://."
-            )
         try:
             parts = urlsplit(url)
             _ = parts.port  # Raises where a password with a slash was taken for one.
-            self._store = _STORES[scheme](parts)
+            self._transport = _transport(parts)
+        except Refusal:
+            raise
         except Exception as error:
             # The error's own text may quote the URL or a key.
             raise Refusal(
@@ -81,8 +70,8 @@ class RemoteFolder(Folder):
     def size(self, file: str) -> int | None:
         try:
             # Signed URLs often allow GET alone, so ask for one byte rather than sending HEAD.
-            return self._request(file, 0, 1)[1]
-        except _Failure as failure:
+            return self._request(file, range(1), _SMALL_FILE_BYTES).version.size
+        except _Unread as failure:
             if failure.status == 416:
                 return 0
             # Without the right to list, object stores answer 403 for a file that is not there.
@@ -90,10 +79,24 @@ class RemoteFolder(Folder):
                 return None
             raise
 
+    def read_whole(self, file: str, limit: int) -> bytes:
+        data = self._small(file, range(self.piece_bytes), limit)
+        size = self.versions[file].size if data else 0
+        if size > limit:
+            raise too_large(f"{self}/{file}", limit)
+        return data + self.read(file, len(data), size - len(data)).tobytes()
+
+    def tail(self, file: str) -> bytes:
+        size = self.size(file) or 0
+        span = range(max(0, size - TAIL_BYTES), size)
+        return self._small(file, span, _SMALL_FILE_BYTES)[-TAIL_BYTES:] if size else b""
+
     def read(self, file: str, offset: int, length: int) -> np.ndarray:
+        if not length:
+            return np.empty(0, np.uint8)
         try:
-            data, _ = self._request(file, offset, length)
-        except _Failure as failure:
+            answer = self._request(file, range(offset, offset + length), None)
+        except _Unread as failure:
             if failure.status == 404:
                 raise self.missing(file) from None
             if failure.status == 416 and file in self.versions:
@@ -101,112 +104,67 @@ class RemoteFolder(Folder):
             if failure.status == 416:
                 raise self.truncated(file, offset + length) from None
             raise
-        if len(data) != length:
+        if answer.is_whole and answer.version.size:
+            raise Unable(f"Cannot read {self}/{file}: {_NO_RANGES}")
+        if len(answer.data) != length:
             raise self.truncated(file, offset + length)
-        return np.frombuffer(data, np.uint8)
+        return np.frombuffer(answer.data, np.uint8)
 
-    def _request(self, file: str, offset: int, length: int) -> tuple[Any, int]:
-        """The bytes, and the size of the whole file."""
-        key = posixpath.join(self._path, file).lstrip("/")
+    def _small(self, file: str, span: range, limit: int) -> bytes:
+        """The span, or the whole file from a server that knows no ranges."""
+        try:
+            answer = self._request(file, span, limit)
+        except _Unread as failure:
+            if failure.status == 416:
+                return b""
+            raise self.missing(file) if failure.status == 404 else failure from None
+        if answer.data is None:
+            raise too_large(f"{self}/{file}", limit)
+        return bytes(answer.data)
 
-        def send() -> tuple[Any, Any]:
-            answer = self._store.get(key, options={"range": (offset, offset + length)})
-            return answer.meta, answer.bytes()
-
+    def _request(self, file: str, span: range, whole_up_to: int | None) -> Answer:
         def judge(error: Exception) -> Setback:
-            status = _status(error)
-            failure = _Failure(f"Cannot read {self}/{file}: {_advice(status)}", status)
-            return Setback(failure, status is None or status >= 500 or status in (408, 429))
+            assert isinstance(error, Failure)
+            status = error.status
+            failure = _Unread(f"Cannot read {self}/{file}: {self._advice(error)}", status)
+            may_pass = status is None or status >= 500 or status in (408, 429)
+            return Setback(failure, may_pass, error.wait_asked)
 
-        errors = (exceptions.BaseError, OSError, ValueError)
-        meta, data = retried(
-            lambda: interruptible(send), errors, judge, ATTEMPTS, FIRST_WAIT_SECONDS
+        send = partial(self._transport.get, posixpath.join(self._path, file), span, whole_up_to)
+        answer = retried(
+            lambda: interruptible(send),
+            (Failure,),
+            judge,
+            ATTEMPTS,
+            FIRST_WAIT_SECONDS,
+            gate_for(self._root),
         )
-        self.pin(file, _version(meta))
-        return data, meta["size"]
+        # A refusal to send a part says nothing of the file, and may not even give its size.
+        if answer.data is not None or whole_up_to:
+            self.pin(file, answer.version)
+        return answer
+
+    def _advice(self, failure: Failure) -> str:
+        if failure.status is None:
+            return f"the connection failed {ATTEMPTS} times. Check the address and the network."
+        if failure.status in (0, 200):
+            return failure.words or _NO_RANGES
+        said = f"HTTP {failure.status}" + f', "{brief(failure.words)}"' * bool(failure.words)
+        if failure.status in (401, 403):
+            return f"access denied ({said}). {self._transport.credentials_advice}"
+        return f"the server answered {said}. Check the URL, or try again later."
 
 
-def _version(meta: Any) -> Version:
-    # Without a Last-Modified header, obstore gives the start of the epoch.
-    mark = meta["e_tag"] or meta["last_modified"].timestamp()
-    return Version(meta["size"], str(mark) if mark else None)
+def _transport(url: SplitResult) -> Transport:
+    if url.scheme in ("http", "https", "hf"):
+        from .web import HubFiles, Web
 
+        return (HubFiles if url.scheme == "hf" else Web)(url)
+    if url.scheme in ("s3", "r2", "weka", "gs"):
+        from .buckets import Bucket
 
-def _status(error: Exception) -> int | None:
-    if isinstance(error, FileNotFoundError | exceptions.NotFoundError):
-        return 404
-    if isinstance(error, _DENIED):
-        return 403 if isinstance(error, exceptions.PermissionDeniedError) else 401
-    text = str(error)
-    if re.search("RangeNotSupported|NotPartial", text):
-        return 200
-    if "BareRedirect" in text:
-        return 301
-    found = re.search(r"status(?: code)?: (\d{3})", text)
-    return int(found[1]) if found else None
-
-
-def _advice(status: int | None) -> str:
-    if status is None:
-        return f"the connection failed {ATTEMPTS} times. Check the address and the network."
-    if status == 200:
-        return "the server ignores range requests. Download the checkpoint and pass its path."
-    if status == 301:
-        return "the bucket is in another region. Set AWS_REGION."
-    if status in (401, 403):
-        return f"access denied (HTTP {status}). Check your credentials, or sign the URL again."
-    return f"the server answered HTTP {status}. Check the URL, or try again later."
-
-
-def _http_store(url: SplitResult) -> HTTPStore:
-    client = {**_CLIENT, "allow_http": url.scheme == "http"}
-    if url.username:
-        login = f"{unquote(url.username)}:{unquote(url.password or '')}".encode()
-        client["default_headers"] = {"Authorization": f"Basic {base64.b64encode(login).decode()}"}
-    root = SplitResult(url.scheme, url.netloc.rpartition("@")[2], "/", url.query, "")
-    options: Any = {"client_options": client, "retry_config": _NO_RETRIES}
-    return HTTPStore(root.geturl(), **options)
-
-
-def _s3_store(url: SplitResult) -> S3Store:
-    # An http:// endpoint can only come from the user's own AWS_ENDPOINT_URL.
-    options: Any = {"client_options": {**_CLIENT, "allow_http": True}, "retry_config": _NO_RETRIES}
-    if "AWS_ACCESS_KEY_ID" not in os.environ:
-        # Profiles, single sign-on and instance roles are boto3's to resolve.
-        import boto3  # type: ignore[import-untyped]
-        from obstore.auth.boto3 import Boto3CredentialProvider
-
-        session = boto3.Session()
-        if session.get_credentials() is None:
-            options["skip_signature"] = True
-        else:
-            options["credential_provider"] = Boto3CredentialProvider(session)
-    return S3Store(url.netloc.rpartition("@")[2], **options)
-
-
-def _gcs_store(url: SplitResult) -> GCSStore:
-    options: Any = {"client_options": {**_CLIENT, "allow_http": True}, "retry_config": _NO_RETRIES}
-    if emulator := os.environ.get("STORAGE_EMULATOR_HOST"):
-        # Google's own clients honour this variable, and obstore does not.
-        options |= {"base_url": emulator.rstrip("/"), "skip_signature": True}
-    elif not _has_google_credentials():
-        options["skip_signature"] = True
-    return GCSStore(url.netloc.rpartition("@")[2], **options)
-
-
-def _has_google_credentials() -> bool:
-    """Without any, obstore would wait on a metadata server that only Google's machines have."""
-    machine = Path("/sys/class/dmi/id/product_name")
-    return (
-        any(name.startswith(("GOOGLE_APPLICATION_", "GOOGLE_SERVICE_")) for name in os.environ)
-        or Path("~/.config/gcloud/application_default_credentials.json").expanduser().is_file()
-        or (machine.is_file() and machine.read_text().startswith("Google"))
+        return Bucket(url)
+    raise Refusal(
+        f"Cannot read {url.scheme}:// locations. "
+        "Use a path, https://, hf://, s3://, gs://, r2:// or weka://."
     )
-
-
-_STORES: dict[str, Callable[[SplitResult], Any]] = {
-    "http": _http_store,
-    "https": _http_store,
-    "s3": _s3_store,
-    "gs": _gcs_store,
-}

@@ -11,7 +11,7 @@ from typing import Any
 from ..errors import Occupied, Refusal, listed
 from .documents import read_versioned, to_json
 from .folders import Folder, LocalFolder, check_relative
-from .places import Location, Place
+from .places import Location, Place, local_path
 
 MANIFEST = "olmo_hybrid_manifest.json"
 MANIFEST_VERSION = 1
@@ -219,7 +219,7 @@ def _inherit(earlier: Path, path: Path) -> None:
 def local_output(location: Location) -> Path:
     if Place(location).is_url:
         raise Refusal(f"Cannot write to {Place(location)}. Give a local path as the output.")
-    return Path(location).expanduser().resolve()
+    return local_path(location).resolve()
 
 
 @contextmanager
@@ -235,7 +235,7 @@ def writing(path: Location) -> Iterator[None]:
 
 def write_file(location: Location, data: bytes, *, follow_link: bool = True) -> None:
     """Replace one file in a single step. Follow a link only where the user named the file."""
-    path = Path(location).expanduser()
+    path = local_path(location)
     with writing(location):
         if follow_link:
             if path.is_char_device() or path.is_fifo():

@@ -54,6 +54,8 @@ class Family(ABC):
     """The type of a multimodal model that holds this one as its `text_config`."""
     renamed: ClassVar[dict[str, str]] = {}
     """Patterns in other stored names that transformers loads, each with what it stands for."""
+    misnamed: ClassVar[dict[str, str]] = {}
+    """The same for names that OLMo-core 3.0.0's converter wrote and transformers does not load."""
     unused_tensors: ClassVar[tuple[str, ...]] = ()
     """Prefixes of stored tensors that are no part of the language model."""
 

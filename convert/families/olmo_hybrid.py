@@ -35,6 +35,10 @@ class OlmoHybrid(Family):
         r"\.attention_layer_norm\.": ".input_layernorm.",
         r"\.feedforward_layer_norm\.": ".post_attention_layernorm.",
     }
+    misnamed: ClassVar = {
+        r"\.linear_attn\.out_proj\.": ".linear_attn.o_proj.",
+        r"\.linear_attn\.norm\.": ".linear_attn.o_norm.",
+    }
 
     def write(self, arch: Architecture) -> Config:
         mixer, layers = arch.parts(DeltaNet)[0], arch.parts(Attention)

@@ -10,7 +10,7 @@ from olmo_hybrid.checkpoint.formats import dcp
 from olmo_hybrid.checkpoint.formats.dcp_sink import WEIGHTS_FOLDER
 from olmo_hybrid.checkpoint.formats.safetensors_files import SHARD_INDEX, SINGLE, read_model_files
 from olmo_hybrid.checkpoint.formats.tensors import StoredTensor
-from olmo_hybrid.checkpoint.native.step import CONFIG
+from olmo_hybrid.checkpoint.native.saved import CONFIG
 from olmo_hybrid.checkpoint.storage.documents import read_object
 from olmo_hybrid.checkpoint.storage.downloads import is_hub_id, local_or_hub
 from olmo_hybrid.checkpoint.storage.folders import LocalFolder
@@ -52,8 +52,11 @@ class HfModel:
         upstream = self.family.bundle and self.family.bundle.upstream
         return upstream if upstream and self.config.get("auto_map") == upstream.auto_map else None
 
-    def tensors(self) -> dict[str, StoredTensor]:
-        """By the released names, but still fused or cut as they are stored."""
+    def tensors(self, *, mended: bool = False) -> dict[str, StoredTensor]:
+        """By the released names, but still fused or cut as they are stored.
+
+        With `mended`, known wrong names are put right, though transformers would not.
+        """
         if not (self.folder.has(SINGLE) or self.folder.has(SHARD_INDEX)):
             raise Refusal(
                 f"{self.folder} has no {SINGLE} or {SHARD_INDEX}. Save the model as safetensors."
@@ -61,7 +64,9 @@ class HfModel:
         tensors: dict[str, StoredTensor] = {}
         for stored, tensor in read_model_files(self.folder).items():
             name = stored
-            for pattern, replacement in self.family.renamed.items():
+            for pattern, replacement in (
+                self.family.renamed | (self.family.misnamed if mended else {})
+            ).items():
                 name = re.sub(pattern, replacement, name)
             if name in tensors:
                 raise Refusal(f"{self.folder} holds {name} under two names. Keep one.")
@@ -102,9 +107,14 @@ def read_hf_model(folder: LocalFolder) -> HfModel:
             raise Refusal(f"{folder}/{CONFIG} sets {key}. Use the plain, unquantised model.")
     if folder.has(ADAPTER):
         raise Refusal(f"{folder} holds an adapter. Merge it into the model, or move it away.")
+    return HfModel(folder, *text_model(config))
+
+
+def text_model(config: dict[str, Any]) -> tuple[dict[str, Any], Family, dict[str, Any] | None]:
+    """The language model's config, its family, and the multimodal config that holds it, if any."""
     family = family_named(config.get("model_type"))
-    if config["model_type"] == family.wrapper_type:
-        text = family.view(config).get("text_config", OBJECT)
-        outer = {key: config[key] for key in _SET_BY_WRAPPER if config.get(key) is not None}
-        return HfModel(folder, text | outer | {"model_type": family.model_type}, family, config)
-    return HfModel(folder, config, family)
+    if config["model_type"] != family.wrapper_type:
+        return config, family, None
+    text = family.view(config).get("text_config", OBJECT)
+    outer = {key: config[key] for key in _SET_BY_WRAPPER if config.get(key) is not None}
+    return text | outer | {"model_type": family.model_type}, family, config

@@ -100,7 +100,7 @@ FIELDS: Tables = {
         **inert("full_precision dtype"),
     },
     "LMHead": {
-        "layer_norm": SECTION,
+        "layer_norm": OPTIONAL_SECTION,
         "name": DEFAULT,
         "bias": NO_BIAS,
         **inert("dtype loss_implementation"),

@@ -71,7 +71,10 @@ class Reader:
                 shown = "set" if isinstance(value, dict) else brief(value, 60)
                 shown += "" if name in stored else " by default"
                 self.object_to(f"{path}.{name} is {shown}, which transformers cannot express")
-            elif isinstance(spec, Read) and value is not None and not spec.kind.accepts(value):
+        for name, spec in table.items():
+            if isinstance(spec, Read) and not (
+                fields[name] is None or spec.kind.accepts(fields[name])
+            ):
                 raise bad_field(f"{path}.{name}", stored.get(name), spec.kind.wanted)
         return fields
 

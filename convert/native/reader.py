@@ -1,8 +1,9 @@
 """Read an OLMo-core model config as an architecture."""
 
+from olmo_hybrid.checkpoint.errors import Refusal, Unsupported
 from olmo_hybrid.checkpoint.native.classes import CLASS, KINDS, bad_field
 
-from ..architecture import Architecture, Layer, Objection
+from ..architecture import Architecture, Layer, Objection, summarise
 from ..parts import PARTS, Experts, Mixer
 from .blocks import BLOCKS, FIELDS
 from .fields import Reader, Section
@@ -15,9 +16,22 @@ _MIXERS = {next(iter(part.tables)): part for part in PARTS if issubclass(part, M
 def read_native(model: Section) -> tuple[Architecture, list[Objection]]:
     """The architecture, and the settings that no Hugging Face model has a place for."""
     objections: list[Objection] = []
+    try:
+        return _architecture(model, objections), objections
+    except Refusal as refusal:
+        # A model of an unknown kind need not have the fields of a known one.
+        if objections:
+            own = refusal.reasons if isinstance(refusal, Unsupported) else []
+            raise Unsupported(*summarise(objections), *own) from None
+        raise
+
+
+def _architecture(model: Section, objections: list[Objection]) -> Architecture:
     outside = Reader(FIELDS, lambda text: objections.append(Objection(text)))
     fields = outside.fields(model, "model")
     head = outside.fields(fields["lm_head"], "lm_head")
+    if head["layer_norm"] is None:
+        raise Unsupported("lm_head has no layer_norm, which every supported family has")
     embed_norm = outside.nested(fields, "model.embedding_norm")
 
     def layer(index: int, block: Section) -> Layer:
@@ -40,7 +54,7 @@ def read_native(model: Section) -> tuple[Architecture, list[Objection]]:
     experts = sum(part.count for part in arch.parts(Experts))
     if experts > MAX_EXPERTS_IN_ALL:
         raise bad_field("num_experts over all layers", experts, f"at most {MAX_EXPERTS_IN_ALL:,}")
-    return arch, objections
+    return arch
 
 
 def _layer(stored: Section, reader: Reader) -> Layer:

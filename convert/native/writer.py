@@ -1,8 +1,12 @@
 """Write an architecture as an OLMo-core model config."""
 
-from ..architecture import Architecture, Layer
+from olmo_hybrid.checkpoint.errors import Refusal
+from olmo_hybrid.checkpoint.native.schema import current_model_config
+
+from ..architecture import Architecture, Layer, differences, summarise
 from .blocks import BLOCKS, FUSED, Block
 from .fields import Section, rms_norm, section
+from .reader import read_native
 
 
 def write_native(arch: Architecture) -> Section:
@@ -42,3 +46,13 @@ def _kind(layer: Layer) -> Block:
 def _block(layer: Layer, width: int) -> Section:
     kind, parts = _kind(layer), layer.mixer.write(width) | layer.mlp.write(width)
     return section(kind.config_class, layer_norm=rms_norm(layer.eps), **kind.fields, **parts)
+
+
+def checked_native(arch: Architecture) -> tuple[Section, Architecture]:
+    """The config, and the model as read back from it, which knows how OLMo-core stores it."""
+    native = write_native(arch)
+    echoed, _ = read_native(current_model_config(native))
+    if reasons := summarise(differences(arch, echoed, "the nearest OLMo-core model")):
+        lines = ["OLMo-core cannot express this model:", *(f"  {reason}" for reason in reasons)]
+        raise Refusal("\n".join([*lines, "See docs/support.md for what converts."]))
+    return native, echoed

@@ -4,28 +4,32 @@ OLMo-core's config has no place for these facts, and a training script saves onl
 So a step is traced to its import by the record in that config, or else by its `load_path`.
 """
 
-import os
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from olmo_hybrid.checkpoint.errors import Refusal
 from olmo_hybrid.checkpoint.formats.dcp_sink import WEIGHTS_FOLDER
-from olmo_hybrid.checkpoint.native.step import CONFIG, Checkpoint, setting
-from olmo_hybrid.checkpoint.storage.documents import check_version, read_object
+from olmo_hybrid.checkpoint.native.saved import CONFIG
+from olmo_hybrid.checkpoint.native.step import Checkpoint, setting
+from olmo_hybrid.checkpoint.storage.documents import MAX_BYTES, check_version, read_object
 from olmo_hybrid.checkpoint.storage.downloads import local_or_hub
 from olmo_hybrid.checkpoint.storage.folders import Folder, LocalFolder
-from olmo_hybrid.checkpoint.storage.places import Place
+from olmo_hybrid.checkpoint.storage.places import Place, local_path
 from olmo_hybrid.checkpoint.storage.staging import read_manifest
 
 from .. import values as v
-from ..hf.files import LICENCE_PATTERNS, TOKENIZER_PATTERNS
+from ..families.family import Family
+from ..hf.files import CARD, GENERATION, LICENCE_PATTERNS, TOKENIZER_PATTERNS, is_licence
 
 KEY = "olmo_hybrid_import"
 VERSION = 1
+BOS, EOS, PAD = ID_KEYS = ("bos_token_id", "eos_token_id", "pad_token_id")
 
+_LICENCE_FIELDS = ("license", "license_name", "license_link")
+_BOOKKEEPING = ("transformers_version", "_from_model_config", "_commit_hash")
 _MAX_STAGES = 16
 _SIZES = ("d_model", "n_layers", "vocab_size")
 
@@ -68,16 +72,56 @@ _KINDS = {
 }
 
 
+def origin_of(
+    folder: Folder | None, config: dict[str, Any], family: Family, vocab: int, repo: str | None
+) -> Origin:
+    """Of a Hugging Face model. Without `folder`, only its config is known."""
+    ids = {key: config.get(key) for key in ID_KEYS}
+    length = family.view(config).get("max_position_embeddings", v.LENGTH)
+    if folder is None:
+        return Origin(length, vocab, ids, ids, has_tokenizer=False)
+    generation = read_object(folder, GENERATION) if folder.has(GENERATION) else {}
+    paths = folder.path.iterdir() if isinstance(folder, LocalFolder) else ()
+    return Origin(
+        length,
+        vocab,
+        token_ids=ids,
+        generation={k: value for k, value in generation.items() if k not in _BOOKKEEPING} or ids,
+        card=_card_licence(folder),
+        licence_files=sorted(p.name for p in paths if is_licence(p.name) and p.is_file()),
+        has_tokenizer=folder.has("tokenizer.json"),
+        repo=repo,
+        # The Hub's cache names a snapshot after its commit.
+        commit=folder.name if repo else None,
+    )
+
+
+def _card_licence(folder: Folder) -> dict[str, str]:
+    """Many models state their licence only in the front matter of their card."""
+    if not folder.has(CARD):
+        return {}
+
+    from huggingface_hub import RepoCard
+    from yaml import YAMLError
+
+    text = folder.read_whole(CARD, MAX_BYTES).decode("utf-8-sig", errors="replace")
+    try:
+        fields: Any = RepoCard(text).data if text.lstrip().startswith("---") else {}
+    except (YAMLError, ValueError, TypeError, RecursionError):
+        return {}
+    return {key: fields[key] for key in _LICENCE_FIELDS if isinstance(fields.get(key), str)}
+
+
 @dataclass(frozen=True)
 class Lineage:
     origin: Origin | None
     folder: Folder | None = None
-    """The import itself, where it is within reach."""
+    """The first model's tokenizer and licence files, where they are within reach."""
 
     def files(self) -> Folder:
         """Where the imported tokenizer and licence files are."""
         if self.folder:
-            return self.folder / "tokenizer"
+            return self.folder
         if self.origin and self.origin.repo:
             patterns = [*TOKENIZER_PATTERNS, *LICENCE_PATTERNS]
             return local_or_hub(self.origin.repo, patterns, self.origin.commit)
@@ -87,6 +131,11 @@ class Lineage:
 def trace_lineage(checkpoint: Checkpoint) -> Lineage:
     record = checkpoint.experiment.get(KEY)
     own = None if record is None else Origin.from_record(record, f"{checkpoint.step}/{CONFIG}")
+    if checkpoint.base and (files := checkpoint.base.files):
+        if "model_type" in read_object(files, CONFIG):
+            return Lineage(own, files)
+        # A native base has a history of its own.
+        checkpoint = replace(checkpoint, saved=replace(checkpoint.saved, step=files), base=None)
     sizes = [checkpoint.model.get(key) for key in _SIZES]
     for folder, experiment in _stages(checkpoint):
         # An earlier stage that cannot be read is as one that is gone.
@@ -96,7 +145,7 @@ def trace_lineage(checkpoint: Checkpoint) -> Lineage:
             if read_manifest(folder).get("kind") == "import":
                 origin = _origin_of_import(folder, experiment)
                 if own in (None, origin):
-                    return Lineage(origin, folder)
+                    return Lineage(origin, folder / "tokenizer")
             elif own is None and KEY in experiment:
                 own = Origin.from_record(experiment[KEY], f"{folder}/{CONFIG}")
     return Lineage(own)
@@ -125,13 +174,15 @@ def _stages(checkpoint: Checkpoint) -> Iterator[tuple[Folder, dict[str, Any]]]:
 
 def _loaded_from(step: Folder, load_path: str) -> tuple[Folder, dict[str, Any]] | None:
     with suppress(Refusal, OSError, ValueError):
-        for folder in _candidates(step, load_path.rstrip("/").removesuffix(f"/{WEIGHTS_FOLDER}")):
+        for folder in earlier_folders(
+            step, load_path.rstrip("/").removesuffix(f"/{WEIGHTS_FOLDER}")
+        ):
             if folder.has(CONFIG):
                 return folder, read_object(folder, CONFIG)
     return None
 
 
-def _candidates(step: Folder, load_path: str) -> Iterator[Folder]:
+def earlier_folders(step: Folder, load_path: str) -> Iterator[Folder]:
     """A config is outside text, so it never sends us to another server than the step's own."""
     if not isinstance(step, LocalFolder):
         root = str(step / "/")
@@ -140,6 +191,6 @@ def _candidates(step: Folder, load_path: str) -> Iterator[Folder]:
     elif not Place(load_path).is_url:
         # A relative path starts where training ran, which is usually above its steps.
         for start in (*step.path.parents, Path.cwd()):
-            path = start / os.path.expanduser(load_path)
+            path = start / local_path(load_path)
             # The Trainer also takes a run's folder, whose steps all have one origin.
             yield from map(LocalFolder, (path, *sorted(path.glob("step[0-9]*"))[:1]))

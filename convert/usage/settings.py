@@ -13,15 +13,15 @@ from olmo_hybrid.checkpoint.native.classes import bad_field
 from olmo_hybrid.checkpoint.native.step import Checkpoint, setting
 
 from ..values import LENGTH, whole
+from .origin import BOS, EOS, ID_KEYS, PAD
 from .tokenizer import SourceTokenizer, token_ids
 from .told import Told
-
-BOS, EOS, PAD = ID_KEYS = ("bos_token_id", "eos_token_id", "pad_token_id")
 
 _LENGTH_FIELDS = (
     ("train_module", "max_sequence_length"),
     ("dataset", "sequence_length"),
     ("dataset", "max_sequence_length"),
+    ("training", "max_seq_length"),
 )
 _RENDER_SECONDS = 10
 _TURNS = {

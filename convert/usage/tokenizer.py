@@ -5,7 +5,6 @@ import hashlib
 import json
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 from tokenizers import AddedToken, Tokenizer
@@ -22,7 +21,7 @@ from olmo_hybrid.checkpoint.storage.documents import (
 from olmo_hybrid.checkpoint.storage.downloads import local_or_hub
 from olmo_hybrid.checkpoint.storage.folders import Folder, LocalFolder
 from olmo_hybrid.checkpoint.storage.opening import open_folder
-from olmo_hybrid.checkpoint.storage.places import Location, Place
+from olmo_hybrid.checkpoint.storage.places import Location, Place, local_path
 
 from ..hf.files import GENERATION, TOKENIZER_PATTERNS
 from .origin import Lineage
@@ -94,7 +93,10 @@ class SourceTokenizer:
 
 
 def find_tokenizer(checkpoint: Checkpoint, lineage: Lineage, *, ask_hub: bool = True) -> Folder:
-    for folder in (checkpoint.step / "tokenizer", checkpoint.step.parent / "tokenizer"):
+    base = checkpoint.base and checkpoint.base.files
+    # A native base keeps its tokenizer as any step does.
+    steps = [checkpoint.step, *([base] if base and base is not lineage.folder else [])]
+    for folder in (place / "tokenizer" for step in steps for place in (step, step.parent)):
         if folder.has(FILE) or folder.has("tokenizer_config.json"):
             return folder
     identifier = checkpoint.tokenizer_setting("identifier")
@@ -115,7 +117,7 @@ def find_tokenizer(checkpoint: Checkpoint, lineage: Lineage, *, ask_hub: bool = 
 
 
 def open_tokenizer_folder(location: Location) -> Folder:
-    if Place(location).is_url or Path(location).is_file():
+    if Place(location).is_url or local_path(location).is_file():
         folder = open_folder(location)
         return folder.parent if folder.name == FILE else folder
     return local_or_hub(location, TOKENIZER_PATTERNS)

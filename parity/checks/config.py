@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from olmo_hybrid.checkpoint.errors import Refusal, brief
-from olmo_hybrid.checkpoint.native.step import CONFIG
+from olmo_hybrid.checkpoint.native.saved import CONFIG
 from olmo_hybrid.convert.architecture import Architecture, differences, summarise
 from olmo_hybrid.convert.families.keys import Config
 from olmo_hybrid.convert.hf.model import HfModel

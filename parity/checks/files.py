@@ -10,7 +10,7 @@ from olmo_hybrid.checkpoint.formats.safetensors_files import (
     read_model_files,
     weight_files,
 )
-from olmo_hybrid.checkpoint.native.step import CONFIG
+from olmo_hybrid.checkpoint.native.saved import CONFIG
 from olmo_hybrid.checkpoint.storage.documents import MAX_BYTES, read_object
 from olmo_hybrid.convert.custom_code import digest
 from olmo_hybrid.convert.hf.files import CODE_PATTERNS, matches, model_files

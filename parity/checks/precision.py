@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from olmo_hybrid.checkpoint.errors import brief
 from olmo_hybrid.checkpoint.formats.tensors import StoredTensor
-from olmo_hybrid.checkpoint.native.step import CONFIG
+from olmo_hybrid.checkpoint.native.saved import CONFIG
 from olmo_hybrid.convert.hf.model import HfModel, layer_of
 
 from ..findings import CONVERT_AGAIN, Diagnosis, Finding, Outcome

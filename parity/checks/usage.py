@@ -6,11 +6,11 @@ from typing import Any
 from transformers import GenerationConfig
 
 from olmo_hybrid.checkpoint.errors import Refusal, Unable, brief
-from olmo_hybrid.checkpoint.native.step import CONFIG
+from olmo_hybrid.checkpoint.native.saved import CONFIG
 from olmo_hybrid.checkpoint.storage.documents import read_object
 from olmo_hybrid.convert.hf.files import GENERATION
 from olmo_hybrid.convert.hf.model import HfModel
-from olmo_hybrid.convert.usage.settings import EOS, ID_KEYS
+from olmo_hybrid.convert.usage.origin import EOS, ID_KEYS
 from olmo_hybrid.convert.usage.tokenizer import token_ids
 
 from ..expected import Expected, Maker

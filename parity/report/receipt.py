@@ -15,7 +15,7 @@ from olmo_hybrid.checkpoint.storage.staging import write_file
 from olmo_hybrid.convert.hf.files import RECEIPT, TOKENIZER_FILES, matches, model_files
 from olmo_hybrid.convert.usage.told import KEY, read_told
 
-from ..options import DEFAULT_LENGTH, ParityOptions
+from ..options import DEFAULT_LENGTH, TOLERANCES
 from .report import Report
 
 RECEIPT_VERSION = 1
@@ -111,7 +111,7 @@ def receipt_fault(receipt: dict[str, Any] | None) -> str | None:
     try:
         if receipt["passed"] is not True:
             return "its last parity run failed"
-        for name, default in ParityOptions().tolerances.items():
+        for name, default in TOLERANCES.items():
             if not receipt["tolerances"][name] <= default:
                 return f"its parity run had a looser {name} than the default"
         if receipt["length"] < DEFAULT_LENGTH:

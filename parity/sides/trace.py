@@ -15,7 +15,7 @@ from olmo_hybrid.checkpoint.errors import Refusal
 from olmo_hybrid.checkpoint.native.schema import current_model_config
 from olmo_hybrid.checkpoint.parallel import Progress
 from olmo_hybrid.checkpoint.storage.documents import check_version, parse_object
-from olmo_hybrid.checkpoint.storage.places import Location, Place
+from olmo_hybrid.checkpoint.storage.places import Location, Place, local_path
 from olmo_hybrid_ref.steering import Steer
 
 from .side import Embedded, Head, Layer, Output, Routing, Settings, Side, run_layers
@@ -75,7 +75,7 @@ class Trace(Side):
     def __init__(self, location: Location, dtype: str, device: str) -> None:
         self._name, self._prefix, self._device = str(Place(location)), _prefix(dtype), device
         try:
-            self._file: Any = safe_open(Path(location).expanduser(), "pt")
+            self._file: Any = safe_open(local_path(location), "pt")
         except (OSError, SafetensorError):
             raise self._unusable("it cannot be read as a safetensors file") from None
         self._keys = set(self._file.keys())

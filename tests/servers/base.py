@@ -12,6 +12,7 @@ class Handler(BaseHTTPRequestHandler):
 
     def do_GET(self):
         self.server.requests.append((self.command, self.path))
+        self.server.logins.add(self.headers["Authorization"])
         self.fault = self.server.next_fault(f"{self.command} {self.path}")
         if self.fault == "drop":
             self.close_connection = True
@@ -20,7 +21,9 @@ class Handler(BaseHTTPRequestHandler):
             self.close_connection = True
         elif isinstance(self.fault, tuple):
             self.body()
-            self.reply(self.fault[0], json.dumps({"error": self.fault[1]}).encode())
+            status, words, *headers = self.fault
+            headers = {"Content-Type": "application/json", **dict(*headers)}
+            self.reply(status, json.dumps({"error": words}).encode(), headers)
         elif isinstance(self.fault, int):
             self.body()
             self.reply(self.fault, b"<html>no</html>", {"Retry-After": 0})
@@ -50,16 +53,18 @@ class Handler(BaseHTTPRequestHandler):
 class Server(ThreadingHTTPServer):
     request_queue_size = 128
 
-    def __init__(self):
+    def __init__(self, tls=None):
         super().__init__(("127.0.0.1", 0), Handler)
-        self.url = f"http://127.0.0.1:{self.server_port}"
+        self.url = f"http{'s' * bool(tls)}://127.0.0.1:{self.server_port}"
+        if tls:
+            self.socket = tls.wrap_socket(self.socket, server_side=True)
         self.lock = threading.RLock()
         self.released = threading.Event()
-        self.requests, self.faults = [], []
+        self.requests, self.faults, self.logins = [], [], set()
         threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
 
     def fail(self, pattern, *faults):
-        """Meet the next matching requests with these: a status, alone or with the server's words,
+        """Meet the next matching requests with these: a status, alone or with words and headers,
         'drop', 'stall' or a server's own kind.
         """
         self.faults += [(pattern, fault) for fault in faults]

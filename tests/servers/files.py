@@ -2,17 +2,17 @@
 
 import re
 import time
-from urllib.parse import unquote, urlsplit
+from urllib.parse import parse_qsl, unquote, urlencode, urlsplit
 
 from .base import Server
 
 
 class FileServer(Server):
-    def __init__(self, root, delay=0.0, query="", authorization=None):
+    def __init__(self, root, delay=0.0, query="", authorization=None, tls=None):
         self.root, self.delay, self.query, self.authorization = root, delay, query, authorization
         self.honours_ranges = self.gives_etags = True
         self.sent = self.active = self.most_active = 0
-        super().__init__()
+        super().__init__(tls)
 
     def answer(self, request):
         with self.lock:
@@ -54,3 +54,38 @@ class FileServer(Server):
         if stop > start:
             with open(path, "rb") as stream:
                 request.connection.sendfile(stream, start, stop - start)
+
+
+class Resolver(Server):
+    """As a Hub bucket: its redirects expire, and hold for one range only if that was asked."""
+
+    def __init__(self, root, prefix="/buckets/lab/runs/resolve"):
+        self.prefix, self.storage = prefix, SignedFiles(root)
+        super().__init__()
+
+    def answer(self, request):
+        if not request.path.startswith(self.prefix):
+            return request.reply(404)
+        query = urlencode({"key": self.storage.key, "range": request.headers.get("Range", "")})
+        path = request.path.removeprefix(self.prefix)
+        request.reply(302, headers={"Location": f"{self.storage.url}{path}?{query}"})
+
+    def __exit__(self, *args):
+        self.storage.__exit__()
+        super().__exit__()
+
+
+class SignedFiles(FileServer):
+    key, expires_after = 0, None
+
+    def answer(self, request):
+        request.path, _, query = request.path.partition("?")
+        signed = dict(parse_qsl(query))
+        if len(self.requests) == self.expires_after:
+            self.key += 1
+        if int(signed["key"]) != self.key or signed.get("range") not in (
+            None,
+            request.headers["Range"],
+        ):
+            return request.reply(403)
+        super().answer(request)

@@ -1,4 +1,4 @@
-"""The part of the Hub's protocol that huggingface_hub uses to push over LFS and to download."""
+"""The part of the Hub's protocol that huggingface_hub uses to push and to download."""
 
 import base64
 import hashlib
@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from urllib.parse import unquote, urlsplit
 
 from .base import Server
+from .xet import XetStore
 
 TOKEN = "hf_dummy_token_for_loopback"
 USER = "tester"
@@ -58,6 +59,7 @@ def _oid(content):
 class HubServer(Server):
     def __init__(self, store):
         self.store, self.repos = store, {}
+        self.xet = XetStore(store)
         super().__init__()
 
     def files(self, repo_id, revision="main"):
@@ -74,6 +76,8 @@ class HubServer(Server):
         path = urlsplit(request.path).path
         if found := re.fullmatch(r"/lfs/(\w+)", path):
             return self._store_lfs(request, found[1])
+        if path.startswith("/cas/"):
+            return self.xet.answer(request)
         body = request.body()
         request.signed_in = request.headers["Authorization"] == f"Bearer {TOKEN}"
         try:
@@ -96,7 +100,7 @@ class HubServer(Server):
         if path == "/api/repos/create":
             return self._create(json.loads(body))
         found = (
-            re.fullmatch(r"/api/models/([^/]+/[^/]+)(?:/(\w+)(?:/([^/]+)(?:/(.*))?)?)?", path)
+            re.fullmatch(r"/api/models/([^/]+/[^/]+)(?:/([\w-]+)(?:/([^/]+)(?:/(.*))?)?)?", path)
             or re.fullmatch(r"/([^/]+/[^/]+)\.git/info/(lfs)/objects/batch()()", path)
             or re.fullmatch(r"/([^/]+/[^/]+)/(resolve)/([^/]+)/(.*)", path)
         )
@@ -108,6 +112,8 @@ class HubServer(Server):
             unquote(found[3] or "main"),
             unquote(found[4] or ""),
         )
+        if action == "xet-write-token":
+            return {"casUrl": f"{self.url}/cas", "exp": 1 << 33, "accessToken": "xet-dummy"}
         if action == "branch":
             if revision in repo.branches:
                 raise HttpError(409, "")
@@ -225,5 +231,8 @@ def client_environment(url, home):
         "HF_TOKEN": TOKEN,
         "HF_HOME": str(home),
         "HF_HUB_DISABLE_XET": "1",
+        "HF_XET_XORB_COMPRESSION_POLICY": "none",
+        "HF_XET_CLIENT_RETRY_BASE_DELAY": "1ms",
+        "HF_XET_TELEMETRY_ENABLED": "0",
         "HF_HUB_DISABLE_TELEMETRY": "1",
     }

@@ -1,0 +1,174 @@
+"""Find a step's model tensors, whatever form they are stored in."""
+
+import hashlib
+import json
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import Any, NamedTuple
+
+from ..errors import Refusal, listed
+from ..formats import dcp
+from ..formats.archives import Archive
+from ..formats.dcp_sink import WEIGHTS_FOLDER
+from ..formats.safetensors_files import SINGLE, read_safetensors
+from ..formats.tensors import StoredTensor, whole_tensor, workers_for
+from ..parallel import Task, run_tasks
+from ..storage.documents import read_object
+from ..storage.folders import Folder, LocalFolder
+from ..storage.opening import open_folder
+from ..storage.places import Location
+from .older_schemas import current_tensor_name
+
+CONFIG = "config.json"
+
+_UNSHARDED = (SINGLE, "model.pt")
+_PREFIX = re.compile(r"^model(_buffer)?\.")
+_WRAPPERS = re.compile(r"^(?:module\.|_orig_mod\.)+|\b(?:_orig_mod|_checkpoint_wrapped_module)\.")
+
+
+class Index(NamedTuple):
+    tensors: dict[str, StoredTensor]
+    """By the current schema's names, without `model.`."""
+    file_sizes: dict[str, int]
+    tail: bytes
+    """The listing's last bytes, which tell one save from the next even where a server does not."""
+    digest: str
+
+
+@dataclass
+class Saved:
+    """A step's weights, before any config says what they are. Tensors are read only when asked."""
+
+    step: Folder
+    weights: Folder
+    listing: str
+    """The file that lists the tensors."""
+
+    @classmethod
+    def find(cls, source: Location) -> "Saved":
+        return cls(*_find_weights(open_folder(source)))
+
+    @property
+    def form(self) -> str:
+        return "distributed checkpoint" if self.listing == dcp.INDEX else self.listing
+
+    @cached_property
+    def index(self) -> Index:
+        weights, file = self.weights, self.listing
+        tail = weights.tail(file)
+        if file == dcp.INDEX:
+            data = weights.read_whole(file, dcp.MAX_INDEX_BYTES)
+            found = dcp.read_index(weights, data, _model_names)
+            index = Index(*found, tail, hashlib.sha256(data).hexdigest())
+        else:
+            index = Index(_read_unsharded(weights, file), {}, tail, "")
+        if not index.tensors:
+            raise Refusal(f"{weights}/{file} lists no model tensors. Pass a checkpoint of a model.")
+        return index
+
+    def own_config(self) -> dict[str, Any]:
+        if not self.step.has(CONFIG):
+            raise Refusal(f"{self.step} has no {CONFIG}. Pass the experiment config with --config.")
+        if "model_type" in (experiment := read_object(self.step, CONFIG)):
+            raise _already_converted(self.step)
+        return experiment
+
+    def check_files(self) -> None:
+        """Refuse unless every shard is whole, and every file is still of the save that was opened.
+
+        Call it before the long work, which ties each shard to this save, and again after.
+        """
+        folder, (by_name, sizes, tail, _) = self.weights, self.index
+        tensors = list(by_name.values())
+        starts = {c.file: c.start for tensor in tensors for c in tensor.chunks}
+        probes = (Task(partial(folder.read, file, starts[file], 1)) for file in sizes)
+        run_tasks(probes, workers_for(tensors))
+        for file, needed in sizes.items():
+            if folder.versions[file].size < needed:
+                raise folder.truncated(file, needed)
+        if folder.tail(self.listing) != tail:
+            raise folder.changed(self.listing)
+
+    def stamp(self) -> str | None:
+        """After `check_files`: a digest that changes whenever any weight file is written.
+
+        None where a server gives neither an ETag nor a date.
+        """
+        versions = [self.weights.versions[file] for file in (self.listing, *self.index.file_sizes)]
+        digest = hashlib.sha256(json.dumps(versions).encode()).hexdigest()
+        return digest if all(version.mark for version in versions) else None
+
+
+def _find_weights(folder: Folder) -> tuple[Folder, Folder, str]:
+    """The step folder, the folder of the weights, and the file that lists them."""
+    if folder.name.endswith((".pt", ".safetensors")) and folder.parent.has(folder.name):
+        return folder.parent, folder.parent, folder.name
+    if (folder / WEIGHTS_FOLDER).has(dcp.INDEX):
+        return folder, folder / WEIGHTS_FOLDER, dcp.INDEX
+    for file in (dcp.INDEX, *_UNSHARDED):
+        if folder.has(file):
+            return folder.parent if folder.name == WEIGHTS_FOLDER else folder, folder, file
+    if folder.has(CONFIG) and "model_type" in read_object(folder, CONFIG):
+        raise _already_converted(folder)
+    if isinstance(folder, LocalFolder):
+        if not folder.path.exists():
+            raise Refusal(f"{folder} does not exist. Pass a step folder, such as run/step1000.")
+        if steps := sorted(path.name for path in folder.path.glob("step[0-9]*")):
+            raise Refusal(
+                f"{folder} is a whole run ({listed(steps, 3)}). Pass one step folder, or convert "
+                f"them all with: olmo-hybrid series {folder} OUT"
+            )
+    access = "" if isinstance(folder, LocalFolder) else ", or access to it is denied"
+    raise Refusal(
+        f"{folder} has no {WEIGHTS_FOLDER}/{dcp.INDEX}, {' or '.join(_UNSHARDED)}{access}. "
+        "Pass a step folder whose save is complete, with its hidden files."
+    )
+
+
+def _already_converted(place: object) -> Refusal:
+    return Refusal(
+        f"{place} is a Hugging Face model, not an OLMo-core checkpoint. Check it with: "
+        f"olmo-hybrid parity SOURCE {place}, or make a checkpoint of it with: "
+        f"olmo-hybrid import {place} OUT"
+    )
+
+
+def _model_names(keys: Iterable[str]) -> dict[str, str]:
+    every = list(keys)
+    nested = [key for key in every if key.startswith("model.")]
+    masters = [key for key in every if key.endswith(dcp.MAIN)]
+    buffers = [key for key in every if key.startswith("model_buffer.")]
+    names = {
+        key: current_tensor_name(_WRAPPERS.sub("", _PREFIX.sub("", key)).removesuffix(dcp.MAIN))
+        for key in ((nested or masters) + buffers if nested or masters else every)
+        if not key.startswith("optim.")
+    }
+    seen: dict[str, str] = {}
+    for key, name in names.items():
+        if seen.setdefault(name, key) != key:
+            raise Refusal(f"{seen[name]} and {key} both stand for {name}. Save only one of them.")
+    return names
+
+
+def _read_unsharded(folder: Folder, file: str) -> dict[str, StoredTensor]:
+    if file.endswith(".safetensors"):
+        stored = read_safetensors(folder, file)
+        names = _model_names(stored)
+        for key, name in names.items():
+            stored[key].name = name
+        return {name: stored[key] for key, name in names.items()}
+    where = f"{folder}/{file}"
+    archive = Archive(
+        lambda at, size: folder.read(file, at, size), 0, folder.size(file) or 0, where
+    )
+    state = archive.contents
+    if isinstance(state, dict) and isinstance(state.get("model"), dict):
+        state = state["model"]
+    if not isinstance(state, dict) or not all(isinstance(key, str) for key in state):
+        raise Refusal(f"{where} holds no state dict. Pass the file that unshard_checkpoint wrote.")
+    return {
+        name: whole_tensor(name, archive.view(state[key]), folder, file)
+        for key, name in _model_names(state).items()
+    }

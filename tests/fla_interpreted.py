@@ -1,0 +1,58 @@
+"""Run a recorded step with flash-linear-attention's own kernels, under Triton's interpreter.
+
+Prints the logits' error, and the precision of every matrix product. Needs TRITON_INTERPRET=1.
+"""
+
+import json
+import sys
+from pathlib import Path
+
+import fla.ops.gated_delta_rule
+import fla.ops.kda  # noqa: F401
+import torch
+import triton
+from safetensors.torch import load_file
+from triton.runtime.interpreter import InterpreterBuilder
+
+from olmo_hybrid.checkpoint.native.step import open_checkpoint
+from olmo_hybrid.parity.sides.olmo_core import OlmoCoreSide
+from olmo_hybrid.parity.sides.side import run_layers
+from olmo_hybrid_ref import Reference
+
+LENGTH = 70
+precisions, multiply = set(), InterpreterBuilder.create_dot
+
+
+class Counter(int):
+    """A compiled loop counts with a tensor, which kernels cast."""
+
+    def to(self, dtype):
+        return int(self)
+
+
+def watched(builder, a, b, total, precision, *rest):
+    precisions.add(precision.name)
+    return multiply(builder, a, b, total, precision, *rest)
+
+
+InterpreterBuilder.create_dot = watched
+# With no GPU to time them on, every config ties and the first is taken.
+triton.runtime.Autotuner._bench = lambda *_, **__: [0.0]
+triton.runtime.Autotuner.check_disk_cache = lambda _, key, configs, tune: tune()
+for module in [m for name, m in sys.modules.items() if name.startswith("fla.ops.")]:
+    module.range = lambda *bounds: map(Counter, range(*bounds))
+    for name, value in list(vars(module).items()):
+        # As a recent GPU has them.
+        if name.endswith("_PRECISION") and isinstance(value, triton.language.constexpr):
+            setattr(module, name, triton.language.constexpr("tf32"))
+
+step = Path(sys.argv[1])
+recorded = load_file(step.parent / "activations.safetensors")
+ids = recorded["input_ids"][:, :LENGTH]
+with torch.no_grad():
+    side = OlmoCoreSide(Reference(open_checkpoint(step), kernels="fla"), ids)
+    *_, (_, last) = run_layers(side, ids)
+    normed = side.final_norm(last.values["layer"])
+    logits = side.head(range(side.vocab)).logits(normed)
+error = (logits - recorded["logits"][:, :LENGTH]).abs().max().item()
+print(json.dumps({"error": error, "precisions": sorted(precisions)}))

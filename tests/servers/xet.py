@@ -1,0 +1,48 @@
+"""The upload half of Xet's storage protocol. It puts each file together from what was sent."""
+
+import hashlib
+import json
+import struct
+
+_HAS_VERIFICATION, _HAS_SHA256 = 1 << 31, 1 << 30
+
+
+class XetStore:
+    """Chunks must come uncompressed."""
+
+    def __init__(self, folder):
+        self.folder, self.xorbs = folder, {}
+
+    def answer(self, request):
+        body, (_, _, version, kind, *rest) = request.body(), request.path.split("/")
+        if request.headers["Authorization"] != "Bearer xet-dummy":
+            request.reply(401)
+        elif (version, kind) == ("v1", "xorbs"):
+            self.xorbs[rest[-1]] = list(_chunks(body))
+            request.reply(200, json.dumps({"was_inserted": True}).encode())
+        elif (version, kind) == ("v1", "shards"):
+            for data in self._files(body):
+                (self.folder / hashlib.sha256(data).hexdigest()).write_bytes(data)
+            request.reply(200, json.dumps({"result": 1}).encode())
+        else:
+            request.reply(404)
+
+    def _files(self, shard):
+        records = (shard[at : at + 48] for at in range(48, len(shard), 48))
+        while (header := next(records))[:32] != b"\xff" * 32:
+            flags, count = struct.unpack_from("<II", header, 32)
+            terms = [struct.unpack("<4Q4I", next(records)) for _ in range(count)]
+            yield b"".join(
+                chunk
+                for *name, _, _, start, stop in terms
+                for chunk in self.xorbs["".join(f"{word:016x}" for word in name)][start:stop]
+            )
+            for _ in range(count * bool(flags & _HAS_VERIFICATION) + bool(flags & _HAS_SHA256)):
+                next(records)
+
+
+def _chunks(xorb):
+    at = 0
+    while at < len(xorb) and xorb[at] == 0:
+        size = int.from_bytes(xorb[at + 1 : at + 4], "little")
+        yield xorb[at + 8 : (at := at + 8 + size)]
