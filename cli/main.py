@@ -15,7 +15,7 @@ from typer.core import TyperGroup
 from olmo_hybrid.checkpoint.errors import Refusal, brief
 from olmo_hybrid.checkpoint.storage.places import redacted
 
-from . import convert_commands, hub_commands, parity_commands
+from . import convert_commands, diff_command, hub_commands, parity_commands
 from .terminal import Saying, say
 
 _INTERRUPTED = "Interrupted. Nothing half-written was left; run the command again."
@@ -94,6 +94,7 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "convert": convert_commands.convert,
     "parity": parity_commands.parity,
     "inspect": convert_commands.inspect,
+    "diff": diff_command.diff,
     "push": hub_commands.push,
     "series": hub_commands.series,
     "import": convert_commands.import_model,

@@ -59,8 +59,28 @@ def parity(
     revision: o.Revision = None,
     device: o.Device = "cpu",
     kernels: o.Kernels = "torch",
+    trust_remote_code: Annotated[
+        bool, o.option("Run the folder's own modeling files.", "--trust-remote-code")
+    ] = False,
+    modules: Annotated[
+        list[str] | None,
+        o.option(
+            "Your own name for the layers, mixer, mlp, embeddings or norm. Repeatable.",
+            "--module",
+            metavar="ROLE=NAME",
+        ),
+    ] = None,
+    runtime: Annotated[
+        str | None, o.option("Run the export in mlx or vllm.", metavar="NAME")
+    ] = None,
+    runtime_python: Annotated[
+        str | None, o.option("The python of the environment that has it.", metavar="PATH")
+    ] = None,
+    runtime_timeout: Annotated[
+        float | None, o.option("Stop it after this long. Default: 3600.", metavar="SECONDS")
+    ] = None,
 ) -> None:
-    """Prove that a Hugging Face model computes what its source does, or say why not."""
+    """Prove that a model computes what its source does, or say why not."""
     from olmo_hybrid.parity import parity
 
     if len(places) > 2:

@@ -28,8 +28,6 @@ def conclude(report: "Report", *, layerwise: bool) -> NoReturn:
 
 
 def _show_details(report: "Report", *, layerwise: bool) -> None:
-    from olmo_hybrid.parity.report.report import CHECKS
-
     if report.points:
         _show_points("Output", report.points if layerwise else _highlights(report))
     if report.generation:
@@ -42,7 +40,7 @@ def _show_details(report: "Report", *, layerwise: bool) -> None:
     _show_positions(report)
     show_table(
         ("Check", "", "Result"),
-        [(name, CHECKS[name], outcome) for name, outcome in report.checks.items()],
+        [(name, report.check_meanings[name], outcome) for name, outcome in report.checks.items()],
     )
     say(report.conditions + "\n")
     for finding in report.findings[:_FINDINGS_SHOWN]:

@@ -1,9 +1,19 @@
 """Convert between OLMo-core checkpoints and Hugging Face models, without torch."""
 
+from .diffing import Diff, diff
 from .exporting import convert
 from .importing import import_model
 from .inspection import Inspection, inspect
 from .options import ConvertOptions
 from .weights.plan import Plan
 
-__all__ = ["ConvertOptions", "Inspection", "Plan", "convert", "import_model", "inspect"]
+__all__ = [
+    "ConvertOptions",
+    "Diff",
+    "Inspection",
+    "Plan",
+    "convert",
+    "diff",
+    "import_model",
+    "inspect",
+]

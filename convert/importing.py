@@ -20,7 +20,7 @@ from . import values as v
 from .families.family import EMBEDDINGS, HEAD
 from .hf.files import GENERATION
 from .hf.fusion import Fusion
-from .hf.model import HfModel, open_hf_folder, read_hf_model
+from .hf.model import HfModel, open_hf_folder, read_hf_model, stored_tensors
 from .native.writer import checked_native
 from .usage import origin as origins
 from .usage import tokenizer as tokenizers
@@ -60,7 +60,7 @@ def import_model(
     arch = replace(original, vocab=-(-original.vocab // pad_vocab) * pad_vocab)
     native, arch = checked_native(arch)
     links = [link.reversed() for link in source.family.links(arch, original.vocab)]
-    stored = source.tensors(mended=True)
+    stored = stored_tensors(source.folder, source.family, mended=True)
     if mended := [
         t.name for t in stored.values() if any(re.search(p, t.name) for p in source.family.misnamed)
     ]:

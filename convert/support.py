@@ -5,7 +5,7 @@ from typing import Any
 
 from olmo_hybrid.checkpoint.errors import Refusal
 
-from .architecture import Architecture, summarise
+from .architecture import Architecture, Objection, summarise
 from .families import CUSTOM, FAMILIES, OlmoHybrid
 from .families.family import Family
 from .native.reader import read_native
@@ -19,17 +19,16 @@ class Support:
     reasons: list[str]
     """What the stock family cannot express."""
     custom_code_helps: bool
+    unplaceable: list[Objection]
+    """What no family has a place for."""
+
+    @property
+    def nearest(self) -> Family:
+        """The one whose names fit the model best, whether or not it can express all of it."""
+        return CUSTOM if self.reasons and self.custom_code_helps else self.stock
 
     def notes(self, family: Family) -> list[str]:
-        arch = self.architecture
-        notes = [note for part in arch.every_part for note in part.notes()]
-        notes += family.notes(arch)
-        if family.bundle:
-            notes.append(
-                "This export loads in transformers with trust_remote_code=True. "
-                "vLLM and mlx-lm have no model of its type."
-            )
-        return list(dict.fromkeys(notes))
+        return runtime_notes(family, self.architecture)
 
     def family(self, *, custom_code: bool) -> Family:
         """The stock family wherever it serves, since every runtime can load that."""
@@ -50,6 +49,18 @@ class Support:
         raise Refusal("\n".join([*lines, *(f"  {reason}" for reason in self.reasons), advice]))
 
 
+def runtime_notes(family: Family, arch: Architecture) -> list[str]:
+    """What users of an export should know. One on a runtime has that runtime's name in it."""
+    notes = [note for part in arch.every_part for note in part.notes()]
+    notes += family.notes(arch)
+    if family.bundle:
+        notes.append(
+            "This export loads in transformers with trust_remote_code=True. "
+            "vLLM and mlx-lm have no model of its type."
+        )
+    return list(dict.fromkeys(notes))
+
+
 def assess(model: dict[str, Any]) -> Support:
     arch, unplaceable = read_native(model)
     stock = {family: family.objections(arch) for family in FAMILIES if family.is_offered(arch)}
@@ -65,4 +76,4 @@ def assess(model: dict[str, Any]) -> Support:
     helps = not (unplaceable or CUSTOM.objections(arch))
     if helps and stock[nearest]:
         nearest = next(family for family in stock if type(family) is OlmoHybrid)
-    return Support(arch, nearest, summarise([*unplaceable, *stock[nearest]]), helps)
+    return Support(arch, nearest, summarise([*unplaceable, *stock[nearest]]), helps, unplaceable)

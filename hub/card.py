@@ -6,7 +6,8 @@ from typing import Any
 
 from huggingface_hub.repocard_data import ModelCardData
 
-from olmo_hybrid.convert.hf.model import HfModel
+from olmo_hybrid.checkpoint.formats.safetensors_files import read_model_files
+from olmo_hybrid.convert.hf.model import HfFolder, HfModel
 from olmo_hybrid.convert.usage.told import read_told
 from olmo_hybrid.parity.report.report import noise_in_words
 
@@ -20,7 +21,7 @@ _SECTION = re.compile(f"{re.escape(BEGIN)}.*?{re.escape(END)}", re.DOTALL)
 
 
 def model_card(
-    model: HfModel, receipt: dict[str, Any] | None, repo_id: str, branch: str, existing: str | None
+    model: HfFolder, receipt: dict[str, Any] | None, repo_id: str, branch: str, existing: str | None
 ) -> str:
     """`receipt` is None for an unverified push, and `existing` is the card so far, if any."""
     if existing is not None and not _SECTION.search(existing):
@@ -54,16 +55,19 @@ def _warning() -> str:
     return f"\n\n{BEGIN}\n{_UNVERIFIED}\n{END}\n"
 
 
-def _description(model: HfModel, receipt: dict[str, Any] | None) -> str:
-    arch, tensors = model.family.read(model.config), model.tensors().values()
+def _description(model: HfFolder, receipt: dict[str, Any] | None) -> str:
+    tensors = read_model_files(model.folder).values()
     step = receipt and receipt["source"].get("step")
-    rows = {
-        "Architecture": (
-            f"`{model.family.model_type}`, {len(arch.layers)} layers of width {arch.width}"
-        ),
-        **{group.capitalize(): text for group, text in arch.describe_layers().items()},
+    rows = {"Architecture": _text(model.config.get("model_type"))}
+    if isinstance(model, HfModel) and not model.has_foreign_code:
+        arch, tensors = model.family.read(model.config), model.tensors().values()
+        size = f"{len(arch.layers)} layers of width {arch.width}"
+        rows["Architecture"] = f"`{model.family.model_type}`, {size}"
+        rows |= {group.capitalize(): text for group, text in arch.describe_layers().items()}
+    vocab = model.config.get("vocab_size")
+    rows |= {
         "Parameters": f"{sum(tensor.nbytes // tensor.dtype.itemsize for tensor in tensors):,}",
-        "Vocabulary": f"{arch.vocab:,}",
+        "Vocabulary": f"{vocab:,}" if type(vocab) is int else "not recorded",
         "Weights": ", ".join(sorted({tensor.dtype.name for tensor in tensors})),
         "Training step": "not recorded" if step is None else _text(step),
     }
@@ -75,9 +79,9 @@ def _description(model: HfModel, receipt: dict[str, Any] | None) -> str:
     return f"Converted from an OLMo-core checkpoint with olmo-hybrid.{borrowed}\n\n{table}"
 
 
-def _usage(model: HfModel, repo_id: str, branch: str) -> str:
+def _usage(model: HfFolder, repo_id: str, branch: str) -> str:
     where = json.dumps(repo_id) + ("" if branch == "main" else f", revision={json.dumps(branch)}")
-    where += ", trust_remote_code=True" if model.family.bundle else ""
+    where += ", trust_remote_code=True" if model.config.get("auto_map") else ""
     load = f"model = AutoModelForCausalLM.from_pretrained({where})"
     if model.folder.has("tokenizer.json"):
         lines = [
@@ -109,6 +113,9 @@ def _parity(receipt: dict[str, Any] | None) -> str:
     whole = f"In the whole forward pass they agree to {tolerances['rtol']:g}."
     if noise := receipt.get("noise"):
         whole = noise_in_words(noise | {"name": _text(noise["name"])})
+    if code := receipt.get("code"):
+        files = ", ".join(map(_text, code["files"]))
+        whole += f" The code that ran is this repo's own: {_text(code['class'])}, from {files}."
     lines = [
         "## Parity",
         "",
@@ -128,7 +135,22 @@ def _parity(receipt: dict[str, Any] | None) -> str:
             *("" if figure is None else f"{figure:.1e}" for figure in figures),
         ]
         lines.append(f"| {' | '.join(cells)} |")
-    return "\n".join(lines)
+    return "\n".join(lines + _runtimes(receipt.get("runtimes", {})))
+
+
+def _runtimes(results: dict[str, Any]) -> list[str]:
+    lines = ["", "| Other runtime | Result |", "|---|---|"] if results else []
+    for result in results.values():
+        failure = result["first_failure"]
+        if failure is None:
+            words = f"agrees to {result['max_abs']:.1e} in {_text(result['dtype'])}"
+        elif failure["check"] == "load":
+            words = "**fails**: it cannot load or run this model"
+        else:
+            where = "" if failure["layer"] is None else f" from layer {_text(failure['layer'])}"
+            words = f"**fails**: its outputs are wrong{where}"
+        lines.append(f"| {_text(result['name'])} {_text(result['version'])} | {words} |")
+    return lines
 
 
 def _text(value: object) -> str:

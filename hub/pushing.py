@@ -12,7 +12,7 @@ from olmo_hybrid.checkpoint.storage.downloads import is_repo_id
 from olmo_hybrid.checkpoint.storage.places import Location, Place, local_path
 from olmo_hybrid.checkpoint.storage.staging import MANIFEST
 from olmo_hybrid.convert.hf.files import CARD, RECEIPT, is_licence
-from olmo_hybrid.convert.hf.model import HfModel, open_hf_folder, read_hf_model
+from olmo_hybrid.convert.hf.model import HfFolder, HfModel, open_hf_folder, read_any_model
 from olmo_hybrid.parity.checks.config import check_config
 from olmo_hybrid.parity.checks.files import check_files
 from olmo_hybrid.parity.checks.precision import check_precision
@@ -66,7 +66,7 @@ def push(
         raise Refusal("--ask-hub is for a dry run. Add --dry-run.")
     if Place(export).is_url:
         raise Refusal(f"Cannot push from {Place(export)}. Give the export's local folder.")
-    model = read_hf_model(open_hf_folder(local_path(export), None))
+    model = read_any_model(open_hf_folder(local_path(export), None))
     folder = model.folder.path
     receipt, digests = _vouched_for(model) if verify else (None, _hashes(folder))
     extras = [path.name for path in folder.iterdir() if path.is_file() and is_licence(path.name)]
@@ -126,7 +126,7 @@ def _hashes(folder: Path) -> dict[str, str]:
         return hashing.result()
 
 
-def _vouched_for(model: HfModel) -> tuple[dict[str, Any], dict[str, str]]:
+def _vouched_for(model: HfFolder) -> tuple[dict[str, Any], dict[str, str]]:
     folder = model.folder.path
     try:
         receipt = read_receipt(folder)
@@ -140,7 +140,7 @@ def _vouched_for(model: HfModel) -> tuple[dict[str, Any], dict[str, str]]:
     if fault := staleness(receipt, digests):
         raise _unverified(folder, fault)
     # Release 0.1.0 ran none of these. They need no source, so its receipts can still serve.
-    if "config" not in receipt["checks"]:
+    if "config" not in receipt["checks"] and isinstance(model, HfModel):
         precision = check_precision(model, model.tensors())
         for outcome in (*check_files(model), *precision, *check_config(model, None)):
             if isinstance(outcome, Finding | Unchecked):

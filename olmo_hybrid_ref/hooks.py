@@ -1,6 +1,6 @@
 """Record what modules output during one call."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -9,11 +9,13 @@ from torch import nn
 
 
 @contextmanager
-def recording(modules: Mapping[str, nn.Module]) -> Iterator[dict[str, Any]]:
+def recording(
+    modules: Mapping[str, nn.Module], kept: Callable[[Any], Any] = lambda output: output
+) -> Iterator[dict[str, Any]]:
     outputs: dict[str, Any] = {}
 
     def keep(name: str, module: nn.Module, inputs: Any, output: Any) -> None:
-        outputs[name] = output
+        outputs[name] = kept(output)
 
     with ExitStack() as stack:
         for name, module in modules.items():

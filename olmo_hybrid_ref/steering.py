@@ -23,16 +23,18 @@ class _Steering(TorchFunctionMode):
         # A router that takes one expert may use `max`.
         if func not in (torch.topk, Tensor.topk, Tensor.max) or not isinstance(result, tuple):
             return result
+        if min(args[0].ndim, result[1].ndim) < 2:
+            return result
         scores, chosen, self.was_used = args[0], result[1], True
         chosen = self._steer(scores.flatten(0, -2), chosen.flatten(0, -2)).view(chosen.shape)
         return type(result)((scores.gather(-1, chosen), chosen))
 
 
-def steering(router: nn.Module, steer: Steer) -> Any:
+def steering(router: nn.Module, steer: Steer, *, required: bool = True) -> Any:
     def steered(forward: Any, *args: Any, **kwargs: Any) -> Any:
         with (mode := _Steering(steer)):
             output = forward(*args, **kwargs)
-        if not mode.was_used:
+        if required and not mode.was_used:
             raise AssertionError(f"{type(router).__name__} no longer chooses with topk")
         return output
 

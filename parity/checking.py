@@ -1,32 +1,44 @@
 """`parity`. It checks what it can before it pays for importing torch."""
 
-from collections.abc import Sequence
-from contextlib import ExitStack
+import os
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from olmo_hybrid.checkpoint.errors import Refusal
 from olmo_hybrid.checkpoint.native.step import Checkpoint
 from olmo_hybrid.checkpoint.parallel import Progress
 from olmo_hybrid.checkpoint.storage.documents import to_json
-from olmo_hybrid.checkpoint.storage.downloads import is_hub_id
 from olmo_hybrid.checkpoint.storage.places import Location, Place
 from olmo_hybrid.checkpoint.storage.staging import local_output, write_file
 from olmo_hybrid.convert.hf.files import goes_with_model
-from olmo_hybrid.convert.hf.model import HfModel, open_hf_folder, read_hf_model
+from olmo_hybrid.convert.hf.model import (
+    HfFolder,
+    HfModel,
+    open_hf_folder,
+    read_any_model,
+    read_hf_model,
+)
+from olmo_hybrid.convert.kinds import is_native
 from olmo_hybrid.convert.native.opening import open_source
-from olmo_hybrid.convert.options import ConvertOptions, from_arguments
+from olmo_hybrid.convert.options import from_arguments
 
-from .failures import blaming_machine
-from .options import ATOL, ISOLATED_RTOL, RTOL, ParityOptions
-from .report.receipt import Hashing, write_receipt
+from .options import ATOL, ISOLATED_RTOL, RTOL, RUNTIME_TIMEOUT_SECONDS, ParityOptions
 from .report.report import Report
-from .source import Source
+from .runs import Run
+from .source import ExportSource, NativeSource, Source
+
+if TYPE_CHECKING:
+    from torch.nn import Module
+
+_FIXED_BY_TRACE = """prompt input_ids length rounding kernels config tokenizer chat_template
+eos_tokens max_sequence_length trust_remote_code modules runtime"""
 
 
 def parity(
     source: Location | None,
-    export: Location,
+    export: "Location | Module",
     *,
     trace: Location | None = None,
     revision: str | None = None,
@@ -46,41 +58,44 @@ def parity(
     chat_template: Location | None = None,
     eos_tokens: Sequence[str | int] = (),
     max_sequence_length: int | None = None,
+    trust_remote_code: bool = False,
+    modules: Sequence[str] | Mapping[str, str] = (),
+    runtime: str | None = None,
+    runtime_python: Location | None = None,
+    runtime_timeout: float = RUNTIME_TIMEOUT_SECONDS,
     json: Location | None = None,
     html: Location | None = None,
     progress: Progress | None = None,
 ) -> Report:
-    """Check a Hugging Face folder or Hub model against its source, or against a `trace` of that.
+    """Check a model against its source, or against a `trace` of that.
 
-    A wrong export gives a report whose `passed` is false; bad input raises `Refusal`. A check
-    against a source leaves a receipt in the export.
+    The source is a native checkpoint or an export. The model is a Hugging Face folder, Hub id or
+    model object, or a second native checkpoint. A wrong one gives a report whose `passed` is
+    false; bad input raises `Refusal`. A folder checked against a native source gets a receipt.
     """
     options = from_arguments(ParityOptions, locals())
     for output in (json, html):
         check_report_path(output)
-    if source is not None and trace is None:
-        model = read_hf_model(open_hf_folder(export, revision))
-        native = Source(open_source(source, config), options, model)
-        report = _check(model, export, native, options, progress)
-    elif trace is not None and source is None:
-        if (
-            options.inputs_given
-            or rounding
-            or config
-            or kernels != "torch"
-            or options.as_told != ConvertOptions()
-        ):
-            raise Refusal(
-                "A trace fixes the original's side, so --prompt, --input-ids, --length, "
-                "--rounding, --kernels and the options of convert do not apply. "
-                "Drop them, or give SOURCE."
-            )
-        model = read_hf_model(open_hf_folder(export, revision))
-        report = _check(
-            model, export, Place(trace), replace(options, check_weights=False), progress
-        )
-    else:
+    if (source is None) == (trace is None):
         raise Refusal("Give SOURCE and HF_DIR, or --trace TRACE and HF_DIR.")
+    run = Run(options, progress)
+    if not isinstance(export, str | os.PathLike):
+        if source is None or not hasattr(export, "named_modules"):
+            raise Refusal("Give a source, and a folder, a Hub id or a torch module to check.")
+        _reject(options, "a model object", "runtime", "rounding")
+        report = run.model_object(export, _source(source, options, None))
+    elif source is None:
+        _reject(options, "a trace", *_FIXED_BY_TRACE.split())
+        model = read_hf_model(open_hf_folder(export, revision))
+        run = Run(replace(options, check_weights=False), progress)
+        report = run.traced(model, str(Place(export)), Place(trace or ""))
+    elif is_native(export, otherwise=False) and is_native(source, otherwise=True):
+        _reject(options, "two native checkpoints", "generation", "rounding", "runtime", "modules")
+        first, second = (NativeSource(open_source(p, config), options) for p in (source, export))
+        report = run.native(second, first)
+    else:
+        folder = _checkable(read_any_model(open_hf_folder(export, revision)), options)
+        report = run.folder(folder, export, _source(source, options, folder))
 
     if json is not None:
         write_file(json, to_json(report.to_dict()))
@@ -94,52 +109,38 @@ def parity(
 def check_converted(checkpoint: Checkpoint, export: Path, progress: Progress | None) -> Report:
     """For an export just written, of the very save that it was written from."""
     model, options = read_hf_model(open_hf_folder(export, None)), ParityOptions()
-    return _check(model, export, Source(checkpoint, options, model), options, progress)
+    return Run(options, progress).folder(model, export, NativeSource(checkpoint, options, model))
 
 
-def _check(
-    model: HfModel,
-    export: Location,
-    against: Source | Place,
-    options: ParityOptions,
-    progress: Progress | None,
-) -> Report:
-    source = against if isinstance(against, Source) else None
-    with ExitStack() as stack:
-        # Started first, so that it uses the core that importing torch leaves idle.
-        hashing = (
-            source and not is_hub_id(export) and stack.enter_context(Hashing(model.folder.path))
+def _source(location: Location, options: ParityOptions, export: HfFolder | None) -> Source:
+    if is_native(location, otherwise=True):
+        return NativeSource(open_source(location, options.config), options, export)
+    return ExportSource(
+        read_hf_model(open_hf_folder(location, None)), str(Place(location)), options
+    )
+
+
+def _checkable(model: HfFolder, options: ParityOptions) -> HfFolder:
+    if options.trust_remote_code and model.has_foreign_code:
+        _reject(options, "a model with its own code", "runtime", "rounding")
+    elif not isinstance(model, HfModel):
+        raise Refusal(
+            f"{model.folder} is of no supported type, and has modeling code of its own. "
+            "If you trust that code, pass --trust-remote-code to have it run."
         )
-        stack.enter_context(blaming_machine())
+    else:
+        _reject(options, "a model without code of its own", "modules")
+        if options.runtime:
+            _reject(options, "another runtime", "rounding")
+    return model
 
-        from .pairing import against_source, against_trace
-        from .runtime import device_name, exact_arithmetic
 
-        with exact_arithmetic(options.device):
-            report = Report.of(
-                against_source(model, against, options, progress)
-                if isinstance(against, Source)
-                else against_trace(model, against, options, progress),
-                source=str(source.checkpoint.step if source else against),
-                export=str(Place(export)),
-                tolerances=options.tolerances,
-                device=device_name(options.device),
-                kernels=options.kernels if source else "recorded",
-            )
-        # No verdict stands, and no receipt changes, if either side was saved again meanwhile.
-        model.folder.check_unchanged()
-        if source:
-            source.checkpoint.check_files()
-        if source and hashing:
-            files, checkpoint = hashing.result() if report.passed else {}, source.checkpoint
-            origin = {"identity": checkpoint.identity(), "step": checkpoint.step_number}
-            origin["borrowed"] = checkpoint.base is not None
-            try:
-                write_receipt(model.folder.path, report, files, origin)
-            except Refusal:
-                note = "The export's folder cannot be written to, so it has no new receipt."
-                return replace(report, notes=[*report.notes, note])
-    return report
+def _reject(options: ParityOptions, what: str, *names: str) -> None:
+    usual = ParityOptions()
+    for name in names:
+        if getattr(options, name) not in (getattr(usual, name), [], {}):
+            option = name.replace("_", "-").removesuffix("s" * (name in ("modules", "eos_tokens")))
+            raise Refusal(f"--{option} does not apply to {what}. Drop it.")
 
 
 def check_report_path(location: Location | None) -> None:

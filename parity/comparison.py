@@ -1,7 +1,8 @@
 """Walk two sides in step, from the embeddings to the logits."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from contextlib import ExitStack
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
@@ -15,8 +16,8 @@ from .checks.outputs import NOISE_MULTIPLE, Difference, Judge, output_finding
 from .checks.routing import breaking_ties, following
 from .checks.weights import differing_rows
 from .findings import Finding, Measure, Measured, Outcome, Point
-from .sides.side import Layer, Output, Side
-from .sides.trace import FIRST_INPUT
+from .sides.recording import FIRST_INPUT, NORMED
+from .sides.side import UNKNOWN, Layer, Output, Side
 
 
 class Pair(NamedTuple):
@@ -44,41 +45,66 @@ class Comparison:
     other: Side
     input_ids: Tensor
     judge: Judge
+    isolated: Side | None = None
+    """Where `other` is a recording: the same model, given the original's input at each stage."""
+    unpaired: list[str] = field(default_factory=list)
+    """The original's outputs that the other side has nothing for."""
+
+    @property
+    def weighted(self) -> Side:
+        """The other side as the checks of weights see it."""
+        return self.isolated or self.other
+
+    @property
+    def vocab(self) -> int:
+        """Either side may have dropped the padding."""
+        return min(self.original.vocab, self.other.vocab)
+
+    def bands(self, length: int = 1) -> Iterator[tuple[range, range]]:
+        """The original's, each with the part that the other side has too."""
+        return ((b, range(b.start, min(b.stop, self.vocab))) for b in self.original.bands(length))
 
     def embeddings(self) -> list[Point]:
         ours, theirs = self.original.embed(self.input_ids), self.other.embed(self.input_ids)
-        points = [self.judge.point("embeddings", None, Difference.of(ours.rows, theirs.rows))]
+        points = self._points("embeddings", None, ours.rows, theirs.rows, UNKNOWN)
         known = [side.hidden for side in (ours, theirs) if side.hidden is not None] or [ours.rows]
         self._hidden, self._other_hidden = known[0], known[-1]
         if len(known) == 2 and not (
             torch.equal(known[0], ours.rows) and torch.equal(known[1], theirs.rows)
         ):
-            points.append(self.judge.point(FIRST_INPUT, None, Difference.of(*known)))
+            points += self._points(FIRST_INPUT, None, known[0], known[1], UNKNOWN)
         return points
 
     def layers(self) -> Iterator[Pair]:
         for index in range(self.original.depth):
-            with self.original.layer(index) as original, self.other.layer(index) as other:
+            with ExitStack() as stack:
+                original = stack.enter_context(self.original.layer(index))
+                other = stack.enter_context(self.other.layer(index))
+                rerun = stack.enter_context(self.isolated.layer(index)) if self.isolated else other
                 hidden = self._hidden
                 expected = original.run(hidden)
                 # The isolated run proves the router. Built-up noise would tip its close choices.
-                alone = whole = other.run(hidden, breaking_ties(expected.routing))
-                if not torch.equal(hidden, self._other_hidden):
+                alone = whole = rerun.run(hidden, breaking_ties(expected.routing))
+                if self.isolated or not torch.equal(hidden, self._other_hidden):
                     whole = other.run(self._other_hidden, following(expected.routing))
                 points = {
-                    role: self._point(
-                        name, index, expected.values[role], whole.values[role], alone.values[role]
-                    )
+                    role: point
                     for role, name in expected.names(index).items()
+                    for point in self._points(
+                        name,
+                        index,
+                        *(o.values.get(role, UNKNOWN) for o in (expected, whole, alone)),
+                    )
                 }
-                self._hidden, self._other_hidden = expected.values["layer"], whole.values["layer"]
-                yield Pair(index, original, other, hidden, expected, points)
+                self._hidden = expected.values["layer"]
+                self._other_hidden = whole.values.get("layer", UNKNOWN)
+                yield Pair(index, original, rerun, hidden, expected, points)
 
-    def final_norm(self) -> Point:
+    def final_norm(self) -> list[Point]:
         self.normed = self.original.final_norm(self._hidden)
         self._other_normed = self.other.final_norm(self._other_hidden)
-        alone = self.other.final_norm(self._hidden)
-        return self._point("lm_head.norm", None, self.normed, self._other_normed, alone)
+        self._alone_normed = self.weighted.final_norm(self._hidden)
+        return self._points(NORMED, None, self.normed, self._other_normed, self._alone_normed)
 
     def logits(
         self, runs: dict[str, Run], *, isolate: bool
@@ -88,23 +114,26 @@ class Comparison:
         The head is also run on the original's input if `isolate` is set, or else once it fails.
         """
         every = torch.arange(self.input_ids.numel())
-        inputs = {"whole": (every, self._other_normed[0])}
-        inputs |= {mode: (run.positions, run.normed) for mode, run in runs.items()}
-        if isolate and self.other.reruns:
-            inputs["alone"] = (every, self.normed[0])
-        differences = {name: Difference(len(positions)) for name, (positions, _) in inputs.items()}
+        inputs = {"whole": Run(every, self._other_normed, []), **runs}
+        if isolate and self._can_isolate and self._alone_normed is not UNKNOWN:
+            inputs["alone"] = Run(every, self.normed, [])
+        differences = {name: Difference(len(run.positions)) for name, run in inputs.items()}
         bad_rows = []
-        for tokens in self.original.bands(len(every)):
+        for tokens, kept in self.bands(len(every)):
             ours = self.original.head(tokens)
-            # The export may have trimmed the vocabulary's padding.
-            if kept := range(tokens.start, min(tokens.stop, self.other.vocab)):
+            if kept:
                 expected, theirs = (
                     ours.logits(self.normed)[0, :, : len(kept)],
                     self.other.head(kept),
                 )
-                bad_rows += differing_rows(tokens, ours.weight, theirs.weight)
-                for name, (positions, normed) in inputs.items():
-                    differences[name].add(expected[positions], theirs.logits(normed))
+                rerun = self.isolated.head(kept) if self.isolated else theirs
+                bad_rows += differing_rows(tokens, ours.weight, rerun.weight)
+                for name, run in inputs.items():
+                    if run.logits is None:
+                        actual = (rerun if name == "alone" else theirs).logits(run.normed)
+                    else:
+                        actual = run.logits[:, kept.start : kept.stop]
+                    differences[name].add(expected[run.positions], actual)
         point = self.judge.point("logits", None, differences["whole"], differences.get("alone"))
         if not (point.passed or isolate):
             return self.logits(runs, isolate=True)
@@ -113,11 +142,20 @@ class Comparison:
             own.name = mode
         return point, generated, bad_rows
 
-    def _point(
+    @property
+    def _can_isolate(self) -> bool:
+        return bool(self.isolated or self.other.live)
+
+    def _points(
         self, name: str, index: int | None, expected: Tensor, whole: Tensor, alone: Tensor
-    ) -> Point:
-        isolated = Difference.of(expected, alone) if self.other.reruns else None
-        return self.judge.point(name, index, Difference.of(expected, whole), isolated)
+    ) -> list[Point]:
+        """One, or none where the other side has no output of that size."""
+        if whole.numel() != expected.numel():
+            self.unpaired.append(name)
+            return []
+        is_isolated = self._can_isolate and alone.numel() == expected.numel()
+        isolated = Difference.of(expected, alone) if is_isolated else None
+        return [self.judge.point(name, index, Difference.of(expected, whole), isolated)]
 
     def judge_built_up(
         self,
@@ -130,8 +168,7 @@ class Comparison:
         With `names`, each layer's outputs, allow for what the model drifts from itself. Where the
         original is a recording the other side stands in, since its every layer computes the same.
         """
-        if failing and names:
-            side = self.original if self.original.reruns else self.other
+        if failing and names and (side := self.original.live or self.other.live):
             drift = measure_drift(side, self.input_ids, names, progress)
             own = {name: self.judge.measure(name, found) for name, found in drift.items()}
             last, measure = failing[-1]

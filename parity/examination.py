@@ -1,7 +1,7 @@
 """Run the export beside the original, and put every check of the two to them in turn."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 
 from olmo_hybrid.checkpoint.parallel import Progress
@@ -9,17 +9,16 @@ from olmo_hybrid.convert.families.family import EMBEDDINGS, HEAD
 from olmo_hybrid.convert.weights.links import Link
 
 from .checks import weights
-from .checks.generation import Run, generation_runs
+from .checks.generation import Run
 from .checks.outputs import output_finding
 from .checks.routing import capacity_figures
 from .checks.settings import check_settings
 from .comparison import Comparison, Pair, stage_outcomes
-from .diagnosis.doctor import Doctor
+from .diagnosis.inside import Examiner
 from .failures import ExportFailure
 from .findings import Finding, Measure, Measured, Outcome, Point, Ran
 from .options import ParityOptions
 from .sides.side import Output
-from .sides.transformers.side import TransformersSide
 
 
 @dataclass
@@ -27,16 +26,17 @@ class Examination:
     """`outcomes` grows as it runs, so what was found stands even if the export then breaks."""
 
     comparison: Comparison
-    export: TransformersSide
     links: list[Link]
-    doctor: Doctor
     options: ParityOptions
     outcomes: list[Outcome]
     """Starts with what loading found."""
+    doctor: Examiner | None = None
+    generate: Callable[[list[Output]], dict[str, Run]] | None = None
+    """Takes the original's output of each layer."""
     _expected: list[Output] = field(default_factory=list)
 
     def run(self, progress: Progress | None) -> None:
-        comparison, outcomes, depth = self.comparison, self.outcomes, self.export.depth
+        comparison, outcomes, depth = self.comparison, self.outcomes, self.comparison.original.depth
         links = defaultdict(list)
         for link in self.links:
             links[link.layer].append(link)
@@ -49,20 +49,20 @@ class Examination:
             self._examine_layer(pair, links[pair.number])
             if progress:
                 progress("Comparing", pair.number + 1, depth + 1)
-        outcomes += stage_outcomes([comparison.final_norm()])
+        outcomes += stage_outcomes(comparison.final_norm())
 
         # A model that is already wrong would fail in generation for the same reason.
         runs = {}
-        if self.options.generation and not self._has_failed("function"):
+        if self.options.generation and self.generate and not self._has_failed("function"):
             outcomes.append(Ran("generation"))
             try:
-                runs = generation_runs(self.export, comparison.input_ids, self._expected)
+                runs = self.generate(self._expected)
             except ExportFailure as failure:
                 outcomes.append(Finding("generation", failure.layer, "the export", str(failure)))
         logits, generated, bad_head = comparison.logits(runs, isolate=self._has_failed("function"))
         outcomes += [*stage_outcomes([logits]), *(Measured("generation", p) for p in generated)]
         if self.options.check_weights:
-            wrongly_tied = self.export.is_tied and not bad_embeddings
+            wrongly_tied = comparison.weighted.is_tied and not bad_embeddings
             outcomes += weights.table_faults(HEAD, bad_head, wrongly_tied=wrongly_tied)
         if progress:
             progress("Comparing", depth + 1, depth + 1)
@@ -73,9 +73,10 @@ class Examination:
             outcomes += comparison.judge_built_up(
                 failing, None if self._findings else names, progress
             )
-        if not self._has_failed("load", "settings"):
+        if self.doctor and not self._has_failed("load", "settings"):
             outcomes += self.doctor.other_weights()
         outcomes += [*capacity_figures(self._expected), Ran("function")]
+        outcomes.append(Measured("unpaired", comparison.unpaired))
 
     @property
     def _findings(self) -> list[Finding]:
@@ -86,15 +87,15 @@ class Examination:
 
     def _check_outer_weights(self, links: list[Link]) -> list[int]:
         """Gives the rows of the embeddings that differ."""
-        original, export = self.comparison.original, self.export
+        original, export = self.comparison.original, self.comparison.weighted
         rows = [
             row
-            for tokens in original.bands()
+            for tokens, kept in self.comparison.bands()
             for row in weights.differing_rows(
-                tokens, original.embeddings(tokens), export.embeddings(tokens)
+                tokens, original.embeddings(tokens), export.embeddings(kept) if kept else None
             )
         ]
-        ours, theirs = original.outer_weights() or {}, export.outer_weights()
+        ours, theirs = original.outer_weights() or {}, export.outer_weights() or {}
         wrong = weights.differing_weights((k for k in links if k.source.name in ours), ours, theirs)
         self.outcomes += [
             Ran("weights"),
@@ -110,7 +111,7 @@ class Examination:
         self.outcomes += stage_outcomes(pair.points.values())
         self.outcomes += check_settings(pair.number, pair.original.settings, pair.other.settings)
         self.outcomes += weights.weight_faults(wrong if self.options.check_weights else [])
-        if any(finding.layer == pair.number for finding in self._findings):
+        if self.doctor and any(finding.layer == pair.number for finding in self._findings):
             self.outcomes += self.doctor.diagnose(pair, links, wrong)
         # Only generation needs a layer's output again, and nothing needs the scores.
         kept = {"layer": pair.expected.values["layer"]} if self.options.generation else {}

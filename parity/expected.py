@@ -4,19 +4,23 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 
-from olmo_hybrid.checkpoint.errors import Refusal, Unable
+from olmo_hybrid.checkpoint.errors import Refusal
 from olmo_hybrid.checkpoint.native.step import Checkpoint
-from olmo_hybrid.checkpoint.storage.staging import MANIFEST
+from olmo_hybrid.checkpoint.storage.documents import read_object
+from olmo_hybrid.checkpoint.storage.staging import MANIFEST, read_manifest
 from olmo_hybrid.convert.exporting import read_options
-from olmo_hybrid.convert.hf.model import HfModel
+from olmo_hybrid.convert.hf.files import GENERATION
+from olmo_hybrid.convert.hf.model import HfFolder
 from olmo_hybrid.convert.options import ConvertOptions
-from olmo_hybrid.convert.usage.origin import Lineage, trace_lineage
+from olmo_hybrid.convert.usage.origin import ID_KEYS, trace_lineage
 from olmo_hybrid.convert.usage.settings import Usage, plan_usage
 from olmo_hybrid.convert.usage.tokenizer import (
+    FILE,
     SourceTokenizer,
-    find_tokenizer,
     open_tokenizer_folder,
+    own_tokenizer,
     read_tokenizer,
+    token_ids,
 )
 from olmo_hybrid.convert.usage.told import Told, read_told
 
@@ -43,11 +47,11 @@ class Expected:
 
 
 def expect(
-    checkpoint: Checkpoint, vocab: int, export: HfModel, options: ConvertOptions
+    checkpoint: Checkpoint, vocab: int, export: HfFolder, options: ConvertOptions
 ) -> Expected:
     remembered, lineage = read_told(export.folder), trace_lineage(checkpoint)
     maker = Maker.FORGETFUL_CONVERT if export.folder.has(MANIFEST) else Maker.OTHER
-    is_import = checkpoint.step.has(MANIFEST)
+    is_import = read_manifest(checkpoint.step).get("kind") == "import"
     # A receipt in the model that was imported tells of some earlier source.
     remembered = None if is_import and maker is Maker.OTHER else remembered
     told = remembered or Told()
@@ -76,20 +80,18 @@ def expect(
     )
 
 
-def own_tokenizer(
-    checkpoint: Checkpoint, lineage: Lineage, *, ask_hub: bool
-) -> SourceTokenizer | None:
-    """None if there is none to be found. One that is there but damaged is refused."""
-    try:
-        folder = find_tokenizer(checkpoint, lineage, ask_hub=ask_hub)
-    except Unable:
-        raise
-    except Refusal:
-        return None
-    return read_tokenizer(folder) if folder.has("tokenizer.json") else None
+def expect_like(original: HfFolder) -> Expected:
+    """For a model that should be used just as another export is."""
+    folder = original.folder
+    tokenizer = read_tokenizer(folder) if folder.has(FILE) else None
+    ids = {key: original.config.get(key) for key in ID_KEYS}
+    generation = read_object(folder, GENERATION) if folder.has(GENERATION) else ids
+    known = {key: {*token_ids(ids[key]), *token_ids(generation.get(key))} for key in ID_KEYS}
+    usage = Usage(original.length, ids, generation, known, "")
+    return Expected(Maker.OTHER, Told(), tokenizer, usage, is_import=False, is_whole=True)
 
 
-def _recall(told: Told, export: HfModel) -> SourceTokenizer | None:
+def _recall(told: Told, export: HfFolder) -> SourceTokenizer | None:
     """The tokenizer that `convert` was given, from wherever its digest shows it to be."""
     for place in filter(None, (str(export.folder), told.tokenizer_place)):
         with suppress(Refusal):

@@ -4,6 +4,8 @@ import errno
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
+from traceback import extract_tb
 
 from olmo_hybrid.checkpoint.errors import Refusal, Unable, brief, causes
 
@@ -24,6 +26,10 @@ class ExportFailure(Exception):
         self.layer = layer
 
 
+def lacks_memory(words: str) -> bool:
+    return bool(_NO_MEMORY.search(words)) or words.startswith("MemoryError")
+
+
 def out_of_memory() -> Unable:
     return Unable(
         "There is not enough memory to finish, so there is no verdict. "
@@ -42,7 +48,7 @@ def blaming_machine() -> Iterator[None]:
         for cause in causes(error):
             if isinstance(cause, KeyboardInterrupt | Unable):
                 raise cause from None
-            if isinstance(cause, MemoryError) or _NO_MEMORY.search(str(cause)):
+            if isinstance(cause, MemoryError) or lacks_memory(str(cause)):
                 raise out_of_memory() from None
             if isinstance(cause, OSError) and cause.errno in _SYSTEM_ERRORS:
                 raise Unable(f"{brief(cause)}. Mend that and run again.") from None
@@ -59,4 +65,7 @@ def blaming_export(what: str, layer: int | None = None) -> Iterator[None]:
         raise
     except Exception as error:
         said = error if isinstance(error, Refusal) else f"{type(error).__name__}: {error}"
-        raise ExportFailure(f"{what}: {brief(said, 300).rstrip('.')}", layer) from None
+        # transformers runs a folder's code from a copy in this package.
+        own = [f for f in extract_tb(error.__traceback__) if "transformers_modules" in f.filename]
+        where = f" ({Path(own[-1].filename).name}, line {own[-1].lineno})" if own else ""
+        raise ExportFailure(f"{what}: {brief(said, 300).rstrip('.')}{where}", layer) from None

@@ -44,9 +44,10 @@ def choose_input(
 
 
 def check_generation_length(options: ParityOptions, length: int) -> None:
-    if options.generation and length < _MIN_FOR_GENERATION:
+    if (options.generation or options.runtime) and length < _MIN_FOR_GENERATION:
         raise Refusal(
-            f"--generation needs at least {_MIN_FOR_GENERATION} tokens. Give a longer input."
+            f"{'--generation' if options.generation else '--runtime'} needs "
+            f"at least {_MIN_FOR_GENERATION} tokens. Give a longer input."
         )
 
 

@@ -1,7 +1,8 @@
 """What a parity run is asked to do."""
 
 import math
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from olmo_hybrid.checkpoint.errors import Refusal, brief
@@ -14,6 +15,9 @@ DEFAULT_LENGTH = 135
 ATOL = 1e-3
 RTOL = 1e-3
 ISOLATED_RTOL = 1e-4
+RUNTIMES = {"mlx": "mlx-lm", "vllm": "vLLM"}
+RUNTIME_TIMEOUT_SECONDS = 3600
+MODULE_ROLES = ("layers", "mixer", "mlp", "embeddings", "norm")
 TOLERANCES = {"atol": ATOL, "rtol": RTOL, "isolated_rtol": ISOLATED_RTOL}
 
 
@@ -37,12 +41,31 @@ class ParityOptions:
     rounding: bool = False
     device: str = "cpu"
     kernels: str = "torch"
+    trust_remote_code: bool = False
+    modules: Sequence[str] | Mapping[str, str] = ()
+    runtime: str | None = None
+    runtime_python: Location | None = None
+    runtime_timeout: float = RUNTIME_TIMEOUT_SECONDS
 
     def __post_init__(self) -> None:
         require_olmo_core()
         for name, value in self.tolerances.items():
             if not (math.isfinite(value) and value > 0):
                 raise Refusal(f"--{name.replace('_', '-')} is {value}. Give a positive number.")
+        if self.runtime not in (None, *RUNTIMES):
+            raise Refusal(
+                f"Unknown runtime '{brief(self.runtime)}'. Choose {' or '.join(RUNTIMES)}."
+            )
+        if self.runtime_python and not self.runtime:
+            raise Refusal("--runtime-python needs --runtime. Add it.")
+        if not self.runtime_timeout > 0:
+            raise Refusal(f"--runtime-timeout is {self.runtime_timeout}. Give a positive number.")
+        for role, names in self.module_names.items():
+            if role not in MODULE_ROLES or not all(names):
+                raise Refusal(
+                    f"--module has '{brief(role)}'. Write ROLE=NAME, with one of the roles "
+                    f"{', '.join(MODULE_ROLES)}."
+                )
         if self.inputs_given > 1:
             raise Refusal("--prompt, --input-ids and --length each set the input. Give only one.")
         if self.kernels not in ("torch", "fla"):
@@ -59,6 +82,14 @@ class ParityOptions:
             eos_tokens=self.eos_tokens or (),
             max_sequence_length=self.max_sequence_length,
         )
+
+    @property
+    def module_names(self) -> dict[str, list[str]]:
+        given, names = self.modules, defaultdict[str, list[str]](list)
+        for item in [f"{k}={v}" for k, v in given.items()] if isinstance(given, Mapping) else given:
+            role, _, text = item.partition("=")
+            names[role.strip()] += map(str.strip, text.split(","))
+        return dict(names)
 
     @property
     def tolerances(self) -> dict[str, float]:

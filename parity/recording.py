@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+import numpy as np
+
 from olmo_hybrid.checkpoint.errors import Refusal
 from olmo_hybrid.checkpoint.formats.dtypes import dtype_named
 from olmo_hybrid.checkpoint.parallel import Progress
@@ -14,7 +16,7 @@ from olmo_hybrid.convert.support import assess
 
 from .failures import blaming_machine
 from .options import ParityOptions
-from .source import Source
+from .source import NativeSource
 
 
 def record(
@@ -38,15 +40,13 @@ def record(
     if not wanted:
         raise Refusal("No dtype to record. Name at least one.")
     checkpoint = open_source(source, config)
-    native = Source(checkpoint, options)
+    native = NativeSource(checkpoint, options)
 
     import torch
 
-    from olmo_hybrid_ref import Reference
-
-    from .checks.weights import roundings
-    from .runtime import exact_arithmetic
-    from .sides.olmo_core import OlmoCoreSide
+    from .arithmetic import exact_arithmetic
+    from .pairings.original import source_side
+    from .sides.recording import Recording
     from .sides.trace import is_trace, trace_bytes
 
     if path.exists() and not (overwrite and is_trace(path)):
@@ -56,12 +56,12 @@ def record(
     arch, ids = native.architecture, torch.tensor([native.input_ids])
     links = assess(checkpoint.model).stock.links(arch, arch.vocab)
 
-    def side(rounding: dict) -> OlmoCoreSide:
-        return OlmoCoreSide(Reference(checkpoint, rounding, device=device, kernels=kernels), ids)
+    def run(dtype: np.dtype) -> tuple[str, Recording]:
+        side = source_side(native, links, {}, dtype, options)
+        return dtype.name, Recording.of(side, ids, progress, f"Recording {dtype.name}")
 
-    sides = ((dtype.name, side(roundings(links, {}, dtype))) for dtype in wanted)
     with blaming_machine(), exact_arithmetic(device):
-        data = trace_bytes(checkpoint.experiment["model"], sides, ids, progress)
+        data = trace_bytes(checkpoint.experiment["model"], map(run, wanted), ids)
     checkpoint.check_files()
     write_file(path, data)
     return path

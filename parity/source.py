@@ -1,30 +1,65 @@
 """What a check needs to know about its source, found without torch so that bad input fails fast."""
 
+from abc import ABC, abstractmethod
 from contextlib import suppress
+from dataclasses import replace
 
 from olmo_hybrid.checkpoint.errors import Refusal
+from olmo_hybrid.checkpoint.formats.tensors import StoredTensor
 from olmo_hybrid.checkpoint.native.step import Checkpoint
+from olmo_hybrid.convert.architecture import Architecture, Objection
 from olmo_hybrid.convert.exporting import read_options
-from olmo_hybrid.convert.hf.model import HfModel
-from olmo_hybrid.convert.native.reader import read_native
+from olmo_hybrid.convert.families.family import Family
+from olmo_hybrid.convert.hf.model import HfFolder, HfModel
+from olmo_hybrid.convert.options import ConvertOptions
+from olmo_hybrid.convert.support import assess
 from olmo_hybrid.convert.usage.origin import trace_lineage
 from olmo_hybrid.convert.usage.settings import used_vocab
-from olmo_hybrid.convert.usage.tokenizer import read_tokenizer
+from olmo_hybrid.convert.usage.tokenizer import SourceTokenizer, own_tokenizer, read_tokenizer
 from olmo_hybrid.convert.usage.told import Told
+from olmo_hybrid.convert.weights.links import Link
+from olmo_hybrid.convert.weights.transforms import Chain
 
-from .expected import expect, own_tokenizer
+from .expected import Expected, expect, expect_like
 from .inputs import choose_input
 from .options import ParityOptions
 
 
-class Source:
+class Source(ABC):
+    """The model that the other is held to."""
+
+    name: str
+    architecture: Architecture
+    family: Family
+    unplaceable: list[Objection]
+    notes: list[str]
+    tensors: dict[str, StoredTensor]
+    tokenizer: SourceTokenizer | None
+    expected: Expected
+    used_vocab: int
+    input_ids: list[int]
+
+    @abstractmethod
+    def links(self, family: Family) -> list[Link]:
+        """From its own tensors to those of an export of that family."""
+
+    @abstractmethod
+    def check_unchanged(self) -> None: ...
+
+
+class NativeSource(Source):
     def __init__(
-        self, checkpoint: Checkpoint, options: ParityOptions, export: HfModel | None = None
+        self, checkpoint: Checkpoint, options: ParityOptions, export: HfFolder | None = None
     ) -> None:
         checkpoint.check_files()
-        self.checkpoint = checkpoint
-        self.architecture, self.unplaceable = read_native(checkpoint.model)
-        vocab = self.architecture.vocab
+        self.checkpoint, self.name, self.notes = (
+            checkpoint,
+            str(checkpoint.step),
+            checkpoint.notes[:1],
+        )
+        support, self.tensors = assess(checkpoint.model), checkpoint.tensors
+        self.architecture, self.unplaceable = support.architecture, support.unplaceable
+        self.family, vocab = support.nearest, support.architecture.vocab
         if export:
             self.expected = expect(checkpoint, vocab, export, options.as_told)
             tokenizer = self.expected.tokenizer
@@ -37,5 +72,41 @@ class Source:
                 tokenizer = own_tokenizer(checkpoint, lineage, ask_hub=ask_hub)
                 if export and not tokenizer:
                     tokenizer = read_tokenizer(export.folder)
+        self.tokenizer = tokenizer
         self.used_vocab = used_vocab(checkpoint, vocab, tokenizer) or vocab
         self.input_ids = choose_input(options, self.used_vocab, tokenizer)
+
+    def links(self, family: Family) -> list[Link]:
+        return family.links(self.architecture, self.architecture.vocab)
+
+    def check_unchanged(self) -> None:
+        self.checkpoint.check_files()
+
+
+class ExportSource(Source):
+    def __init__(self, model: HfModel, name: str, options: ParityOptions) -> None:
+        if model.has_foreign_code:
+            raise Refusal(f"{name} has code of its own, so it cannot come first. Swap the two.")
+        if options.config or options.kernels != "torch" or options.as_told != ConvertOptions():
+            raise Refusal(
+                f"{name} is an export, so --kernels and the options of convert do not apply. "
+                "Drop them."
+            )
+        self.model, self.name, self.notes, self.unplaceable = model, name, [], []
+        self.family, self.architecture = model.family, model.family.read(model.config)
+        self.tensors, self.expected = model.tensors(), expect_like(model)
+        self.tokenizer, vocab = self.expected.tokenizer, self.architecture.vocab
+        self.used_vocab = min(vocab, self.tokenizer.size) if self.tokenizer else vocab
+        self.input_ids = choose_input(options, self.used_vocab, self.tokenizer)
+
+    def links(self, family: Family) -> list[Link]:
+        arch = self.architecture
+        own = {link.source: link.target for link in self.family.links(arch, arch.vocab)}
+        return [
+            replace(link, source=own[link.source], transform=Chain())
+            for link in family.links(arch, arch.vocab)
+            if link.source in own
+        ]
+
+    def check_unchanged(self) -> None:
+        self.model.folder.check_unchanged()

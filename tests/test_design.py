@@ -97,7 +97,7 @@ def test_any_two_sides_can_be_compared(kinds, other, agrees):
     comparison = Comparison(*sides, ids, Judge(ParityOptions()))
     verdicts = [point.passed for point in comparison.embeddings()]
     verdicts += [pair.agrees for pair in comparison.layers()]
-    verdicts += [comparison.final_norm().passed, comparison.logits({}, isolate=False)[0].passed]
+    verdicts += [comparison.final_norm()[0].passed, comparison.logits({}, isolate=False)[0].passed]
     assert verdicts == [agrees] * 7
 
 
@@ -147,5 +147,7 @@ def test_every_imported_package_is_declared():
         )
     }
     owners = packages_distributions() | {"fla": ["flash-linear-attention"], "triton": ["triton"]}
+    # The runtimes' scripts run in environments of their own.
+    imported -= {"mlx", "mlx_lm", "vllm"}
     for name in imported - sys.stdlib_module_names - {"olmo_hybrid", "olmo_hybrid_ref"}:
         assert declared & set(map(normal, owners[name])), name

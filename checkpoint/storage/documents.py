@@ -1,6 +1,7 @@
 """Small JSON and text files: bounded reading, and repeatable writing."""
 
 import json
+import math
 from typing import Any
 
 from ..errors import Refusal, brief
@@ -87,4 +88,13 @@ def check_version(record: dict[str, Any], version: int, name: str) -> None:
 
 
 def to_json(document: object) -> bytes:
-    return (json.dumps(document, indent=2, sort_keys=True, allow_nan=False) + "\n").encode()
+    """A figure that is NaN or infinite becomes null."""
+    return (json.dumps(finite(document), indent=2, sort_keys=True) + "\n").encode()
+
+
+def finite(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: finite(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [finite(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -34,6 +34,10 @@ FAMILIES: tuple[Family, ...] = (
 )
 
 
+def is_known_type(model_type: object) -> bool:
+    return any(model_type in (f.model_type, f.wrapper_type or f.model_type) for f in FAMILIES)
+
+
 def family_named(model_type: object) -> Family:
     for family in FAMILIES:
         if model_type and model_type in (family.model_type, family.wrapper_type):

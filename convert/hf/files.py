@@ -6,6 +6,7 @@ from fnmatch import fnmatchcase
 
 from olmo_hybrid.checkpoint.errors import Refusal
 from olmo_hybrid.checkpoint.formats.safetensors_files import weight_files
+from olmo_hybrid.checkpoint.storage.documents import MAX_BYTES, read_object
 from olmo_hybrid.checkpoint.storage.folders import LocalFolder
 from olmo_hybrid.checkpoint.storage.staging import RECEIPT
 
@@ -61,6 +62,8 @@ _LICENCE = re.compile(
     re.IGNORECASE,
 )
 
+_RELATIVE_IMPORT = re.compile(r"^\s*from\s+\.(?:(\w+)|\s+import\s+(\([^)]*|.*))", re.MULTILINE)
+
 
 def is_licence(file: str) -> bool:
     """Such as LICENSE, NOTICE.txt or LICENSE-APACHE-2.0, but not license_key.txt."""
@@ -74,6 +77,22 @@ def model_files(folder: LocalFolder) -> list[str]:
     # An index may give its shards any names. A damaged one is for loading to report.
     with suppress(Refusal):
         files.update(filter(folder.has, weight_files(folder)))
+    return sorted({*files, *code_files(folder)})
+
+
+def code_files(folder: LocalFolder) -> list[str]:
+    """The files that the config's `auto_map` names, and those that they import in turn."""
+    files: list[str] = []
+    with suppress(Refusal, AttributeError):
+        targets = read_object(folder, "config.json").get("auto_map").values()  # type: ignore[union-attr]
+        pending = [str(target).partition(".")[0] for target in targets]
+        while pending:
+            file = f"{(module := pending.pop())}.py"
+            if module.isidentifier() and file not in files and folder.has(file):
+                files.append(file)
+                text = folder.read_whole(file, MAX_BYTES).decode(errors="replace")
+                for one, several in _RELATIVE_IMPORT.findall(text):
+                    pending += [one, *re.findall(r"\w+", several)]
     return sorted(files)
 
 

@@ -11,13 +11,13 @@ from olmo_hybrid.checkpoint.formats.dcp_sink import WEIGHTS_FOLDER
 from olmo_hybrid.checkpoint.formats.safetensors_files import SHARD_INDEX, SINGLE, read_model_files
 from olmo_hybrid.checkpoint.formats.tensors import StoredTensor
 from olmo_hybrid.checkpoint.native.saved import CONFIG
-from olmo_hybrid.checkpoint.storage.documents import read_object
+from olmo_hybrid.checkpoint.storage.documents import MAX_BYTES, read_object
 from olmo_hybrid.checkpoint.storage.downloads import is_hub_id, local_or_hub
-from olmo_hybrid.checkpoint.storage.folders import LocalFolder
+from olmo_hybrid.checkpoint.storage.folders import Folder, LocalFolder
 from olmo_hybrid.checkpoint.storage.places import Location
 
-from ..custom_code import Upstream
-from ..families import family_named
+from ..custom_code import Upstream, digest
+from ..families import family_named, is_known_type
 from ..families.family import Family
 from ..values import OBJECT
 from .files import (
@@ -35,16 +35,37 @@ _SET_BY_WRAPPER = ("bos_token_id", "eos_token_id", "pad_token_id", "tie_word_emb
 
 
 @dataclass(frozen=True)
-class HfModel:
+class HfFolder:
+    """A model of any type."""
+
     folder: LocalFolder
     config: dict[str, Any]
+
+    @property
+    def has_tokenizer(self) -> bool:
+        return any(matches(file, TOKENIZER_FILES) for file in model_files(self.folder))
+
+    @property
+    def length(self) -> Any:
+        return self.config.get("max_position_embeddings")
+
+    @property
+    def has_foreign_code(self) -> bool:
+        """Whether its config names modeling code that is neither ours nor OLMo-core's."""
+        return bool(self.config.get("auto_map"))
+
+
+@dataclass(frozen=True)
+class HfModel(HfFolder):
+    """A model of one of the families."""
+
     family: Family
     wrapper: dict[str, Any] | None = None
     """The whole config of a multimodal model, of which `config` is the text part."""
 
     @property
-    def has_tokenizer(self) -> bool:
-        return any(matches(file, TOKENIZER_FILES) for file in model_files(self.folder))
+    def length(self) -> Any:
+        return (self.family.defaults | self.config)["max_position_embeddings"]
 
     @property
     def upstream(self) -> Upstream | None:
@@ -52,30 +73,52 @@ class HfModel:
         upstream = self.family.bundle and self.family.bundle.upstream
         return upstream if upstream and self.config.get("auto_map") == upstream.auto_map else None
 
-    def tensors(self, *, mended: bool = False) -> dict[str, StoredTensor]:
-        """By the released names, but still fused or cut as they are stored.
+    @property
+    def known_code(self) -> dict[str, bool]:
+        """The modeling files that it should have, each with whether it is as it was released."""
 
-        With `mended`, known wrong names are put right, though transformers would not.
-        """
-        if not (self.folder.has(SINGLE) or self.folder.has(SHARD_INDEX)):
-            raise Refusal(
-                f"{self.folder} has no {SINGLE} or {SHARD_INDEX}. Save the model as safetensors."
-            )
-        tensors: dict[str, StoredTensor] = {}
-        for stored, tensor in read_model_files(self.folder).items():
-            name = stored
-            for pattern, replacement in (
-                self.family.renamed | (self.family.misnamed if mended else {})
-            ).items():
-                name = re.sub(pattern, replacement, name)
-            if name in tensors:
-                raise Refusal(f"{self.folder} holds {name} under two names. Keep one.")
-            # Older Llama files store this buffer, which transformers ignores.
-            if not (
-                name.endswith(".rotary_emb.inv_freq") or name.startswith(self.family.unused_tensors)
-            ):
-                tensors[name] = tensor
-        return tensors
+        def read(file: str) -> bytes:
+            return self.folder.read_whole(file, MAX_BYTES) if self.folder.has(file) else b""
+
+        if self.upstream:
+            return {f: digest(read(f)) == digest(code) for f, code in self.upstream.files.items()}
+        bundle = self.family.bundle
+        return {bundle.file: bundle.is_ours(read(bundle.file))} if bundle else {}
+
+    @property
+    def known_auto_map(self) -> dict[str, str] | None:
+        code = self.upstream or self.family.bundle
+        return code.auto_map if code else None
+
+    @property
+    def has_foreign_code(self) -> bool:
+        is_known = self.config.get("auto_map") == self.known_auto_map
+        return super().has_foreign_code and not (is_known and all(self.known_code.values()))
+
+    def tensors(self) -> dict[str, StoredTensor]:
+        return stored_tensors(self.folder, self.family)
+
+
+def stored_tensors(
+    folder: Folder, family: Family, *, mended: bool = False
+) -> dict[str, StoredTensor]:
+    """By the released names, but still fused or cut as they are stored.
+
+    With `mended`, known wrong names are put right, though transformers would not.
+    """
+    if not (folder.has(SINGLE) or folder.has(SHARD_INDEX)):
+        raise Refusal(f"{folder} has no {SINGLE} or {SHARD_INDEX}. Save the model as safetensors.")
+    tensors: dict[str, StoredTensor] = {}
+    renamed = family.renamed | (family.misnamed if mended else {})
+    for name, tensor in read_model_files(folder).items():
+        for pattern, replacement in renamed.items():
+            name = re.sub(pattern, replacement, name)
+        if name in tensors:
+            raise Refusal(f"{folder} holds {name} under two names. Keep one.")
+        # Older Llama files store this buffer, which transformers ignores.
+        if not (name.endswith(".rotary_emb.inv_freq") or name.startswith(family.unused_tensors)):
+            tensors[name] = tensor
+    return tensors
 
 
 def layer_of(name: str) -> int | None:
@@ -87,7 +130,7 @@ def open_hf_folder(location: Location, revision: str | None) -> LocalFolder:
     # Every supported model has a namespace, so a bare name is a path, perhaps mistyped.
     place = location if "/" in str(location) or not is_hub_id(location) else Path(location)
     folder = local_or_hub(
-        place, [*MODEL_PATTERNS, *LICENCE_PATTERNS, ADAPTER, CARD, RECEIPT], revision
+        place, [*MODEL_PATTERNS, "*.py", *LICENCE_PATTERNS, ADAPTER, CARD, RECEIPT], revision
     )
     if folder.has(dcp.INDEX) or (folder / WEIGHTS_FOLDER).has(dcp.INDEX):
         raise Refusal(
@@ -100,6 +143,12 @@ def open_hf_folder(location: Location, revision: str | None) -> LocalFolder:
 
 
 def read_hf_model(folder: LocalFolder) -> HfModel:
+    model = read_any_model(folder)
+    return model if isinstance(model, HfModel) else HfModel(folder, *text_model(model.config))
+
+
+def read_any_model(folder: LocalFolder) -> HfFolder:
+    """One of no family must bring its own code."""
     config = read_object(folder, CONFIG)
     # Each would have transformers load other files or code than those that we read.
     for key in ("quantization_config", "transformers_weights", "configuration_files"):
@@ -107,6 +156,8 @@ def read_hf_model(folder: LocalFolder) -> HfModel:
             raise Refusal(f"{folder}/{CONFIG} sets {key}. Use the plain, unquantised model.")
     if folder.has(ADAPTER):
         raise Refusal(f"{folder} holds an adapter. Merge it into the model, or move it away.")
+    if config.get("auto_map") and not is_known_type(config.get("model_type")):
+        return HfFolder(folder, config)
     return HfModel(folder, *text_model(config))
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from tokenizers import AddedToken, Tokenizer
 
-from olmo_hybrid.checkpoint.errors import Refusal, brief
+from olmo_hybrid.checkpoint.errors import Refusal, Unable, brief
 from olmo_hybrid.checkpoint.native.step import Checkpoint
 from olmo_hybrid.checkpoint.storage.documents import (
     MAX_BYTES,
@@ -58,6 +58,24 @@ class SourceTokenizer:
     @property
     def named_tokens(self) -> set[str]:
         return {*self.special.values(), *self.settings.get("additional_special_tokens", [])}
+
+    def differences(self, other: "SourceTokenizer") -> list[str]:
+        """In what they do, however their files spell it."""
+        if self.digest == other.digest:
+            return []
+        ours, theirs = (
+            json.loads(one.backend.to_str())
+            | {"vocabulary": one.backend.get_vocab(), "chat template": one.templates}
+            | one.special
+            | one.settings
+            | {"added_tokens_decoder": None}
+            for one in (self, other)
+        )
+        for parts in (ours, theirs):
+            parts["merges"] = parts.pop("model") | {"vocab": None}
+        return [
+            f"{key} differs" for key in sorted(ours | theirs) if ours.get(key) != theirs.get(key)
+        ]
 
     def with_template(self, template: str | None) -> "SourceTokenizer":
         changed = {} if template is None else {"default": template}
@@ -114,6 +132,19 @@ def find_tokenizer(checkpoint: Checkpoint, lineage: Lineage, *, ask_hub: bool = 
         f"There is no tokenizer/ in or beside {checkpoint.step}, and {cause}. "
         "Pass --tokenizer with a folder or a Hub id, or --no-tokenizer."
     )
+
+
+def own_tokenizer(
+    checkpoint: Checkpoint, lineage: Lineage, *, ask_hub: bool
+) -> SourceTokenizer | None:
+    """None if there is none to be found. One that is there but damaged is refused."""
+    try:
+        folder = find_tokenizer(checkpoint, lineage, ask_hub=ask_hub)
+    except Unable:
+        raise
+    except Refusal:
+        return None
+    return read_tokenizer(folder) if folder.has(FILE) else None
 
 
 def open_tokenizer_folder(location: Location) -> Folder:

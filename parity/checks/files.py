@@ -11,13 +11,13 @@ from olmo_hybrid.checkpoint.formats.safetensors_files import (
     weight_files,
 )
 from olmo_hybrid.checkpoint.native.saved import CONFIG
-from olmo_hybrid.checkpoint.storage.documents import MAX_BYTES, read_object
-from olmo_hybrid.convert.custom_code import digest
-from olmo_hybrid.convert.hf.files import CODE_PATTERNS, matches, model_files
-from olmo_hybrid.convert.hf.model import HfModel
+from olmo_hybrid.checkpoint.storage.documents import read_object
+from olmo_hybrid.convert.hf.files import CODE_PATTERNS, code_files, matches, model_files
+from olmo_hybrid.convert.hf.model import HfFolder, HfModel
 
 from ..findings import Finding, Outcome, Unchecked
 
+_OR_TRUST = ", or have it run with --trust-remote-code"
 # Each has a loader run or read other files than the usual ones. `model_file` is mlx-lm's.
 _POINTERS = {
     CONFIG: ("auto_map", "custom_pipelines", "model_file"),
@@ -25,23 +25,23 @@ _POINTERS = {
 }
 
 
-def check_files(export: HfModel) -> Iterator[Outcome]:
+def check_files(export: HfFolder, *, trusted: bool = False) -> Iterator[Outcome]:
+    """With `trusted`, parity runs the code that the config names, whatever it is."""
     folder, files = export.folder, model_files(export.folder)
-    bundle, upstream = export.family.bundle, export.upstream
-    theirs = upstream.files if upstream else {}
-    wanted_files = list(theirs) or ([bundle.file] if bundle else [])
+    known = export if isinstance(export, HfModel) else None
+    if trusted or known is None:
+        code, auto_map = dict.fromkeys(code_files(folder), True), export.config.get("auto_map")
+    else:
+        code, auto_map = known.known_code, known.known_auto_map
     for file in files:
-        if matches(file, CODE_PATTERNS) and file not in wanted_files:
-            yield _fault(file, f"{file} is code that parity did not run. Remove it")
-    for file in wanted_files:
-        code = folder.read_whole(file, MAX_BYTES) if file in files else b""
-        if theirs and digest(code) != digest(theirs[file]):
-            yield _fault(file, f"{file} is not the installed OLMo-core's, which parity ran")
-        elif bundle and not theirs and not bundle.is_ours(code):
-            yield _fault(file, f"{file} is not what convert writes, which parity ran")
+        if matches(file, CODE_PATTERNS) and file not in code:
+            yield _fault(file, f"{file} is code that parity did not run. Remove it{_OR_TRUST}")
+    maker = "the installed OLMo-core's" if known and known.upstream else "what convert writes"
+    for file in (file for file, is_right in code.items() if not is_right):
+        yield _fault(file, f"{file} is not {maker}, which parity ran. Restore it{_OR_TRUST}")
 
     for file, keys in _POINTERS.items():
-        wanted = {"auto_map": (upstream or bundle).auto_map} if bundle and file == CONFIG else {}
+        wanted = {"auto_map": auto_map} if file == CONFIG else {}
         # The tokenizer check reports a config that cannot be read.
         with suppress(Refusal):
             document = read_object(folder, file)
@@ -57,8 +57,9 @@ def check_files(export: HfModel) -> Iterator[Outcome]:
         for file in files:
             if file.endswith((".safetensors", SHARD_INDEX)) and file not in loaded:
                 yield _fault(file, f"transformers passes over {file}, but other runtimes load it")
-        unused = [n for n in read_model_files(folder) if n.startswith(export.family.unused_tensors)]
-        if unused or export.wrapper:
+        prefixes = known.family.unused_tensors if known else ()
+        unused = [name for name in read_model_files(folder) if name.startswith(prefixes)]
+        if unused or (known and known.wrapper):
             what = listed(unused, 2) or "the multimodal wrapper"
             yield Unchecked(f"Only the language model was checked, not {what}.")
 

@@ -5,12 +5,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..sides.side import Output, Routing
+from ..sides.side import UNKNOWN, Output, Routing
 from ..sides.transformers.side import TransformersSide
 from .outputs import Difference
 from .routing import following
 
-_DECODED_TOKENS = 4
+DECODED_TOKENS = 4
+CACHED = "cached decoding"
 
 
 class Run(NamedTuple):
@@ -19,6 +20,8 @@ class Run(NamedTuple):
     positions: Tensor
     normed: Tensor
     layers: list[Difference]
+    logits: Tensor | None = None
+    """From a side that gives them itself, in place of `normed`."""
 
 
 def generation_runs(
@@ -26,16 +29,21 @@ def generation_runs(
 ) -> dict[str, Run]:
     """`expected` is the original's output of each layer. The caller compares the logits."""
     length = input_ids.numel()
-    every, prefill = torch.arange(length)[None], length - _DECODED_TOKENS
+    every, prefill = torch.arange(length)[None], length - DECODED_TOKENS
     # A third is off the 64-token chunk edges; -1 marks padding.
     cut = length // 3
     padded = torch.cat([every, (every - cut).clamp(min=-1)])
     modes = {
-        "cached decoding": every.split([prefill] + [1] * (length - prefill), dim=1),
+        CACHED: every.split([prefill] + [1] * (length - prefill), dim=1),
         "prefill in two parts": every.split([cut, length - cut], dim=1),
         "left-padded batch": padded.split([length - 1, 1], dim=1),
     }
     return {mode: _run(export, input_ids[0], expected, steps) for mode, steps in modes.items()}
+
+
+def decoded_run(logits: Tensor, length: int) -> dict[str, Run]:
+    """Of a side that decoded the input's last tokens by itself."""
+    return {CACHED: Run(torch.arange(length - len(logits), length), UNKNOWN, [], logits)}
 
 
 def _run(

@@ -54,7 +54,7 @@ class Judge:
     """Holds differences to a run's tolerances."""
 
     def __init__(self, options: ParityOptions) -> None:
-        self._options = options
+        self._options, self.atol = options, options.atol
 
     def measure(self, name: str, difference: Difference, *, isolated: bool = False) -> Measure:
         options = self._options

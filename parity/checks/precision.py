@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from olmo_hybrid.checkpoint.errors import brief
 from olmo_hybrid.checkpoint.formats.tensors import StoredTensor
 from olmo_hybrid.checkpoint.native.saved import CONFIG
-from olmo_hybrid.convert.hf.model import HfModel, layer_of
+from olmo_hybrid.convert.hf.model import HfFolder, layer_of
 
 from ..findings import CONVERT_AGAIN, Diagnosis, Finding, Outcome
 
@@ -18,7 +18,7 @@ def main_dtype(tensors: dict[str, StoredTensor]) -> str:
     return max(sizes, key=lambda name: sizes[name], default="float32")
 
 
-def check_precision(export: HfModel, tensors: dict[str, StoredTensor]) -> Iterator[Outcome]:
+def check_precision(export: HfFolder, tensors: dict[str, StoredTensor]) -> Iterator[Outcome]:
     dtype = main_dtype(tensors)
     for key in ("dtype", "torch_dtype"):
         if export.config.get(key) not in (None, dtype):

@@ -11,7 +11,7 @@ from ..findings import Measured, Outcome
 from ..sides.side import Output, Routing
 
 # Scores this close, relatively, are a tie that rounding noise may break either way.
-_TIE = 1e-4
+TIE = 1e-4
 
 
 def following(routing: Routing | None) -> Steer | None:
@@ -43,7 +43,7 @@ def breaking_ties(routing: Routing | None) -> Steer | None:
 
 def _tied(scores: Tensor, first: Tensor, second: Tensor) -> Tensor:
     ours, theirs = (scores.gather(-1, experts).sort().values for experts in (first, second))
-    return torch.isclose(ours, theirs, rtol=_TIE, atol=0).all(-1, keepdim=True)
+    return torch.isclose(ours, theirs, rtol=TIE, atol=0).all(-1, keepdim=True)
 
 
 def capacity_figures(outputs: Iterable[Output]) -> Iterator[Outcome]:

@@ -11,7 +11,7 @@ from transformers import AutoTokenizer
 from olmo_hybrid.checkpoint.errors import Refusal, brief
 from olmo_hybrid.checkpoint.storage.documents import MAX_BYTES, decode_text, read_object
 from olmo_hybrid.checkpoint.storage.folders import Folder
-from olmo_hybrid.convert.hf.model import HfModel
+from olmo_hybrid.convert.hf.model import HfFolder
 from olmo_hybrid.convert.usage.tokenizer import FILE, SourceTokenizer, added_tokens, read_tokenizer
 
 from ..expected import Expected, Maker
@@ -38,7 +38,7 @@ _FIX = (
 )
 
 
-def check_tokenizer(export: HfModel, expected: Expected) -> Iterator[Outcome]:
+def check_tokenizer(export: HfFolder, expected: Expected) -> Iterator[Outcome]:
     source, fix, doubts = expected.tokenizer, _FIX, []
     if source is None or not export.has_tokenizer:
         yield from _one_is_missing(export, expected)
@@ -85,7 +85,7 @@ def check_tokenizer(export: HfModel, expected: Expected) -> Iterator[Outcome]:
         yield Diagnosis(None, "tokenizer", "; ".join(faults), fix)
 
 
-def _one_is_missing(export: HfModel, expected: Expected) -> Iterator[Outcome]:
+def _one_is_missing(export: HfFolder, expected: Expected) -> Iterator[Outcome]:
     if not export.has_tokenizer:
         if expected.maker is Maker.CONVERT and not expected.told.no_tokenizer:
             yield Finding(
@@ -105,7 +105,7 @@ def _one_is_missing(export: HfModel, expected: Expected) -> Iterator[Outcome]:
         )
 
 
-def _has_files_of(export: HfModel, source: SourceTokenizer) -> bool:
+def _has_files_of(export: HfFolder, source: SourceTokenizer) -> bool:
     with suppress(Refusal):
         return read_tokenizer(export.folder).digest == source.digest
     return False
@@ -136,7 +136,7 @@ def _loaded_faults(loaded: Any, source: SourceTokenizer) -> Iterator[str]:
 
 
 def _additions(
-    loaded: Any, source: SourceTokenizer, export: HfModel, expected: Expected
+    loaded: Any, source: SourceTokenizer, export: HfFolder, expected: Expected
 ) -> Iterator[str]:
     """Differences on which the source is silent."""
     for key in loaded.special_tokens_map.keys() - source.special.keys():

@@ -9,7 +9,7 @@ from olmo_hybrid.checkpoint.errors import Refusal, Unable, brief
 from olmo_hybrid.checkpoint.native.saved import CONFIG
 from olmo_hybrid.checkpoint.storage.documents import read_object
 from olmo_hybrid.convert.hf.files import GENERATION
-from olmo_hybrid.convert.hf.model import HfModel
+from olmo_hybrid.convert.hf.model import HfFolder
 from olmo_hybrid.convert.usage.origin import EOS, ID_KEYS
 from olmo_hybrid.convert.usage.tokenizer import token_ids
 
@@ -21,13 +21,13 @@ transformers_version use_cache"""
 _ONE_IS_OFF = "length_penalty num_beams num_return_sequences repetition_penalty temperature top_p"
 
 
-def check_usage(export: HfModel, expected: Expected) -> Iterator[Outcome]:
+def check_usage(export: HfFolder, expected: Expected) -> Iterator[Outcome]:
     # Ids that only the missing tokenizer could explain are one doubt, which its check raises.
     covered = export.has_tokenizer and not expected.is_whole
     return (o for o in _check_all(export, expected) if not (covered and isinstance(o, Unchecked)))
 
 
-def _check_all(export: HfModel, expected: Expected) -> Iterator[Outcome]:
+def _check_all(export: HfFolder, expected: Expected) -> Iterator[Outcome]:
     yield from _check_length(export, expected)
     yield from _check_ids(CONFIG, export.config, expected.usage.config_ids, expected)
     # transformers and vLLM fall back on config.json.
@@ -45,9 +45,9 @@ def _check_all(export: HfModel, expected: Expected) -> Iterator[Outcome]:
     yield from _check_defaults(file, generation, expected)
 
 
-def _check_length(export: HfModel, expected: Expected) -> Iterator[Outcome]:
+def _check_length(export: HfFolder, expected: Expected) -> Iterator[Outcome]:
     key, wanted = "max_position_embeddings", expected.usage.length
-    length = export.config.get(key, export.family.defaults[key])
+    length = export.length
     if length == wanted:
         return
     message = f"{key} is {brief(length, 40)}, but the source's is {wanted or 'unknown'}"

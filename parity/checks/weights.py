@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from olmo_hybrid.checkpoint.errors import listed
+from olmo_hybrid.checkpoint.formats.dtypes import DTYPES
 from olmo_hybrid.checkpoint.formats.tensors import StoredTensor
 from olmo_hybrid.checkpoint.parallel import Task, run_tasks
 from olmo_hybrid.checkpoint.storage.folders import cores
@@ -18,6 +19,7 @@ from olmo_hybrid_ref.reference import Rounding
 
 from ..findings import CONVERT_AGAIN, Diagnosis, Finding, Outcome
 from ..sides.side import Weights
+from .precision import main_dtype
 
 
 def roundings(
@@ -30,11 +32,14 @@ def roundings(
     }
 
 
-def precision(tensor: StoredTensor, usual: np.dtype) -> np.dtype:
-    """The dtype that a tensor of the export was rounded to.
+def precisions(tensors: dict[str, StoredTensor]) -> tuple[dict[str, np.dtype], np.dtype]:
+    """The dtype that each tensor was rounded to, and the usual one."""
+    usual = DTYPES[main_dtype(tensors)]
+    return {name: _precision(tensor, usual) for name, tensor in tensors.items()}, usual
 
-    transformers widens `A_log` as it loads a bfloat16 model, and saves it wide but still rounded.
-    """
+
+def _precision(tensor: StoredTensor, usual: np.dtype) -> np.dtype:
+    # transformers widens `A_log` as it loads a bfloat16 model, and saves it wide but still rounded.
     if tensor.dtype != usual and len(tensor.shape) == 1 and tensor.nbytes:
         values = tensor.read_all().astype(np.float32)
         with np.errstate(over="ignore"):

@@ -18,19 +18,18 @@ from ..checks.settings import Settings, differing_settings
 from ..checks.weights import expected_weight
 from ..comparison import Pair
 from ..failures import ExportFailure
-from ..findings import CONVERT_AGAIN, OTHER_WEIGHTS, UNKNOWN, Diagnosis, Measured, Outcome
+from ..findings import CONVERT_AGAIN, OTHER_WEIGHTS, UNKNOWN, Diagnosis, Outcome
 from ..sides.lazy import Lazy
 from ..sides.transformers.knobs import BUILT_IN
 from ..sides.transformers.layer import TransformersLayer
 from ..sides.transformers.side import TransformersSide
-from .inside import compare_inside
+from .inside import Examiner
 from .setting_causes import explain_setting, guesses
 from .weight_causes import DECAY, RENAMED, SWAPPED, Evidence, Repair, Tensors, repairs
 
 _MAX_REPAIRS = 200
 # After this many layers have defeated the blind search, later ones are not searched.
 _MAX_BLIND_MISSES = 3
-_LAYERS_OPENED = 4
 _EXPERTS_EXAMINED = 4
 _EXPERT = re.compile(r"\.experts\.\d+\.")
 
@@ -69,18 +68,16 @@ class Case:
         return expected_weight(self.links, name, self.pair.original.weights or {})
 
 
-class Doctor:
+class Doctor(Examiner):
     def __init__(self, export: TransformersSide, config: dict[str, Any], judge: Judge) -> None:
-        self._export, self._config, self._judge = export, config, judge
-        self._blind_misses = self._layers_opened = 0
+        super().__init__(judge)
+        self._export, self._config, self._blind_misses = export, config, 0
         self._unexplained_layers = self._wrong_matrices = 0
 
     def diagnose(
         self, pair: Pair, links: list[Link], wrong_weights: list[str]
     ) -> Iterator[Outcome]:
-        if not pair.agrees and self._layers_opened < _LAYERS_OPENED:
-            self._layers_opened += 1
-            yield from (Measured("inside", p) for p in compare_inside(pair, links, self._judge))
+        yield from super().diagnose(pair, links, wrong_weights)
         found = self._causes(Case(pair, links, wrong_weights))
         self._unexplained_layers += any(diagnosis.cause == UNKNOWN for diagnosis in found)
         self._wrong_matrices += sum(map(self._is_matrix, wrong_weights))

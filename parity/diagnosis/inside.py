@@ -13,7 +13,26 @@ from ..checks.outputs import Difference, Judge
 from ..checks.routing import breaking_ties
 from ..checks.weights import transformed
 from ..comparison import Pair
-from ..findings import Point
+from ..findings import Diagnosis, Measured, Outcome, Point
+
+_LAYERS_OPENED = 4
+
+
+class Examiner:
+    """Shows where the first failing layers go wrong. It knows no causes."""
+
+    def __init__(self, judge: Judge) -> None:
+        self._judge, self._layers_opened = judge, 0
+
+    def diagnose(
+        self, pair: Pair, links: list[Link], wrong_weights: list[str]
+    ) -> Iterator[Outcome]:
+        if not pair.agrees and self._layers_opened < _LAYERS_OPENED:
+            self._layers_opened += 1
+            yield from (Measured("inside", p) for p in compare_inside(pair, links, self._judge))
+
+    def other_weights(self) -> Iterator[Diagnosis]:
+        return iter(())
 
 
 def compare_inside(pair: Pair, links: list[Link], judge: Judge) -> Iterator[Point]:

@@ -5,7 +5,7 @@ from importlib.resources import files
 
 from jinja2 import Environment, StrictUndefined
 
-from .report import CHECKS, Report, library_versions
+from .report import Report, library_versions
 
 # The powers of ten that the chart and the heat map span.
 _LOWEST, _HIGHEST = -8, 1
@@ -21,7 +21,7 @@ def render_page(report: Report) -> str:
     )
     return template.render(
         report=report,
-        checks=CHECKS,
+        checks=report.check_meanings,
         stages=[point for point in report.points if point.is_layer or point.layer is None],
         powers=range(_LOWEST, _HIGHEST + 1),
         versions=library_versions(),

@@ -3,12 +3,14 @@
 import hashlib
 import os
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from threading import Event
 from typing import Any
 
 from olmo_hybrid.checkpoint.errors import Refusal, listed
+from olmo_hybrid.checkpoint.native.step import setting
 from olmo_hybrid.checkpoint.storage.documents import read_versioned, to_json
 from olmo_hybrid.checkpoint.storage.folders import LocalFolder, cores, unreadable
 from olmo_hybrid.checkpoint.storage.staging import write_file
@@ -81,6 +83,7 @@ def write_receipt(
         "rounding",
         "noise",
         "versions",
+        "code",
     )
     points = [
         {key: point[key] for key in ("name", "max_abs", "relative", "passed")}
@@ -97,7 +100,37 @@ def write_receipt(
     }
     if told := read_told(LocalFolder(folder)):
         receipt[KEY] = replace(told, tokenizer_place=None).to_record()
+    if (earlier := current_receipt(folder, files, source)) and "runtimes" in earlier:
+        receipt["runtimes"] = earlier["runtimes"]
     write_file(folder / RECEIPT, to_json(receipt), follow_link=False)
+
+
+def add_runtime(folder: Path, report: Report, files: dict[str, str]) -> None:
+    """Beside transformers' verdict, which stays as it is."""
+    receipt, first = read_receipt(folder), report.first_failure
+    if receipt and report.runtime and receipt.get("files") == files:
+        result = report.runtime | {
+            "passed": report.passed,
+            "length": report.length,
+            "tolerances": report.tolerances,
+            "max_abs": report.points[-1].max_abs if report.points else None,
+            # Without its message, which may quote a path.
+            "first_failure": first and {"check": first.check, "layer": first.layer},
+        }
+        runtimes = receipt.get("runtimes", {}) | {report.runtime["name"]: result}
+        write_file(folder / RECEIPT, to_json(receipt | {"runtimes": runtimes}), follow_link=False)
+
+
+def current_receipt(
+    folder: Path, files: dict[str, str], source: dict[str, Any]
+) -> dict[str, Any] | None:
+    """The receipt, if it says that these files passed against this source."""
+    with suppress(Refusal):
+        receipt = read_receipt(folder) or {}
+        same_source = setting(receipt, "source", "identity") == source["identity"]
+        if receipt.get("passed") is True and receipt.get("files") == files and same_source:
+            return receipt
+    return None
 
 
 def read_receipt(folder: Path) -> dict[str, Any] | None:

@@ -7,7 +7,8 @@ from dataclasses import asdict, dataclass, field
 from importlib.metadata import PackageNotFoundError, version
 from typing import Any
 
-from olmo_hybrid.checkpoint.errors import layer_list
+from olmo_hybrid.checkpoint.errors import layer_list, listed
+from olmo_hybrid.checkpoint.storage.documents import finite
 
 from ..findings import (
     OTHER_WEIGHTS,
@@ -56,6 +57,12 @@ class Report:
     capacity: dict[str, int] | None = None
     noise: dict[str, Any] | None = None
     """Where float32 noise builds up past a tolerance, the error beside the original's own drift."""
+    runtime: dict[str, Any] | None = None
+    """The name, version and dtype of what ran the export, where that is not transformers."""
+    code: dict[str, Any] | None = None
+    """The class and the files that ran, where they are the user's own."""
+    unpaired: list[str] = field(default_factory=list)
+    """The original's outputs that nothing could be compared with."""
     unchecked: list[str] = field(default_factory=list)
     """What nothing vouches for. It fails no run, but `push` refuses it."""
     notes: list[str] = field(default_factory=list)
@@ -122,17 +129,32 @@ class Report:
                 self.unchecked
             )
             noise = f" {noise_in_words(self.noise)}" if self.noise else ""
-            return f"The export matches its source on {self.length} tokens.{noise}{caveat}"
+            within = f" in {self.runner}" if self.runtime else ""
+            return f"The export matches its source{within} on {self.length} tokens.{noise}{caveat}"
         if other := self.other_weights:
             return f"These are other weights of the same architecture: {other.detail}. {other.fix}"
         where = first.name if first.layer is None else f"layer {first.layer}"
         blamed = (
             f" Blamed: {layer_list(self.failing_layers)}." if len(self.failing_layers) > 1 else ""
         )
+        if self.runtime:
+            where = f"{self.runner}, {where}" if first.check != "load" else "loading or running"
         return f"First failure in {where}: {first.message}.{blamed}"
 
     @property
+    def runner(self) -> str:
+        return "{name} {version}".format(**self.runtime) if self.runtime else "transformers"
+
+    @property
+    def check_meanings(self) -> dict[str, str]:
+        name = self.runtime["name"] if self.runtime else "transformers"
+        return {check: text.replace("transformers", name) for check, text in CHECKS.items()}
+
+    @property
     def conditions(self) -> str:
+        if self.runtime:
+            dtype = f" in {self.runtime['dtype']}" if self.runtime["dtype"] else ""
+            return f"{self.length} tokens{dtype} by {self.runner}, {self.dtype} weights"
         return (
             f"{self.length} tokens in float32 on {self.device}, {self.kernels} kernels, "
             f"{self.dtype or 'unknown'} weights"
@@ -156,6 +178,14 @@ class Report:
     def remarks(self) -> list[str]:
         """The notes, and the informational figures in words."""
         remarks = []
+        if self.code:
+            files = f", from {listed(self.code['files'])}" if self.code["files"] else ""
+            remarks.append(f"The code that ran is {self.code['class']}{files}.")
+        if self.unpaired:
+            remarks.append(
+                f"Nothing could be paired with {listed(self.unpaired, 12)}. "
+                "Name your own modules with --module ROLE=NAME."
+            )
         if self.rounding:
             remarks.append(
                 "Rounding to {dtype} cost a mean KL of {mean_kl:.2e} (at most {max_kl:.2e}); "
@@ -182,9 +212,7 @@ class Report:
             "checks": self.checks,
             "versions": library_versions(),
         }
-        return _finite(
-            summary | {key: value for key, value in asdict(self).items() if key != "ran"}
-        )
+        return finite(summary | {key: value for key, value in asdict(self).items() if key != "ran"})
 
 
 def noise_in_words(noise: dict[str, Any]) -> str:
@@ -202,11 +230,3 @@ def library_versions() -> dict[str, str]:
         except PackageNotFoundError:
             versions[name] = UNKNOWN
     return versions
-
-
-def _finite(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _finite(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_finite(item) for item in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value

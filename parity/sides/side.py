@@ -15,6 +15,9 @@ Settings = dict[str, Any]
 Weights = Mapping[str, Tensor]
 """In float32, by the side's own names."""
 
+UNKNOWN = Tensor()
+"""An output that a side cannot give."""
+
 _BAND_BYTES = 32 << 20
 
 
@@ -27,7 +30,7 @@ class Routing(NamedTuple):
 
 class Output(NamedTuple):
     values: dict[str, Tensor]
-    """Of the `mixer`, the `mlp` and the `layer`."""
+    """Of the `mixer`, the `mlp` and the `layer`, as far as the side knows them."""
     routing: Routing | None = None
     mlp_name: str = "feed_forward"
     capacity: int | None = None
@@ -69,8 +72,12 @@ class Side(ABC):
     depth: int
     width: int
     vocab: int
-    reruns = True
-    """Whether it computes from the input that it is given. A recording only repeats itself."""
+    is_tied = False
+
+    @property
+    def live(self) -> "Side | None":
+        """The side that computes from the input it is given. A recording only repeats itself."""
+        return self
 
     @abstractmethod
     def embed(self, input_ids: Tensor) -> Embedded: ...
@@ -111,7 +118,7 @@ class RoutingWatch:
 
 
 def run_layers(side: Side, input_ids: Tensor) -> Iterator[tuple[Layer, Output]]:
-    """The plain forward pass of a side that reruns."""
+    """The plain forward pass of a live side."""
     hidden = side.embed(input_ids).hidden
     assert hidden is not None
     for index in range(side.depth):

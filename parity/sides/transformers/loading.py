@@ -77,7 +77,7 @@ def load_export(
     unused = family.unused_tensors if export.wrapper else ()
     outcomes: list[Outcome] = [
         Ran("load"),
-        *_key_faults(_expert_faults(side, info), unused),
+        *key_faults(_expert_faults(side, info), unused),
     ]
     if export.upstream:
         outcomes.append(
@@ -94,7 +94,7 @@ def misfitting(stored: dict[str, StoredTensor], fusion: Fusion) -> Iterator[str]
     return (n for n, shape in fusion.shapes.items() if n not in stored or stored[n].shape != shape)
 
 
-def _key_faults(info: dict[str, Any], unused: tuple[str, ...]) -> Iterator[Finding]:
+def key_faults(info: dict[str, Any], unused: tuple[str, ...]) -> Iterator[Finding]:
     faults = {
         "is missing, so transformers fills it at random": info["missing_keys"],
         "is not a tensor of this model, so transformers ignores it": info["unexpected_keys"],

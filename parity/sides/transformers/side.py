@@ -47,10 +47,9 @@ class TransformersSide(Side):
         self._pages, self._scratch = MappedPages(model.parameters()), Scratch()
         self._calls: list[patches.Call] = []
         self._cache: Any = None
-
-    @property
-    def is_tied(self) -> bool:
-        return self.model.get_parameter(HEAD) is self.model.get_parameter(EMBEDDINGS)
+        self.is_tied = model.get_parameter(HEAD) is model.get_parameter(EMBEDDINGS)
+        self.rounding: dict[str, str] = {}
+        """The dtype that each float32 tensor is to be rounded to."""
 
     def embed(self, input_ids: Tensor) -> Embedded:
         return self._begin(input_ids, use_cache=False)
@@ -112,7 +111,15 @@ class TransformersSide(Side):
     def read_stored(self, name: str, start: int = 0, stop: int | None = None) -> Tensor:
         tensor = self.stored[name]
         values = tensor.read(start, tensor.shape[0] if stop is None else stop)
-        return torch.from_numpy(values.astype(np.float32)).to(self._device)
+        return self._rounded(name, torch.from_numpy(values.astype(np.float32)).to(self._device))
+
+    def _rounded(self, name: str, wide: Tensor) -> Tensor:
+        """In place."""
+        name = EMBEDDINGS if name == HEAD and self.is_tied else name
+        dtype, stored = self.rounding.get(name, "float32"), self.stored.get(name)
+        if dtype != "float32" and stored and stored.dtype == np.float32:
+            wide.copy_(wide.to(getattr(torch, dtype)))
+        return wide
 
     def _begin(self, input_ids: Tensor, **kwargs: Any) -> Embedded:
         """Run the model's own forward pass around its layers, to learn what it would give each."""
@@ -121,7 +128,7 @@ class TransformersSide(Side):
         if self._was_narrowed(EMBEDDINGS, table):
             rows = torch.cat([self.read_stored(EMBEDDINGS, i, i + 1) for i in ids.tolist()])
         else:
-            rows = table[ids].to(self._device, torch.float32)
+            rows = self._rounded(EMBEDDINGS, table[ids].to(self._device, torch.float32))
         places = torch.arange(len(ids), device=self._device).view(input_ids.shape)
         with ExitStack() as stack:
             self._calls = stack.enter_context(patches.layers_skipped(base))
@@ -141,7 +148,7 @@ class TransformersSide(Side):
         band = weight[tokens.start : tokens.stop]
         if self._was_narrowed(name, weight) and len(band):
             return self.read_stored(name, tokens.start, tokens.start + len(band))
-        return self._widen(band, *self._scratch.arrays([band.shape]))
+        return self._rounded(name, self._widen(band, *self._scratch.arrays([band.shape])))
 
     @contextmanager
     def _widened(self, path: str) -> Iterator[dict[str, Tensor]]:
@@ -156,7 +163,7 @@ class TransformersSide(Side):
                 for part, view in self._unfused(name, wide).items():
                     if self._was_narrowed(part, view):
                         view.copy_(self.read_stored(part))
-                    views[part] = view
+                    views[part] = self._rounded(part, view)
             yield views
         finally:
             for name, weight in loaded.items():

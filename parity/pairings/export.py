@@ -1,13 +1,13 @@
-"""Set up both sides from what is on disk, and give every outcome of checking one by the other."""
+"""An export, run by transformers, against its source or a trace."""
 
 from collections.abc import Generator, Iterator
 from contextlib import suppress
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from olmo_hybrid.checkpoint.errors import Refusal
-from olmo_hybrid.checkpoint.formats.dtypes import DTYPES
 from olmo_hybrid.checkpoint.formats.tensors import StoredTensor
 from olmo_hybrid.checkpoint.native.saved import CONFIG
 from olmo_hybrid.checkpoint.parallel import Progress
@@ -17,54 +17,49 @@ from olmo_hybrid.convert.hf.fusion import Fusion
 from olmo_hybrid.convert.hf.model import HfModel, layer_of
 from olmo_hybrid.convert.native.reader import read_native
 from olmo_hybrid.convert.weights.links import target_shapes
-from olmo_hybrid_ref import Reference
 
-from .checks.config import check_config
-from .checks.files import check_files
-from .checks.outputs import Judge
-from .checks.precision import check_precision, main_dtype
-from .checks.rounding import rounding_cost
-from .checks.tokenizer import check_tokenizer
-from .checks.usage import check_usage
-from .checks.weights import check_all_placed, precision, roundings
-from .comparison import Comparison
-from .diagnosis.doctor import Doctor
-from .examination import Examination
-from .failures import ExportFailure, blaming_export
-from .findings import Diagnosis, Finding, Measured, Note, Outcome, Ran
-from .inputs import check_generation_length
-from .options import ParityOptions
-from .sides.olmo_core import OlmoCoreSide
-from .sides.side import Side
-from .sides.trace import Trace
-from .sides.transformers.loading import load_export, misfitting
-from .source import Source
+from ..checks.config import check_config
+from ..checks.files import check_files
+from ..checks.generation import generation_runs
+from ..checks.outputs import Judge
+from ..checks.precision import check_precision, main_dtype
+from ..checks.rounding import rounding_cost
+from ..checks.tokenizer import check_tokenizer
+from ..checks.usage import check_usage
+from ..checks.weights import check_all_placed, precisions
+from ..comparison import Comparison
+from ..diagnosis.doctor import Doctor
+from ..examination import Examination
+from ..failures import ExportFailure, blaming_export
+from ..findings import Diagnosis, Finding, Measured, Note, Outcome, Ran
+from ..inputs import check_generation_length
+from ..options import ParityOptions
+from ..sides.side import Side
+from ..sides.trace import Trace
+from ..sides.transformers.loading import load_export, misfitting
+from ..source import ExportSource, Source
+from .original import require_same_sizes, require_vocab, source_side
 
 
 def against_source(
     export: HfModel, source: Source, options: ParityOptions, progress: Progress | None
 ) -> Iterator[Outcome]:
     arch, ids = source.architecture, torch.tensor([source.input_ids])
-    yield from map(Note, source.checkpoint.notes[:1])
     yield from _check_documents(export, arch, source.unplaceable)
     yield from check_usage(export, source.expected)
-    stored = _Stored(export, arch)
+    stored = _Stored(export, source)
     try:
         yield from stored.read()
-
-        def side(rounding: dict | None) -> OlmoCoreSide:
-            choices = {"device": options.device, "kernels": options.kernels}
-            return OlmoCoreSide(Reference(source.checkpoint, rounding, **choices), ids)
-
-        usual = DTYPES[main_dtype(stored.tensors)]
-        dtypes = {name: precision(tensor, usual) for name, tensor in stored.tensors.items()}
-        original = side(roundings(stored.links, dtypes, usual))
+        dtypes, usual = precisions(stored.tensors)
+        original = source_side(source, stored.links, dtypes, usual, options)
         comparison = yield from stored.examine(original, ids, source.used_vocab, options, progress)
-        if options.check_weights:
-            yield from check_all_placed(stored.links, source.checkpoint.tensors)
+        if options.check_weights and not isinstance(source, ExportSource):
+            yield from check_all_placed(stored.links, source.tensors)
         if options.rounding:
-            vocab = comparison.other.vocab
-            cost = rounding_cost(side(None), original, comparison.normed, ids, vocab, progress)
+            exact = source_side(source, [], {}, usual, options)
+            cost = rounding_cost(
+                exact, original, comparison.normed, ids, comparison.vocab, progress
+            )
             yield Measured("rounding", cost)
     except ExportFailure as failure:
         yield from stored.explain(failure)
@@ -100,12 +95,13 @@ def _check_documents(
 class _Stored:
     """The export's tensors, laid out as the source, or else its own config, says that they are."""
 
-    def __init__(self, export: HfModel, source: Architecture | None) -> None:
+    def __init__(self, export: HfModel, source: Source | None) -> None:
         self._export, self._source, self._built = export, source, None
         with suppress(Refusal):
             self._built = export.family.read(export.config)
-        arch = source or self._built
-        self.links = export.family.links(arch, arch.vocab) if arch else []
+        arch = source.architecture if source else self._built
+        own = export.family.links(arch, arch.vocab) if arch and not source else []
+        self.links = source.links(export.family) if source else own
         depth = len(arch.layers) if arch else 0
         self._fusion = Fusion.of(export.family, target_shapes(self.links), depth)
         self.tensors: dict[str, StoredTensor] = {}
@@ -133,23 +129,20 @@ class _Stored:
     ) -> Generator[Outcome, None, Comparison]:
         yield Measured("length", ids.numel())
         config = self._export.family.defaults | self._export.config
-        if (depth := config.get("num_hidden_layers")) != original.depth:
-            first_odd = min(depth, original.depth) if type(depth) is int and depth >= 0 else None
-            raise ExportFailure(
-                f"it has {depth} layers where the source has {original.depth}", first_odd
-            )
-        if (width := config.get("hidden_size")) != original.width:
-            raise ExportFailure(f"its width is {width} where the source's is {original.width}")
+        require_same_sizes(original, config.get("num_hidden_layers"), config.get("hidden_size"))
         side, outcomes = load_export(self._export, self.tensors, self._fusion, options.device)
+        if both_exported := isinstance(self._source, ExportSource):
+            # Whichever of the two is wider is rounded as the other is stored.
+            theirs, usual = precisions(self._source.tensors)
+            side.rounding = {
+                k.target.name: theirs.get(k.source.name, usual).name for k in self.links
+            }
         comparison = Comparison(original, side, ids, judge := Judge(options))
         try:
-            if not needed_vocab <= side.vocab <= original.vocab:
-                raise ExportFailure(
-                    f"it has {side.vocab:,} embeddings where the source has {original.vocab:,} "
-                    f"and uses {needed_vocab:,}"
-                )
+            require_vocab(original, side.vocab, needed_vocab, may_pad=both_exported)
             doctor = Doctor(side, self._export.config, judge)
-            Examination(comparison, side, self.links, doctor, options, outcomes).run(progress)
+            generate = partial(generation_runs, side, ids)
+            Examination(comparison, self.links, options, outcomes, doctor, generate).run(progress)
         except ExportFailure:
             yield from outcomes
             raise
@@ -163,6 +156,6 @@ class _Stored:
             if layer_of(name) is not None:
                 yield Finding("load", layer_of(name), name, f"{name} is missing or misshapen")
         if self._source and self._built:
-            for text, layer in differences(self._source, self._built, "the export"):
+            for text, layer in differences(self._source.architecture, self._built, "the export"):
                 yield Finding("settings", layer, CONFIG, text)
                 yield Diagnosis(layer, "config", text, "Mend config.json, or convert again.")

@@ -1,0 +1,110 @@
+"""`diff`: what changed between two models of one architecture."""
+
+import json
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from olmo_hybrid.checkpoint.errors import brief
+from olmo_hybrid.checkpoint.parallel import Progress
+from olmo_hybrid.checkpoint.storage.places import Location
+
+from .architecture import differences, summarise
+from .described import Described, describe, paired
+from .hf.model import layer_of
+from .weights.changes import Change, measure_changes
+
+DIFF_VERSION = 1
+_BOOKKEEPING = {"_name_or_path", "transformers_version", "_commit_hash", "_from_model_config"}
+
+
+@dataclass(frozen=True)
+class Changed:
+    """A tensor, or all those of a layer."""
+
+    name: str
+    layer: int | None
+    relative: float
+    """The norm of the change over that of A's values."""
+    max_abs: float
+
+
+@dataclass(frozen=True)
+class Diff:
+    a: str
+    b: str
+    config: list[str]
+    tokenizer: list[str]
+    unpaired: list[str]
+    """Tensors that only one of the two has."""
+    tensors: list[Changed]
+    layers: list[Changed]
+    notes: list[str]
+
+    @property
+    def same(self) -> bool:
+        changed = any(tensor.max_abs for tensor in self.tensors)
+        return not (changed or self.config or self.tokenizer or self.unpaired)
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"version": DIFF_VERSION, "same": self.same} | asdict(self)
+
+
+def diff(
+    a: Location, b: Location, *, config: Location | None = None, progress: Progress | None = None
+) -> Diff:
+    """Compare two models, each native or Hugging Face. `config` serves the native ones."""
+    first, second = describe(a, config), describe(b, config)
+    pairs, unpaired = paired(first, second)
+    changes = measure_changes(pairs, progress)
+    for model in (first, second):
+        model.check_unchanged()
+
+    groups: dict[str, Change] = defaultdict(Change)
+    for name, change in changes.items():
+        groups[name if layer_of(name) is None else f"layers.{layer_of(name)}"].include(change)
+    tokenizer, notes = [], []
+    if first.tokenizer and second.tokenizer:
+        tokenizer = first.tokenizer.differences(second.tokenizer)
+    elif first.tokenizer or second.tokenizer:
+        notes.append(f"Only {'A' if first.tokenizer else 'B'} has a tokenizer at hand.")
+    if any(c.max_abs for c in changes.values()) and all(c.is_rounding for c in changes.values()):
+        notes.append("The weights differ only by rounding to the narrower dtype.")
+    tensors, layers = (
+        [Changed(name, layer_of(name), c.relative, c.max_abs) for name, c in found.items()]
+        for found in (changes, groups)
+    )
+    settings = list(dict.fromkeys(_config_differences(first, second)))
+    return Diff(first.name, second.name, settings, tokenizer, unpaired, tensors, layers, notes)
+
+
+def _config_differences(a: Described, b: Described) -> Iterator[str]:
+    """By what each config means, so that another spelling of one setting is no difference."""
+    yield from summarise(differences(a.arch, b.arch, "B"))
+    for side, own, other in (("A", a, b), ("B", b, a)):
+        yield from (f"in {side} only: {text}" for text in own.extras if text not in other.extras)
+    ours, theirs = (
+        {
+            "vocab_size": model.arch.vocab,
+            "tie_word_embeddings": model.arch.tied,
+            "max_position_embeddings": model.length,
+        }
+        for model in (a, b)
+    )
+    if a.config and b.config:
+        shared = a.config.keys() & b.config.keys()
+        yield from _unequal(
+            *({key: model.config[key] for key in shared} for model in (a, b) if model.config)
+        )
+    yield from _unequal(ours, theirs)
+    # A native model's ids depend on its tokenizer.
+    if all(model.config or model.tokenizer for model in (a, b)) or not (a.tokenizer or b.tokenizer):
+        yield from (f"generation: {text}" for text in _unequal(a.generation, b.generation))
+
+
+def _unequal(ours: dict[str, Any], theirs: dict[str, Any]) -> Iterator[str]:
+    for key in sorted((ours.keys() | theirs.keys()) - _BOOKKEEPING):
+        if ours.get(key) != theirs.get(key):
+            one, other = (brief(json.dumps(side.get(key)), 120) for side in (ours, theirs))
+            yield f"{key} is {one}, but B has {other}"

@@ -1,0 +1,165 @@
+"""A model with the user's own code against the source."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from olmo_hybrid.checkpoint.errors import listed
+from olmo_hybrid.checkpoint.formats.dtypes import DTYPES
+from olmo_hybrid.checkpoint.formats.safetensors_files import read_model_files
+from olmo_hybrid.checkpoint.parallel import Progress
+from olmo_hybrid.convert.families.family import HEAD, Family
+from olmo_hybrid.convert.hf.files import code_files
+from olmo_hybrid.convert.hf.fusion import Fusion
+from olmo_hybrid.convert.hf.model import HfFolder, HfModel
+from olmo_hybrid.convert.parts import Attention
+from olmo_hybrid.convert.weights.links import Link, target_shapes
+
+from ..checks.files import check_files
+from ..checks.generation import decoded_run
+from ..checks.outputs import Judge
+from ..checks.precision import check_precision
+from ..checks.tokenizer import check_tokenizer
+from ..checks.usage import check_usage
+from ..checks.weights import precisions
+from ..comparison import Comparison
+from ..diagnosis.inside import Examiner
+from ..examination import Examination
+from ..failures import ExportFailure, blaming_export
+from ..findings import Finding, Measured, Note, Outcome, Ran, Unchecked
+from ..options import ParityOptions
+from ..sides.lazy import Lazy
+from ..sides.port.loading import CLASS_KEY, load_port
+from ..sides.port.modules import find_modules
+from ..sides.port.side import PortSide
+from ..sides.side import run_layers
+from ..source import Source
+from .original import require_same_sizes, require_vocab, source_side
+
+Dtypes = tuple[dict[str, np.dtype], np.dtype]
+
+
+def against_port_folder(
+    port: HfFolder, source: Source, options: ParityOptions, progress: Progress | None
+) -> Iterator[Outcome]:
+    yield from (Ran("files"), *check_files(port, trusted=True), *check_usage(port, source.expected))
+    try:
+        with blaming_export("its weights cannot be read"):
+            stored = read_model_files(port.folder)
+        yield from (Ran("precision"), *check_precision(port, stored))
+        model, outcomes = load_port(port, stored)
+        code = {"class": port.config["auto_map"][CLASS_KEY], "files": code_files(port.folder)}
+        yield from (Measured("code", code), *outcomes)
+        family = port.family if isinstance(port, HfModel) else source.family
+        yield from _examine(model, family, precisions(stored), source, options, progress)
+    except ExportFailure as failure:
+        yield Finding("load", failure.layer, "the port", str(failure))
+    yield from check_tokenizer(port, source.expected)
+
+
+def against_model(
+    model: Any, source: Source, options: ParityOptions, progress: Progress | None
+) -> Iterator[Outcome]:
+    """The model is left as it was found."""
+    kind = type(model)
+    yield Measured("code", {"class": f"{kind.__module__}.{kind.__qualname__}", "files": []})
+    try:
+        yield from _examine(model, source.family, _rounded_to(model), source, options, progress)
+    except ExportFailure as failure:
+        yield Finding("load", failure.layer, "the model", str(failure))
+
+
+def _examine(
+    model: Any,
+    family: Family,
+    dtypes: Dtypes,
+    source: Source,
+    options: ParityOptions,
+    progress: Progress | None,
+) -> Iterator[Outcome]:
+    ids, links, arch = torch.tensor([source.input_ids]), source.links(family), source.architecture
+    yield from (Measured("length", ids.numel()), Measured("dtype", dtypes[1].name))
+    modules = find_modules(model, options.module_names)
+    original = source_side(source, links, *dtypes, options)
+    if modules.layers:
+        require_same_sizes(original, len(modules.layers), original.width)
+    known, unknown = _known_weights(model, family, links, original.depth)
+    weights = Lazy(known, lambda name: known[name].to(options.device, torch.float32))
+    side, routings = PortSide(model, modules, weights), [None] * original.depth
+    if any(part.idle_parameters(arch.width) for part in arch.every_part):
+        routings = [output.routing for _, output in run_layers(original, ids)]  # type: ignore[misc]
+
+    outcomes: list[Outcome] = []
+    with ExitStack() as stack:
+        for module in model.modules():
+            stack.callback(setattr, module, "training", module.training)
+        model.eval()
+        whole = side.record(ids, routings)
+        require_vocab(original, whole.vocab, source.used_vocab, may_pad=False)
+        comparison = Comparison(original, whole, ids, judge := Judge(options), isolated=side)
+        checked = [link for link in links if link.target.name in known]
+        own = replace(options, check_weights=options.check_weights and bool(checked))
+        Examination(
+            comparison,
+            checked,
+            own,
+            outcomes,
+            Examiner(judge),
+            lambda _: decoded_run(side.decode(routings), ids.numel()),
+        ).run(progress)
+    yield from outcomes
+
+    absent = sorted({link.target.name for link in links} - known.keys())
+    if options.check_weights and (unknown or absent):
+        what = listed(unknown, 3) if unknown else f"whatever holds {listed(absent, 3)}"
+        yield Unchecked(
+            f"Weights with names or shapes that are not known were not checked: {what}."
+        )
+    if not side.calls:
+        yield Unchecked("No layers were found, so only the logits were compared.")
+    reach = max((part.window or 0 for part in arch.parts(Attention)), default=0)
+    if reach >= ids.numel():
+        yield Unchecked(
+            f"The source has a window of {reach:,} tokens, which this input does not fill. "
+            f"Run again with --length {reach + 64}."
+        )
+    yield Note("Its settings cannot be read, so a fault that shows only in longer input is missed.")
+
+
+def _known_weights(
+    model: Any, family: Family, links: list[Link], depth: int
+) -> tuple[dict[str, Tensor], list[str]]:
+    """The parameters that have the family's names and shapes, unfused, and the others' names."""
+    shapes = target_shapes(links)
+    fusion, known, unknown = Fusion.of(family, shapes, depth), dict[str, Tensor](), []
+    tables = {links[0].target.name, links[-1].target.name, HEAD}
+    for name, weight in model.named_parameters(remove_duplicate=False):
+        if sum(sizes := fusion.sizes(name)) == weight.numel():
+            pieces = zip(fusion.groups[name], weight.data.reshape(-1).split(sizes), strict=True)
+            known |= {part: piece.view(shapes[part]) for part, piece in pieces}
+        elif shapes.get(name) == weight.shape or (
+            name in tables and weight.shape[1:] == links[0].target.shape[1:]
+        ):
+            known[name] = weight.data
+        else:
+            unknown.append(name)
+    return known, unknown
+
+
+def _rounded_to(model: Any) -> Dtypes:
+    """A model in memory may have been widened since, so its values say what it was stored as."""
+
+    def holds(dtype: str, weight: Tensor) -> bool:
+        own = getattr(torch, dtype)
+        return weight.dtype == own or torch.equal(weight.to(own).to(weight.dtype), weight)
+
+    weights = dict(model.named_parameters())
+    matrices = [weight for weight in weights.values() if weight.ndim > 1]
+    usual = next((d for d in DTYPES if all(holds(d, w) for w in matrices)), "float32")
+    wide = (name for name, w in weights.items() if w.ndim == 1 and not holds(usual, w))
+    return dict.fromkeys(wide, DTYPES["float32"]), DTYPES[usual]

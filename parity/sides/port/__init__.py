@@ -1,0 +1,1 @@
+"""A model whose code is the user's own."""
