@@ -129,7 +129,9 @@ def demo(
     out: Annotated[
         str | None, typer.Argument(help="Keep the checkpoint and its export here.")
     ] = None,
-    model: Annotated[str, o.option("hybrid-tiny or olmo3.5-tiny.", metavar="NAME")] = "hybrid-tiny",
+    model: Annotated[
+        str, o.option("hybrid-tiny, olmo3.5-tiny or olmo2-tiny.", metavar="NAME")
+    ] = "hybrid-tiny",
 ) -> None:
     """Build a small hybrid checkpoint, convert it and show layerwise parity. Works offline."""
     from olmo_hybrid.parity import demo

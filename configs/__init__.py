@@ -11,5 +11,5 @@ def example_names() -> list[str]:
 
 
 def example_config(name: str) -> dict[str, Any]:
-    """`hybrid-7b` and `olmo3.5-12b` are full recipes. Each has a `-tiny` one, for the demo."""
+    """`hybrid-7b` and `olmo3.5-12b` are full recipes. Those named `-tiny` are for the demo."""
     return json.loads((files(__name__) / f"{name}.json").read_bytes())

@@ -49,7 +49,10 @@ class Layer:
         """`norms` names them in the order of the forward pass, where OLMo-core's names matter."""
         names = iter(norms)
         sublayers = (
-            Sublayer(part, tuple(Norm(place, next(names, f"{part.module}{place}")) for place in ORDERS[order]))
+            Sublayer(
+                part,
+                tuple(Norm(place, next(names, f"{part.module}{place}")) for place in ORDERS[order]),
+            )
             for part in (mixer, mlp)
         )
         return cls(tuple(sublayers), eps)

@@ -9,6 +9,7 @@ from .architecture import Architecture, Objection, summarise
 from .families import CUSTOM, FAMILIES, OlmoHybrid
 from .families.family import Family
 from .native.reader import read_native
+from .runtime_limits import runtime_limits
 
 
 @dataclass(frozen=True)
@@ -28,7 +29,12 @@ class Support:
         return CUSTOM if self.reasons and self.custom_code_helps else self.stock
 
     def notes(self, family: Family) -> list[str]:
-        return runtime_notes(family, self.architecture)
+        """What users of an export should know."""
+        notes = [note for part in self.architecture.every_part for note in part.notes()]
+        if family.bundle:
+            notes.append("This export loads in transformers with trust_remote_code=True.")
+        limits = runtime_limits(family.write(self.architecture))
+        return [*dict.fromkeys(notes), *map(" ".join, limits.values())]
 
     def family(self, *, custom_code: bool) -> Family:
         """The stock family wherever it serves, since every runtime can load that."""
@@ -47,18 +53,6 @@ class Support:
         name = self.stock.model_type if self.stock.bundle else f"Stock {self.stock.model_type}"
         lines = [f"{name} cannot express this model, so an export would be wrong:"]
         raise Refusal("\n".join([*lines, *(f"  {reason}" for reason in self.reasons), advice]))
-
-
-def runtime_notes(family: Family, arch: Architecture) -> list[str]:
-    """What users of an export should know. One on a runtime has that runtime's name in it."""
-    notes = [note for part in arch.every_part for note in part.notes()]
-    notes += family.notes(arch)
-    if family.bundle:
-        notes.append(
-            "This export loads in transformers with trust_remote_code=True. "
-            "vLLM and mlx-lm have no model of its type."
-        )
-    return list(dict.fromkeys(notes))
 
 
 def assess(model: dict[str, Any]) -> Support:

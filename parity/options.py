@@ -9,13 +9,14 @@ from olmo_hybrid.checkpoint.errors import Refusal, brief
 from olmo_hybrid.checkpoint.native.platforms import require_olmo_core
 from olmo_hybrid.checkpoint.storage.places import Location
 from olmo_hybrid.convert import ConvertOptions
+from olmo_hybrid.convert.runtime_limits import MLX, VLLM
 
 # Past two 64-token chunks, so that recurrent state is carried from one to the next twice.
 DEFAULT_LENGTH = 135
 ATOL = 1e-3
 RTOL = 1e-3
 ISOLATED_RTOL = 1e-4
-RUNTIMES = {"mlx": "mlx-lm", "vllm": "vLLM"}
+RUNTIMES = {"mlx": MLX, "vllm": VLLM}
 RUNTIME_TIMEOUT_SECONDS = 3600
 MODULE_ROLES = ("layers", "mixer", "mlp", "embeddings", "norm")
 TOLERANCES = {"atol": ATOL, "rtol": RTOL, "isolated_rtol": ISOLATED_RTOL}

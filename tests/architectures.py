@@ -153,7 +153,7 @@ def _qwen35(**fields):
     return model(linear, block(mixer, PRE), linear, tie_word_embeddings=True)
 
 
-def _gemma3(**fields):
+def gemma3(**fields):
     """As OLMo-core builds it, at a width whose root no 16-bit type holds."""
     sizes = {"d_model": 48, "n_layers": 3, "n_heads": 4, "n_kv_heads": 2, "hidden_size": 80}
     layers = {"head_dim": 16, "local_window_size": 24, "global_layer_interval": 3}
@@ -239,7 +239,7 @@ PLAIN = {
         *[experts("dropless", mixer=attention(n_kv_heads=2), name="moe")] * 2, name="moe"
     ),
     "qwen3_moe": _qwen3_moe(),
-    "gemma3_text": _gemma3(tie_word_embeddings=True),
+    "gemma3_text": gemma3(tie_word_embeddings=True),
     "olmo3moe": olmo35(),
     "olmo3moe/no-kda": _olmo3moe_without_kda(),
 }

@@ -166,7 +166,7 @@ def test_neither_side_holds_a_layers_experts(name, tmp_path, out, monkeypatch):
         held.append(
             [
                 key
-                for model in (original, self.export.model)
+                for model in (original, self.comparison.other.model)
                 for key, weight in model.named_parameters()
                 if re.search(r"\.(routed_)?experts\.", key) and not weight.is_meta
             ]

@@ -211,7 +211,7 @@ def test_one_layer_is_loaded_at_a_time(hybrid, export, monkeypatch):
     def counted(self, pair, links):
         wide = {
             n.split(".")[2]
-            for n, p in self.export.model.named_parameters()
+            for n, p in self.comparison.other.model.named_parameters()
             if p.dtype == torch.float32 and p.ndim == 2
         }
         real = {

@@ -86,7 +86,8 @@ def test_credentials_are_sent_but_never_shown(hybrid, out, tmp_path):
             "300,400",
             status=2,
         )
-        shown += cli("parity", hybrid, url, status=2) + cli("convert", hybrid, url, status=2)
+        shown += cli("parity", hybrid, url) + cli("diff", hybrid, url)
+        shown += cli("convert", hybrid, url, status=2)
         for fault in (403, 500, "drop"):
             server.fail("distcp", *[fault] * 500)
             with pytest.raises(Refusal) as refusal:

@@ -46,7 +46,7 @@ def test_every_layout_meets_every_other(name, tmp_path, out, monkeypatch):
         for tensor in found.tensors:
             gap = theirs[tensor.name] - ours[tensor.name]
             assert tensor.max_abs == gap.abs().max()
-            relative = (gap.norm() / ours[tensor.name].norm()).item()
+            relative = (gap.norm() / ours[tensor.name].norm()).nan_to_num().item()
             assert tensor.relative == pytest.approx(relative, rel=1e-4)
 
 

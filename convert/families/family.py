@@ -91,10 +91,6 @@ class Family(ABC):
         """Reasons against this family that writing and reading its config would not show."""
         return iter(())
 
-    def notes(self, arch: Architecture) -> Iterator[str]:
-        """Settings that are right for transformers but that another runtime would ignore."""
-        return iter(())
-
     def as_meant(self, stored: Config, rope_theta: str | None) -> tuple[Config, list[str]]:
         """A config in which transformers reads what its author meant, and notes on any change.
 

@@ -103,10 +103,6 @@ class Gemma3(Family):
         if arch.width % arch.parts(Attention)[0].heads:
             yield "n_heads does not divide d_model, which gemma3_text requires"
 
-    def notes(self, arch: Architecture) -> Iterator[str]:
-        if _period(arch) is None:
-            yield "mlx-lm expects full attention at even intervals, so its outputs will be wrong."
-
 
 def _period(arch: Architecture) -> int | None:
     """The `sliding_window_pattern`, which mlx-lm reads in place of `layer_types`."""

@@ -36,18 +36,6 @@ class Olmo3(Family):
         if keys.first_window(arch) is None:
             yield "no layer has a sliding window, which makes it an olmo2"
 
-    def notes(self, arch: Architecture) -> Iterator[str]:
-        full, sliding = keys.write_rope_by_type(arch)["rope_parameters"].values()
-        if sliding != {"rope_type": "default", "rope_theta": full["rope_theta"]}:
-            yield (
-                "The sliding layers have their own RoPE settings. vLLM and mlx-lm give those "
-                "layers the top-level rope_theta, unscaled. Use transformers."
-            )
-        elif full["rope_type"] != "default":
-            yield (
-                "transformers before 5.13 also scales RoPE on the sliding layers. Use a later one."
-            )
-
     def as_meant(self, stored: Config, rope_theta: str | None) -> tuple[Config, list[str]]:
         """Releases before 5.13 had one theta for all layers, and saved it flat or at the top."""
         stored, notes = super().as_meant(stored, rope_theta)

@@ -1,6 +1,5 @@
 """OLMo Hybrid: pre-norm GatedDeltaNet layers among post-norm attention layers."""
 
-from collections.abc import Iterator
 from typing import ClassVar
 
 from olmo_hybrid.checkpoint.errors import Refusal, brief
@@ -65,15 +64,6 @@ class OlmoHybrid(Family):
         }
         types = config.layer_types(keys.full_every(min(4, count), count, LINEAR), *layers)
         return [layers[kind] for kind in types]
-
-    def notes(self, arch: Architecture) -> Iterator[str]:
-        full = arch.parts(Attention)[0]
-        if full.head_dim != arch.width // full.heads:
-            yield f"vLLM ignores head_dim ({full.head_dim}) for olmo_hybrid. Use transformers."
-        if full.bias:
-            yield "vLLM ignores attention_bias for olmo_hybrid. Use transformers."
-        if full.rope and full.rope.scaled:
-            yield "mlx-lm ignores RoPE scaling for olmo_hybrid, so its outputs will be wrong."
 
     def as_meant(self, stored: Config, rope_theta: str | None) -> tuple[Config, list[str]]:
         if stored.get("rope_parameters") or stored.get("rope_scaling") or "rope_theta" in stored:

@@ -1,6 +1,5 @@
 """OLMo Hybrid with either norm order, windows and any GDN epsilon, through bundled code."""
 
-from collections.abc import Iterator
 from dataclasses import replace
 from typing import ClassVar
 
@@ -53,9 +52,6 @@ class OlmoHybridCustom(OlmoHybrid):
 
     def is_offered(self, arch: Architecture) -> bool:
         return False
-
-    def notes(self, arch: Architecture) -> Iterator[str]:
-        return iter(())
 
     def norm_names(self, layer: Layer) -> tuple[str, ...]:
         return Family.norm_names(self, layer)

@@ -1,6 +1,5 @@
 """Qwen3-MoE: Qwen3's attention, with a mixture of experts in some or all layers."""
 
-from collections.abc import Iterator
 from typing import ClassVar
 
 from .. import values as v
@@ -65,7 +64,3 @@ class Qwen3Moe(Family):
             keys.read_mlp(config) if n in dense or (n + 1) % step else experts for n in range(count)
         )
         return [keys.make_layer(config, mixer, mlp, "pre") for mlp in mlps]
-
-    def notes(self, arch: Architecture) -> Iterator[str]:
-        if keys.first_window(arch):
-            yield "mlx-lm has no sliding window for qwen3_moe, so its outputs will be wrong."

@@ -188,14 +188,6 @@ class Attention(Mixer):
         text += ", scalable softmax" * self.scalable_softmax
         return text + (f", RoPE {self.rope.summary}" if self.rope else ", no RoPE")
 
-    def notes(self) -> list[str]:
-        if not (self.rope and self.rope.parameters["rope_type"] == "longrope"):
-            return []
-        return [
-            "attention_rescale_factor is written as a static longrope with an attention_factor. "
-            "transformers computes it exactly; do not assume that vLLM or mlx-lm will."
-        ]
-
     @property
     def layer_type(self) -> str:
         return "sliding_attention" if self.window else "full_attention"

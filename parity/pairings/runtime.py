@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 from olmo_hybrid.checkpoint.parallel import Progress
 from olmo_hybrid.convert.hf.model import HfModel
 from olmo_hybrid.convert.parts import Attention
-from olmo_hybrid.convert.support import runtime_notes
+from olmo_hybrid.convert.runtime_limits import runtime_limits
 
 from ..checks.generation import DECODED_TOKENS, decoded_run
 from ..checks.log_probabilities import check_log_probabilities
@@ -56,9 +56,9 @@ def against_runtime(
     yield from outcomes
     if findings := [outcome for outcome in outcomes if isinstance(outcome, Finding)]:
         fix = f"Serve it with transformers, or try another release of {name}."
-        for note in runtime_notes(export.family, source.architecture):
-            if name in note:
-                yield Diagnosis(findings[0].layer, "known limit", note.rstrip("."), fix)
+        config = export.family.write(export.family.read(export.config))
+        for limit in runtime_limits(config).get(name, []):
+            yield Diagnosis(findings[0].layer, "known limit", limit.rstrip("."), fix)
 
 
 def _check_mlx(
