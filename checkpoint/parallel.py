@@ -17,7 +17,7 @@ _POLL_SECONDS = 0.1
 _worker = threading.local()
 
 
-class _Stopped(Exception):
+class Stopped(BaseException):
     """Another task has failed, or the user has interrupted."""
 
 
@@ -61,7 +61,7 @@ def run_tasks(
                         changed.notify_all()
                 if on_done:
                     on_done(done)
-        except _Stopped:
+        except Stopped:
             pass
         except BaseException:
             stopped.set()
@@ -70,9 +70,39 @@ def run_tasks(
     with ThreadPoolExecutor(workers) as pool:
         try:
             for future in [pool.submit(work) for _ in range(workers)]:
+                # This may itself be a task, among others that are stopped.
+                while not wait([future], _POLL_SECONDS).done:
+                    pause(0)
                 future.result()
         finally:
             stopped.set()
+
+
+class Turn:
+    """One task's way through stages that each take one task at a time, and so keep their order."""
+
+    def __init__(self, stages: list[threading.Lock]) -> None:
+        self._stages, self._at = stages, -1
+
+    def advance(self, to: int) -> None:
+        while self._at < min(to, len(self._stages) - 1):
+            _acquire(self._stages[self._at + 1])
+            self.leave()
+            self._at += 1
+
+    def wait_for_those_ahead(self) -> None:
+        for stage in self._stages[self._at + 1 :]:
+            _acquire(stage)
+            stage.release()
+
+    def leave(self) -> None:
+        if self._at >= 0:
+            self._stages[self._at].release()
+
+
+def _acquire(lock: threading.Lock) -> None:
+    while not lock.acquire(timeout=_POLL_SECONDS):
+        pause(0)
 
 
 def interruptible(call: Callable[[], T], seconds: float = math.inf) -> T:
@@ -89,6 +119,7 @@ def interruptible(call: Callable[[], T], seconds: float = math.inf) -> T:
         except BaseException as error:
             outcome.set_exception(error)
 
+    pause(0)
     threading.Thread(target=run, daemon=True).start()
     deadline = time.monotonic() + seconds
     while not wait([outcome], _POLL_SECONDS).done:
@@ -101,4 +132,4 @@ def interruptible(call: Callable[[], T], seconds: float = math.inf) -> T:
 def pause(seconds: float) -> None:
     """Sleep, unless the tasks that this one runs among are stopped."""
     if getattr(_worker, "stopped", threading.Event()).wait(seconds):
-        raise _Stopped
+        raise Stopped

@@ -1,6 +1,7 @@
 """`convert`, `inspect` and `import`. Imports wait until a command runs, to keep --help instant."""
 
 import shlex
+from dataclasses import asdict
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -9,6 +10,7 @@ from olmo_hybrid.checkpoint.errors import listed
 
 from . import options as o
 from .report_view import conclude
+from .results import Result
 from .terminal import progress_bar, say, show_notes, show_table, size_text
 
 if TYPE_CHECKING:
@@ -32,25 +34,29 @@ def convert(
     dry_run: o.DryRun = False,
     overwrite: o.Overwrite = False,
     parity: Annotated[bool, o.option("Check the export straight away.", "--parity")] = False,
-) -> None:
+    layerwise: o.Layerwise = False,
+    json: o.Json = None,
+) -> Result:
     """Convert an OLMo-core checkpoint to a Hugging Face model."""
     from olmo_hybrid.checkpoint.storage.places import Place
     from olmo_hybrid.convert import convert
 
     with progress_bar() as progress:
-        plan = convert(**o.given(context), progress=progress)
+        options = o.given(context, "parity", "layerwise")
+        plan = convert(**options, parity=parity or layerwise, progress=progress)
     _show_plan(plan, out, dry_run)
     if not no_tokenizer:
         say(f"from {plan.chat_template}" if plan.chat_template else "none", label="Chat template:")
     if plan.report:
-        conclude(plan.report, layerwise=False)
-    elif not dry_run:
+        return Result(plan.to_dict, conclude(plan.report, layerwise=layerwise).status)
+    if not dry_run:
         words = [str(Place(source)), out, *(["--config", str(Place(config))] if config else [])]
-        say(f"Check it with: olmo-hybrid parity {shlex.join(words)}")
+        say(f"Check it with: olmo-hybrid parity {shlex.join(words)}", wrap=False)
+    return Result(plan.to_dict)
 
 
-def inspect(source: o.Source, config: o.Config = None) -> None:
-    """Show a checkpoint's architecture and size, and whether it converts."""
+def inspect(source: o.Source, config: o.Config = None, json: o.Json = None) -> Result:
+    """Show what a checkpoint is, and whether it converts."""
     from olmo_hybrid.convert import inspect
 
     found = inspect(source, config=config)
@@ -72,6 +78,7 @@ def inspect(source: o.Source, config: o.Config = None) -> None:
     for reason in found.reasons:
         say(f"  {reason}")
     show_notes(found.notes)
+    return Result(lambda: asdict(found))
 
 
 def import_model(
@@ -91,13 +98,15 @@ def import_model(
     ] = None,
     dry_run: o.DryRun = False,
     overwrite: o.Overwrite = False,
-) -> None:
-    """Convert a Hugging Face model to a checkpoint that OLMo-core trains from."""
+    json: o.Json = None,
+) -> Result:
+    """Convert a Hugging Face model to an OLMo-core checkpoint."""
     from olmo_hybrid.convert import import_model
 
     with progress_bar() as progress:
         plan = import_model(**o.given(context), progress=progress)
     _show_plan(plan, out, dry_run)
+    return Result(plan.to_dict)
 
 
 def _show_plan(plan: "Plan", out: str, dry_run: bool) -> None:
@@ -106,7 +115,7 @@ def _show_plan(plan: "Plan", out: str, dry_run: bool) -> None:
         for link in plan.links:
             sources.setdefault(link.target.name, {})[link.source.name] = None
         for name, shape in plan.tensors.items():
-            say(f"{name} {list(shape)} <- {', '.join(sources[name])}")
+            say(f"{name} {list(shape)} <- {', '.join(sources[name])}", wrap=False)
         say(listed(plan.files, 20), label="Files:")
     say(
         f"{out}: {plan.model_type}, {len(plan.tensors):,} tensors, {plan.parameters:,} parameters, "

@@ -1,6 +1,7 @@
-"""`push` and `series`."""
+"""`push`, `series` and `verify`."""
 
 from collections import Counter
+from dataclasses import asdict
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -8,6 +9,7 @@ import typer
 from olmo_hybrid.checkpoint.errors import listed
 
 from . import options as o
+from .results import Result
 from .terminal import progress_bar, say, show_notes, show_table, size_text
 
 if TYPE_CHECKING:
@@ -29,17 +31,23 @@ def push(
     verify: Annotated[
         bool, o.option("Require a parity receipt. Without one, the card says so.")
     ] = True,
-) -> None:
+    license: o.License = None,
+    base_model: o.BaseModel = None,
+    tags: o.Tags = None,
+    card_template: o.CardTemplate = None,
+    license_file: o.LicenseFile = None,
+    json: o.Json = None,
+) -> Result:
     """Upload a verified export to the Hugging Face Hub."""
     from olmo_hybrid.hub import push
 
     pushed = push(**o.given(context))
     where = pushed.url or f"{pushed.repo_id}, branch {pushed.branch}"
-    say(
-        f"{size_text(pushed.nbytes)} to {where}",
-        label="Would push" if dry_run else "Pushed",
-        style="green",
-    )
+    if pushed.changed is False:
+        say(f"{where} is already up to date.", label="Nothing changed:", style="green")
+    else:
+        label = "Would push" if dry_run else "Pushed"
+        say(f"{size_text(pushed.nbytes)} to {where}", label=label, style="green")
     say(listed(pushed.files, 20), label="Files:")
     if pushed.removed or ask_hub:
         label = "Would remove:" if dry_run else "Removed:"
@@ -49,6 +57,7 @@ def push(
     show_notes(
         pushed.notes + ([] if verify else ["Parity was not verified, and the model card says so."])
     )
+    return Result(lambda: asdict(pushed))
 
 
 def series(
@@ -59,11 +68,20 @@ def series(
     ],
     out: o.Out,
     steps: Annotated[
-        list[str] | None, o.option("Only these, as in 1000,2000 or 1000-5000.", metavar="LIST")
+        list[str] | None, o.option("Only these: 1000,2000 or 1000-5000 or last.", metavar="LIST")
     ] = None,
     stages: Annotated[
         list[str] | None,
         o.option("Only this stage or ingredient of a list. Repeatable.", "--stage", metavar="NAME"),
+    ] = None,
+    watch: Annotated[
+        bool, o.option("Go on with each step as training saves it.", "--watch")
+    ] = False,
+    idle_timeout: Annotated[
+        float | None,
+        o.option(
+            "End --watch once nothing is saved for this long. Default: never.", metavar="SECONDS"
+        ),
     ] = None,
     push: Annotated[
         str | None, o.option("Push each step to a branch of this repo.", metavar="REPO_ID")
@@ -71,10 +89,16 @@ def series(
     branch: Annotated[
         str, o.option("Branch names, from {name}, {stage} and {step}.", metavar="TEMPLATE")
     ] = "{name}",
+    main: Annotated[bool, o.option("Also put the last step on main.", "--main")] = False,
     public: o.Public = False,
     delete_after_push: Annotated[
         bool, o.option("Delete each export once its push is verified.", "--delete-after-push")
     ] = False,
+    license: o.License = None,
+    base_model: o.BaseModel = None,
+    tags: o.Tags = None,
+    card_template: o.CardTemplate = None,
+    license_file: o.LicenseFile = None,
     scheduler: Annotated[
         str | None, o.option("Run on this Dask cluster.", metavar="ADDRESS")
     ] = None,
@@ -92,12 +116,16 @@ def series(
     trim_vocab: o.TrimVocab = False,
     max_shard_size: o.MaxShardSize = None,
     custom_code: o.CustomCode = False,
-) -> None:
+) -> Result:
     """Convert, check and push many steps of a run. A rerun skips what is finished."""
     from olmo_hybrid.hub import series
 
     def announce(step: "StepResult") -> None:
-        say(f"{step.name}: {step.status}", error=True)
+        # The table comes only at the end, which a watch may not have for days.
+        say(
+            f"{step.name}: {step.status}" + f". {step.message}" * bool(watch and step.message),
+            error=True,
+        )
 
     with progress_bar() as progress:
         result = series(**o.given(context), progress=progress, on_step=announce)
@@ -113,5 +141,37 @@ def series(
     for warning in result.warnings:
         say(warning, label="Warning:", style="yellow")
     counts = Counter(step.status for step in result.steps)
-    say(", ".join(f"{count} {status}" for status, count in counts.items()) + ".")
-    raise typer.Exit(1 if counts["failed"] else 2 if counts["error"] else 0)
+    say(
+        ", ".join(f"{count} {status}" for status, count in counts.items()) + "."
+        if counts
+        else "No steps."
+    )
+    return Result(result.to_dict, 1 if counts["failed"] else 2 if counts["error"] else 0)
+
+
+def verify(
+    model: Annotated[
+        str, typer.Argument(help="A model with a parity receipt.", metavar="HF_DIR_OR_HUB_ID")
+    ],
+    revision: o.Revision = None,
+    json: o.Json = None,
+) -> Result:
+    """Check that a model's files are those that passed parity. Needs no source."""
+    from olmo_hybrid.hub import verify
+
+    found = verify(model, revision=revision)
+    for label, files in {
+        "Changed:": found.changed,
+        "Added:": found.added,
+        "Lost:": found.lost,
+    }.items():
+        for file in files:
+            say(file, label=label, style="red")
+    show_notes(found.notes)
+    if found.passed:
+        verdict = f"All {len(found.intact)} files of {found.model} are those that passed parity."
+        say(verdict, label="PASS", style="green")
+    else:
+        reason = found.fault or "its files are not those that passed parity"
+        say(f"{found.model}: {reason}. Restore it, or run parity again.", label="FAIL", style="red")
+    return Result(found.to_dict, 0 if found.passed else 1)

@@ -1,4 +1,4 @@
-"""The entry point: the list of commands, and how errors become exit codes."""
+"""The entry point: the list of commands, and the process that they run in."""
 
 import gc
 import logging
@@ -6,68 +6,34 @@ import os
 import signal
 import sys
 from collections.abc import Callable
-from functools import wraps
 from typing import Annotated, Any
 
 import typer
 from typer.core import TyperGroup
 
-from olmo_hybrid.checkpoint.errors import Refusal, brief
-from olmo_hybrid.checkpoint.storage.places import redacted
-
-from . import convert_commands, diff_command, hub_commands, parity_commands
+from . import convert_commands, hub_commands, parity_commands, weights_commands
+from .help import Command
+from .results import Result, guarded, refusing_usage
 from .terminal import Saying, say
-
-_INTERRUPTED = "Interrupted. Nothing half-written was left; run the command again."
 
 
 class _Commands(TyperGroup):
-    def invoke(self, ctx: Any) -> Any:
-        try:
-            return super().invoke(ctx)
-        except Exception as error:
-            # A usage error quotes the words that were not understood.
-            if isinstance(message := getattr(error, "message", None), str):
-                error.message = redacted(message)  # type: ignore[attr-defined]
-            raise
+    def resolve_command(self, ctx: Any, args: list[str]) -> Any:
+        with refusing_usage(list(args)):
+            return super().resolve_command(ctx, args)
 
 
 app = typer.Typer(
     cls=_Commands,
     help="Convert OLMo-core checkpoints to and from Hugging Face, and prove it layer by layer.",
-    epilog="Exit status: 0 for success, 1 when parity fails, 2 for bad input or a refusal.",
+    epilog="Start with `olmo-hybrid demo`. Exit status: 0 for success, 1 when a check fails, "
+    "2 for bad input or a refusal.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
+    rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-
-
-def _guarded(command: Callable[..., None]) -> Callable[..., None]:
-    @wraps(command)
-    def run(*args: Any, **kwargs: Any) -> None:
-        try:
-            return command(*args, **kwargs)
-        except (typer.Exit, BrokenPipeError):
-            raise
-        except Refusal as refusal:
-            message = str(refusal)
-        except KeyboardInterrupt:
-            message = _INTERRUPTED
-        except MemoryError:
-            message = "There is not enough memory to finish. Free some and run again."
-        except Exception as error:
-            if os.environ.get("OLMO_HYBRID_DEBUG"):
-                raise
-            # Python's own exit status would be 1, which means that parity failed.
-            message = (
-                f"Unexpected {type(error).__name__}: {brief(error)}. "
-                "Set OLMO_HYBRID_DEBUG=1 to see where."
-            )
-        say(message, label="Error:", style="red", error=True)
-        raise typer.Exit(2)
-
-    return run
 
 
 def _show_version(wanted: bool) -> None:
@@ -90,23 +56,32 @@ def _common(
     ours.handlers, ours.propagate = [Saying()], False
 
 
-_COMMANDS: dict[str, Callable[..., None]] = {
-    "convert": convert_commands.convert,
-    "parity": parity_commands.parity,
-    "inspect": convert_commands.inspect,
-    "diff": diff_command.diff,
-    "push": hub_commands.push,
-    "series": hub_commands.series,
-    "import": convert_commands.import_model,
-    "record": parity_commands.record,
-    "demo": parity_commands.demo,
+# Each with the arguments of its examples.
+_COMMANDS: dict[str, tuple[Callable[..., Result], str]] = {
+    "convert": (convert_commands.convert, "run/step1000 export --parity"),
+    "parity": (
+        parity_commands.parity,
+        "run/step1000 export --layerwise\nrun/step1000 my-port --trust-remote-code",
+    ),
+    "inspect": (convert_commands.inspect, "run/step1000"),
+    "diff": (weights_commands.diff, "run/step1000 run/step2000"),
+    "average": (weights_commands.average, "run/step1000 run/step2000 soup --weights 1,3"),
+    "push": (hub_commands.push, "export my-org/my-model --license apache-2.0"),
+    "series": (
+        hub_commands.series,
+        "run exports --steps last\nrun exports --watch --push my-org/my-model",
+    ),
+    "verify": (hub_commands.verify, "my-org/my-model --revision step1000"),
+    "import": (convert_commands.import_model, "HuggingFaceTB/SmolLM2-135M-Instruct native"),
+    "record": (parity_commands.record, "run/step1000 trace.safetensors"),
+    "demo": (parity_commands.demo, "--model olmo3.5-tiny"),
 }
-for _name, _command in _COMMANDS.items():
-    app.command(_name)(_guarded(_command))
+for _name, (_command, _examples) in _COMMANDS.items():
+    app.command(_name, cls=Command, epilog=_examples)(guarded(_command))
 
 
 def main() -> None:
-    interrupted = False
+    interrupted, is_watching = False, "--watch" in sys.argv
 
     def interrupt(*_: object) -> None:
         nonlocal interrupted
@@ -124,9 +99,10 @@ def main() -> None:
     gc.set_threshold(200_000)
     try:
         app(prog_name="olmo-hybrid")
-    finally:
+    except SystemExit as end:
         gc.freeze()
         if interrupted:
             # An ordinary exit would wait for libraries' threads that a stalled server holds.
             sys.stdout.flush()
-            os._exit(2)
+            os._exit(end.code if end.code in (0, 1) and is_watching else 2)
+        raise

@@ -11,7 +11,8 @@ def option(help: str, *names: str, metavar: str | None = None) -> Any:
 
 def given(context: typer.Context, *left_out: str) -> dict[str, Any]:
     """The parameters that are set, so that the Python function's defaults hold for the rest."""
-    return {k: v for k, v in context.params.items() if k not in left_out and v not in (None, ())}
+    params = context.params.items()
+    return {k: v for k, v in params if k not in (*left_out, "json") and v not in (None, (), [])}
 
 
 Source = Annotated[
@@ -22,9 +23,12 @@ Source = Annotated[
 ]
 Out = Annotated[str, typer.Argument(help="The folder to write.")]
 
-Dtype = Annotated[str, option("bfloat16, float16 or float32.", metavar="DTYPE")]
+Dtype = Annotated[
+    str, option("bfloat16, float16 or float32, or bf16, fp16 or fp32.", metavar="DTYPE")
+]
 ExportDtype = Annotated[
-    str | None, option("bfloat16 (the default), float16 or float32.", metavar="DTYPE")
+    str | None,
+    option("bfloat16 (the default), float16 or float32, or bf16, fp16 or fp32.", metavar="DTYPE"),
 ]
 Config = Annotated[
     str | None,
@@ -67,7 +71,26 @@ Overwrite = Annotated[bool, option("Replace an earlier output of this command.",
 DryRun = Annotated[bool, option("Show what would be done, and do nothing.", "--dry-run")]
 Revision = Annotated[str | None, option("The branch, tag or commit of a Hub model.", metavar="REF")]
 Public = Annotated[bool, option("Make a new repo public. It is private otherwise.", "--public")]
-Json = Annotated[str | None, option("Write the result as JSON.", metavar="FILE")]
+Json = Annotated[
+    str | None,
+    option("Write the result or the refusal as JSON. - is standard output.", metavar="FILE"),
+]
+
+Layerwise = Annotated[bool, option("Show parity for every layer, mixer and MLP.", "--layerwise")]
+
+License = Annotated[str | None, option("The licence's id, such as apache-2.0.", metavar="ID")]
+BaseModel = Annotated[
+    list[str] | None,
+    option("The Hub model that it was trained from. Repeatable.", metavar="HUB_ID"),
+]
+Tags = Annotated[
+    list[str] | None, option("A tag for the card. Repeatable.", "--tag", metavar="TAG")
+]
+CardTemplate = Annotated[
+    str | None,
+    option("Your own model card. Our section goes at {{section}}, or at its end.", metavar="FILE"),
+]
+LicenseFile = Annotated[str | None, option("The licence's text, to upload.", metavar="FILE")]
 
 Prompt = Annotated[str | None, option("Run on this text.", metavar="TEXT")]
 InputIds = Annotated[

@@ -8,6 +8,7 @@ from olmo_hybrid.checkpoint.errors import Refusal
 
 from . import options as o
 from .report_view import conclude
+from .results import Result
 from .terminal import progress_bar, say
 
 _Tolerance = float | None
@@ -19,12 +20,10 @@ def parity(
         list[str],
         typer.Argument(
             metavar="[SOURCE] HF_DIR",
-            help="The checkpoint (unless --trace), then a folder or Hub id.",
+            help="A checkpoint or export (none with --trace), then the model to hold to it.",
         ),
     ],
-    layerwise: Annotated[
-        bool, o.option("Show every layer with its mixer and MLP.", "--layerwise")
-    ] = False,
+    layerwise: o.Layerwise = False,
     json: o.Json = None,
     html: Annotated[
         str | None, o.option("Write the result as one web page.", metavar="FILE")
@@ -79,7 +78,7 @@ def parity(
     runtime_timeout: Annotated[
         float | None, o.option("Stop it after this long. Default: 3600.", metavar="SECONDS")
     ] = None,
-) -> None:
+) -> Result:
     """Prove that a model computes what its source does, or say why not."""
     from olmo_hybrid.parity import parity
 
@@ -93,7 +92,7 @@ def parity(
         report = parity(
             source, places[-1], **o.given(context, "places", "layerwise"), progress=progress
         )
-    conclude(report, layerwise=layerwise)
+    return conclude(report, layerwise=layerwise)
 
 
 def record(
@@ -116,13 +115,15 @@ def record(
     device: o.Device = "cpu",
     kernels: o.Kernels = "torch",
     overwrite: o.Overwrite = False,
-) -> None:
-    """Save the original's activations, for `parity --trace` without the source."""
+    json: o.Json = None,
+) -> Result:
+    """Save the original's activations, for `parity --trace`."""
     from olmo_hybrid.parity import record
 
     with progress_bar() as progress:
         path = record(**o.given(context), progress=progress)
     say(str(path), label="Wrote", style="green")
+    return Result(lambda: {"trace": str(path)})
 
 
 def demo(
@@ -132,9 +133,10 @@ def demo(
     model: Annotated[
         str, o.option("hybrid-tiny, olmo3.5-tiny or olmo2-tiny.", metavar="NAME")
     ] = "hybrid-tiny",
-) -> None:
-    """Build a small hybrid checkpoint, convert it and show layerwise parity. Works offline."""
+    json: o.Json = None,
+) -> Result:
+    """Build, convert and check a small hybrid. Works offline."""
     from olmo_hybrid.parity import demo
 
     say("Building a small hybrid with OLMo-core, converting it and comparing the two.")
-    conclude(demo(out, model=model), layerwise=True)
+    return conclude(demo(out, model=model), layerwise=True)

@@ -1,11 +1,9 @@
-"""A parity report on the terminal, in 80 columns and readable without colour."""
+"""A parity report on the terminal, readable without colour."""
 
-import textwrap
-from typing import TYPE_CHECKING, NoReturn
+from typing import TYPE_CHECKING
 
-import typer
-
-from .terminal import say, show_notes, show_table
+from .results import Result
+from .terminal import say, show_notes, show_table, terminal_width
 
 if TYPE_CHECKING:
     from olmo_hybrid.parity import Report
@@ -14,17 +12,16 @@ if TYPE_CHECKING:
 _WIDTH = 80
 _FINDINGS_SHOWN = 8
 _DIAGNOSES_SHOWN = 12
-_STRIP_CELLS = 68
 
 
-def conclude(report: "Report", *, layerwise: bool) -> NoReturn:
-    """Show the report, with the verdict last where a log's tail has it, and exit 0 or 1."""
+def conclude(report: "Report", *, layerwise: bool) -> Result:
+    """Show the report, with the verdict last where a log's tail has it."""
     if not report.other_weights:
         _show_details(report, layerwise=layerwise)
     _paragraph(
         *(("PASS", report.verdict, "green") if report.passed else ("FAIL", report.verdict, "red"))
     )
-    raise typer.Exit(0 if report.passed else 1)
+    return Result(report.to_dict, 0 if report.passed else 1)
 
 
 def _show_details(report: "Report", *, layerwise: bool) -> None:
@@ -89,7 +86,7 @@ def _show_positions(report: "Report") -> None:
     if point is None:
         return
     errors, tolerance = point.own.by_position, report.tolerances["isolated_rtol"]
-    size = -(-len(errors) // _STRIP_CELLS)
+    size = -(-len(errors) // max(8, min(terminal_width() or _WIDTH, _WIDTH) - 12))
     marks = (
         next(
             (
@@ -110,13 +107,4 @@ def _show_positions(report: "Report") -> None:
 
 
 def _paragraph(label: str, text: str, style: str | None = None) -> None:
-    indent = " " * (len(label) + 1)
-    lines = textwrap.fill(
-        text,
-        _WIDTH,
-        initial_indent=indent,
-        subsequent_indent="  ",
-        break_long_words=False,
-        break_on_hyphens=False,
-    )
-    say(lines.lstrip(), label=label, style=style)
+    say(text, label=label, style=style, width=_WIDTH)

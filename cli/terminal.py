@@ -1,11 +1,13 @@
 """Messages, tables and progress. Text from outside is never read as markup or control codes."""
 
 import logging
+import os
 import re
 import sys
+import textwrap
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from threading import Lock
 from typing import TYPE_CHECKING
 
@@ -25,15 +27,49 @@ _STYLES = {
     "done": "green",
     "inherited": "yellow",
     "noise": "green",
+    "gone": "yellow",
     "not run": "dim",
 }
 _STYLES |= dict.fromkeys(("FAIL", "failed", "error"), "bold red")
 
 
-def say(text: str = "", *, label: str = "", style: str | None = None, error: bool = False) -> None:
-    """Lines are not wrapped, so paths and commands can be copied and searched for."""
-    start = typer.style(f"{_plain(label)} ", fg=style, bold=True) if label else ""
-    typer.echo(start + _plain(text), err=error)
+def say(
+    text: str = "",
+    *,
+    label: str = "",
+    style: str | None = None,
+    error: bool = False,
+    wrap: bool = True,
+    width: int | None = None,
+) -> None:
+    """Wraps at the terminal's width, and in a log at `width`. Paths and commands stay whole."""
+    label = f"{_plain(label)} " * bool(label)
+    lines = (label + _plain(text)).split("\n")
+    if wrap and (width := terminal_width(error=error) or width):
+        lines = [_wrapped(line, width) for line in lines]
+    whole, label = "\n".join(lines), label.rstrip()
+    if label and whole.startswith(label):
+        whole = typer.style(label, fg=style, bold=True) + whole.removeprefix(label)
+    typer.echo(whole, err=error)
+
+
+def terminal_width(*, error: bool = False) -> int | None:
+    columns = os.environ.get("COLUMNS", "")
+    # A parent that uses readline exports 80 by 24 where it has no terminal.
+    if columns.isdecimal() and (columns, os.environ.get("LINES")) != ("80", "24"):
+        return int(columns)
+    with suppress(OSError, ValueError):
+        return os.get_terminal_size((sys.stderr if error else sys.stdout).fileno()).columns
+    return None
+
+
+def _wrapped(line: str, width: int) -> str:
+    if line.startswith("  olmo-hybrid "):
+        return line
+    indent = " " * (len(line) - len(line.lstrip()) + 2)
+    return textwrap.fill(
+        line, width, subsequent_indent=indent, break_long_words=False, break_on_hyphens=False
+    )
 
 
 class Saying(logging.Handler):
@@ -82,17 +118,21 @@ def progress_bar() -> Iterator[Callable[[str, int, int], None]]:
     def update(label: str, done: int, total: int) -> None:
         nonlocal bar, due
         with lock:
-            if time.monotonic() < due:
+            if time.monotonic() < due and not (bar and done == total):
                 return
             due = time.monotonic() + (0.1 if on_terminal else _LOG_SECONDS)
             if not on_terminal:
                 say(f"{label}: {done / total:.0%}", error=True)
                 return
             bar = bar or _start_bar()
-            task = bar.tasks[0]
-            if task.description != label or done < task.completed:
-                bar.reset(task.id, description=label)
-            bar.update(task.id, completed=done, total=total)
+            # The stages of a series run side by side.
+            if not any(task.description == label for task in bar.tasks):
+                bar.add_task(label)
+            for task in bar.tasks:
+                if task.description == label:
+                    if done < task.completed:
+                        bar.reset(task.id)
+                    bar.update(task.id, completed=done, total=total, visible=done < total)
 
     try:
         yield update
@@ -105,8 +145,7 @@ def _start_bar() -> "Progress":
     from rich.console import Console
     from rich.progress import Progress
 
-    bar = Progress(console=Console(stderr=True), transient=True)
-    bar.add_task("")
+    bar = Progress(console=Console(stderr=True), transient=True, redirect_stdout=False)
     bar.start()
     return bar
 

@@ -1,5 +1,6 @@
 """Convert between OLMo-core checkpoints and Hugging Face models, without torch."""
 
+from .averaging import Average, average
 from .diffing import Diff, diff
 from .exporting import convert
 from .importing import import_model
@@ -8,10 +9,12 @@ from .options import ConvertOptions
 from .weights.plan import Plan
 
 __all__ = [
+    "Average",
     "ConvertOptions",
     "Diff",
     "Inspection",
     "Plan",
+    "average",
     "convert",
     "diff",
     "import_model",

@@ -67,13 +67,16 @@ def convert(
     plan = plan_export(checkpoint, options)
     if dry_run:
         return plan
-    plan.write(destination, progress)
-    if parity:
-        # The one step up the flow of data, taken late so that converting needs none of parity.
-        from olmo_hybrid.parity.checking import check_converted
+    if not parity:
+        plan.write(destination, progress)
+        return plan
 
+    # The one step up the flow of data, taken late so that converting needs none of parity.
+    from olmo_hybrid.parity.checking import check_converted
+
+    with checkpoint.saved.read_once(destination.path, plan.nbytes):
+        plan.write(destination, progress)
         return replace(plan, report=check_converted(checkpoint, destination.path, progress))
-    return plan
 
 
 def export_destination(out: Location, checkpoint: Checkpoint, *, overwrite: bool) -> Destination:
@@ -114,13 +117,13 @@ def plan_export(checkpoint: Checkpoint, options: ConvertOptions) -> Plan:
     config = family.write(arch) | usage.config_ids
     config |= {"vocab_size": vocab, "max_position_embeddings": usage.length, "dtype": dtype.name}
     documents = {
-        **_licences(lineage, notes),
+        **licence_files(lineage, notes),
         **(tokenizer.files(usage.length) if tokenizer else {}),
         **({family.bundle.file: family.bundle.code} if family.bundle else {}),
         GENERATION: to_json(usage.generation),
         CONFIG: to_json(config),
     }
-    if options.dtype == "float16":
+    if dtype.name == "float16":
         notes.append(
             "Activations of OLMo models can overflow float16. bfloat16 is the safe choice."
         )
@@ -187,7 +190,7 @@ def _exported_vocab(
     return used
 
 
-def _licences(lineage: Lineage, notes: list[str]) -> dict[str, bytes]:
+def licence_files(lineage: Lineage, notes: list[str]) -> dict[str, bytes]:
     names = list(filter(is_licence, lineage.origin.licence_files if lineage.origin else []))
     try:
         return {name: lineage.files().read_whole(name, MAX_BYTES) for name in names}

@@ -46,7 +46,7 @@ def import_model(
     `pad_vocab` adds rows of zeros until the vocabulary is a multiple of it. `rope_theta`, a
     number or "none", is for a hybrid whose config does not say whether it has RoPE.
     """
-    wanted = dtype_named(dtype)
+    dtype = (wanted := dtype_named(dtype)).name
     if not v.whole(65_536).accepts(pad_vocab):
         raise Refusal(f"--pad-vocab is {pad_vocab}. Give a multiple from 1 to 65,536, such as 128.")
     Destination(out, "import", overwrite=overwrite)  # Refuse before a long download, not after.
@@ -108,6 +108,7 @@ def import_model(
         sink,
         source.folder.check_unchanged,
         padding=padding,
+        repeated=[links[-1].target.name] * arch.tied,
     )
     if not dry_run:
         plan.write(destination, progress)

@@ -1,7 +1,8 @@
-"""Publish verified exports to the Hugging Face Hub: one, or a whole training run."""
+"""Publish verified exports to the Hugging Face Hub, one or a whole run, and check them there."""
 
 from .pushing import Pushed, push
-from .series_runner import SeriesResult, series
-from .series_step import StepResult
+from .run.summary import SeriesResult, StepResult
+from .series_runner import series
+from .verifying import Verified, verify
 
-__all__ = ["Pushed", "SeriesResult", "StepResult", "push", "series"]
+__all__ = ["Pushed", "SeriesResult", "StepResult", "Verified", "push", "series", "verify"]

@@ -2,14 +2,19 @@
 
 import json
 import re
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
-
-from huggingface_hub.repocard_data import ModelCardData
+from urllib.parse import quote
 
 from olmo_hybrid.checkpoint.formats.safetensors_files import read_model_files
+from olmo_hybrid.checkpoint.storage.documents import decode_text
+from olmo_hybrid.convert.hf.files import CARD
 from olmo_hybrid.convert.hf.model import HfFolder, HfModel
 from olmo_hybrid.convert.usage.told import read_told
 from olmo_hybrid.parity.report.report import noise_in_words
+
+from .release import Release
 
 BEGIN, END = "<!-- olmo-hybrid: begin -->", "<!-- olmo-hybrid: end -->"
 
@@ -17,38 +22,97 @@ _UNVERIFIED = (
     "**Not verified.** These files were pushed with `--no-verify`: nothing shows that they "
     "compute what their source checkpoint does."
 )
+_FRONT_MATTER: dict[str, Any] = {
+    "library_name": "transformers",
+    "pipeline_tag": "text-generation",
+    "tags": ["olmo-core"],
+}
+_WITHOUT_KERNELS = [
+    'if device == "cpu":  # transformers uses these GPU kernels wherever they are installed.',
+    '    sys.modules["fla"] = sys.modules["causal_conv1d"] = None',
+]
 _SECTION = re.compile(f"{re.escape(BEGIN)}.*?{re.escape(END)}", re.DOTALL)
 
 
-def model_card(
-    model: HfFolder, receipt: dict[str, Any] | None, repo_id: str, branch: str, existing: str | None
-) -> str:
-    """`receipt` is None for an unverified push, and `existing` is the card so far, if any."""
-    if existing is not None and not _SECTION.search(existing):
-        # A user's own card gains only the warning, and loses it again at a verified push.
-        return existing if receipt else existing + _warning()
-    if existing is not None and existing.endswith(_warning()):
-        return existing.removesuffix(_warning()) if receipt else existing
-    parts = [
-        BEGIN,
-        _description(model, receipt),
-        _usage(model, repo_id, branch),
-        _parity(receipt),
-        END,
-    ]
-    section = "\n\n".join(parts)
-    if existing is None:
+@dataclass(frozen=True)
+class Card:
+    """Of one branch."""
+
+    repo_id: str
+    branch: str
+    release: Release
+
+    def of_model(
+        self, model: HfFolder, receipt: dict[str, Any] | None, existing: str | None
+    ) -> str:
+        """`receipt` is None for an unverified push, and `existing` is the card so far, if any."""
+        if existing is not None and self.release.template is None:
+            is_ours = _SECTION.search(existing) and not existing.endswith(_warning())
+            if not is_ours:
+                # A user's own card gains only the warning, and loses it again at a verified push.
+                own = existing.removesuffix(_warning())
+                return self.release.labelled(own if receipt else own + _warning(), {})
+        usage = _usage(model.config, model.folder.has("tokenizer.json"), self.repo_id, self.branch)
         told = read_told(model.folder)
-        licence: dict[str, Any] = told.origin.card if told and told.origin else {}
-        front = ModelCardData(
-            library_name="transformers",
-            pipeline_tag="text-generation",
-            tags=["olmo-core"],
-            **licence,
+        return self._around(
+            [_description(model, receipt), usage, _parity(receipt)],
+            existing,
+            receipt["source"].get("step") if receipt else None,
+            told.origin.card if told and told.origin else {},
         )
-        title = _text(repo_id.rpartition("/")[2])
-        return f"---\n{front.to_yaml()}\n---\n\n# {title}\n\n{section}\n"
-    return _SECTION.sub(lambda _: section, existing, count=1)
+
+    def of_steps(
+        self,
+        steps: list[str],
+        shown: str,
+        config: dict[str, Any],
+        has_tokenizer: bool,
+        existing: str | None,
+    ) -> str:
+        """For a branch without a model. The config and tokenizer are those of the step `shown`."""
+        if existing is not None and self.release.template is None and not _SECTION.search(existing):
+            return self.release.labelled(existing, {})
+        links = (
+            f"- [{_text(name)}](/{self.repo_id}/tree/{quote(name, safe='')})" for name in steps
+        )
+        parts = [
+            "This branch holds no weights. Each step of the run is on a branch of its own, "
+            "whose card has its parity results.",
+            _usage(config, has_tokenizer, self.repo_id, shown),
+            "\n".join(["## Steps", "", *links]),
+        ]
+        return self._around(parts, existing, None, {})
+
+    def _around(
+        self, parts: list[str], existing: str | None, step: object, licence: dict[str, str]
+    ) -> str:
+        """Our section, in the template, or in the card so far, or under a title."""
+        section, defaults = "\n\n".join([BEGIN, *parts, END]), {}
+        if existing is None or self.release.template is not None:
+            values = {
+                "repo_id": self.repo_id,
+                "name": self.repo_id.rpartition("/")[2],
+                "branch": self.branch,
+                "step": "" if step is None else _text(step),
+                "section": BEGIN + END,
+            }
+            # Other braces stay, since cards quote BibTeX and chat templates.
+            existing = re.sub(
+                r"\{\{ *(\w+) *\}\}",
+                lambda found: values.get(found[1], found[0]),
+                self.release.template or f"# {_text(values['name'])}",
+            )
+            if not _SECTION.search(existing):
+                existing = f"{existing.rstrip()}\n\n{BEGIN}{END}\n"
+            defaults = _FRONT_MATTER | licence
+        return self.release.labelled(_SECTION.sub(lambda _: section, existing, count=1), defaults)
+
+
+def rewritten(card: bytes | None, change: Callable[[str | None], str]) -> bytes:
+    """A card that does not change keeps its bytes, line endings included."""
+    text = None if card is None else decode_text(card, CARD)
+    updated = change(text)
+    return card if card is not None and updated == text else updated.encode()
 
 
 def _warning() -> str:
@@ -76,30 +140,42 @@ def _description(model: HfFolder, receipt: dict[str, Any] | None) -> str:
     )
     borrowed = " Its config gave no architecture, so that was borrowed from its base model."
     borrowed *= bool(receipt and receipt["source"].get("borrowed"))
-    return f"Converted from an OLMo-core checkpoint with olmo-hybrid.{borrowed}\n\n{table}"
+    text = f"Converted from an OLMo-core checkpoint with olmo-hybrid.{borrowed}\n\n{table}"
+    ingredients = receipt and receipt["source"].get("ingredients")
+    return f"{text}\n\n{_ingredients(ingredients)}" if ingredients else text
 
 
-def _usage(model: HfFolder, repo_id: str, branch: str) -> str:
+def _ingredients(ingredients: list[dict[str, Any]]) -> str:
+    rows = (f"| {_text(item['name'])} | {item['weight']:.4g} |" for item in ingredients)
+    head = "Its weights are the mean of these checkpoints.\n\n| Ingredient | Share |\n|---|---|"
+    return "\n".join([head, *rows])
+
+
+def _usage(config: dict[str, Any], has_tokenizer: bool, repo_id: str, branch: str) -> str:
     where = json.dumps(repo_id) + ("" if branch == "main" else f", revision={json.dumps(branch)}")
-    where += ", trust_remote_code=True" if model.config.get("auto_map") else ""
-    load = f"model = AutoModelForCausalLM.from_pretrained({where})"
-    if model.folder.has("tokenizer.json"):
-        lines = [
-            "from transformers import AutoModelForCausalLM, AutoTokenizer",
-            "",
-            load,
+    where += ", trust_remote_code=True" if config.get("auto_map") else ""
+    has_kernels = any(key.startswith("linear_") for key in config)
+    lines = [
+        *["import sys"] * has_kernels,
+        "import torch",
+        "",
+        'device = "cuda" if torch.cuda.is_available() else "cpu"',
+        *_WITHOUT_KERNELS * has_kernels,
+        "",
+        "from transformers import AutoModelForCausalLM" + ", AutoTokenizer" * has_tokenizer,
+        "",
+        f"model = AutoModelForCausalLM.from_pretrained({where}).to(device)",
+    ]
+    if has_tokenizer:
+        lines += [
             f"tokenizer = AutoTokenizer.from_pretrained({where})",
-            'inputs = tokenizer("Language models are", return_tensors="pt")',
+            'inputs = tokenizer("Language models are", return_tensors="pt").to(device)',
             "print(tokenizer.decode(model.generate(**inputs, max_new_tokens=20)[0]))",
         ]
     else:
-        lines = [
-            "import torch",
-            "from transformers import AutoModelForCausalLM",
-            "",
-            load,
-            "print(model.generate(torch.tensor([[0, 1, 2]]), max_new_tokens=20))",
-        ]
+        lines.append(
+            "print(model.generate(torch.tensor([[0, 1, 2]]).to(device), max_new_tokens=20))"
+        )
     return "\n".join(["## Use", "", "```python", *lines, "```"])
 
 
@@ -155,4 +231,4 @@ def _runtimes(results: dict[str, Any]) -> list[str]:
 
 def _text(value: object) -> str:
     """As text, whatever Markdown or HTML it holds."""
-    return re.sub(r"[^\w .+-]|(?<!\w)_|_(?!\w)", lambda found: f"&#{ord(found[0])};", str(value))
+    return re.sub(r"[^\w .+/-]|(?<!\w)_|_(?!\w)", lambda found: f"&#{ord(found[0])};", str(value))

@@ -1,36 +1,25 @@
-"""Talk to the Hub: one commit for each push, with retries and a check of what arrived."""
+"""Write a branch on the Hub: one commit for each push, and a check of what arrived."""
 
 import hashlib
 from collections.abc import Callable, Container, Iterable
 from functools import partial
 from pathlib import Path
-from tempfile import TemporaryDirectory
-from typing import Any, TypeVar
+from typing import Any, NamedTuple
 from urllib.parse import quote
 
-import httpx
-from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, get_token
-from huggingface_hub.errors import (
-    RepositoryNotFoundError,
-    RevisionNotFoundError,
-)
+from huggingface_hub import CommitOperationAdd, CommitOperationDelete, get_token
+from huggingface_hub.errors import RepositoryNotFoundError, RevisionNotFoundError
 from huggingface_hub.hf_api import RepoFile
 from huggingface_hub.utils import build_hf_headers, get_session, hf_raise_for_status
 from huggingface_hub.utils._xet import abort_xet_session
 from huggingface_hub.utils.sha import git_hash
 
 from olmo_hybrid.checkpoint.errors import Fatal, Refusal, listed
-from olmo_hybrid.checkpoint.parallel import interruptible
-from olmo_hybrid.checkpoint.retries import gate_for, retried
-from olmo_hybrid.checkpoint.storage.hub_session import prepare_hub_client
+from olmo_hybrid.checkpoint.parallel import Stopped, interruptible
 from olmo_hybrid.convert.hf.files import CARD, goes_with_model
 
-from .setbacks import judge_error
+from .repo import Repo
 
-T = TypeVar("T")
-
-ATTEMPTS = 5
-FIRST_WAIT_SECONDS = 1.0
 # hf_xet waits for the answer to its last request without any limit, so the whole upload has one.
 UPLOAD_SECONDS = 300
 _SLOWEST_BYTES_PER_SECOND = 100_000
@@ -41,12 +30,31 @@ def require_token() -> None:
         raise Fatal("No Hugging Face token was found. Run `hf auth login`, or set HF_TOKEN.")
 
 
-class Branch:
+class Contents(NamedTuple):
+    """What a branch is to hold."""
+
+    card: Callable[[bytes | None], bytes]
+    """Takes the present card."""
+    documents: dict[str, bytes]
+    files: dict[str, tuple[Path, str]]
+    """Each with its SHA-256."""
+    check_unchanged: Callable[[], object] = lambda: None
+
+
+class Published(NamedTuple):
+    commit: str
+    removed: list[str]
+    changed: bool
+
+
+class Branch(Repo):
     """Only `create_commit` uploads, and with plain paths, so both LFS and Xet can carry it."""
 
+    is_written = True
+
     def __init__(self, repo_id: str, name: str) -> None:
-        self.repo_id, self.name, self._api = repo_id, name, HfApi()
-        prepare_hub_client()
+        super().__init__(repo_id)
+        self.name = name
 
     @property
     def url(self) -> str:
@@ -54,55 +62,64 @@ class Branch:
 
     def create_repo(self, *, public: bool) -> bool:
         """Whether the repo is public. One that exists keeps its visibility."""
-        api = self._api
-        self.repo_id = self._retried(
-            lambda: api.create_repo(self.repo_id, private=not public, exist_ok=True)
-        ).repo_id
-        return not self._retried(lambda: api.model_info(self.repo_id)).private
+        create = partial(self._api.create_repo, self.repo_id, private=not public, exist_ok=True)
+        self.repo_id = self.retried(lambda: interruptible(create)).repo_id
+        return not self.retried(
+            lambda: interruptible(partial(self._api.model_info, self.repo_id))
+        ).private
 
     def outdated(self, kept: Container[str]) -> list[str]:
         """The files that a push would delete from the branch. Changes nothing."""
 
         def attempt() -> list[str]:
             try:
-                return _outdated(self._files(self.name), kept)
+                return _outdated(self.files(self.name), kept)
             except (RepositoryNotFoundError, RevisionNotFoundError) as error:
                 if error.response.status_code != 404:
                     raise
                 return []
 
-        return self._retried(attempt)
+        return self.retried(attempt)
 
-    def publish(
-        self, folder: Path, digests: dict[str, str], card: Callable[[bytes | None], bytes]
-    ) -> tuple[str, list[str]]:
-        """Commit the files and `card` of the present card. Gives the commit and what it removed."""
+    def others(self) -> list[str]:
+        """The repo's other branches, but for those whose first push has not landed."""
+        refs, first = interruptible(partial(self._api.list_repo_refs, self.repo_id)), self._first()
+        return [b.name for b in refs.branches if b.name != self.name and b.target_commit != first]
 
-        def attempt() -> tuple[str, list[str], bytes]:
-            head = self._head()
-            present = self._files(head)
-            text = card(self._card(head) if CARD in present else None)
-            stale = _outdated(present, digests)
-            additions = [CommitOperationAdd(name, folder / name) for name in digests]
-            additions.append(CommitOperationAdd(CARD, text))
+    def publish(self, contents: Contents) -> Published:
+        """Commit the contents, and delete what is left of any earlier model."""
+        heads, documents = [], dict(contents.documents)
+
+        def attempt() -> tuple[str, list[str]]:
+            heads.append(head := self._head())
+            present = self.files(head)
+            documents[CARD] = contents.card(self.read(head, CARD) if CARD in present else None)
+            # A card alone never takes a model's place.
+            stale = _outdated(present, contents.files) if contents.files else []
+            additions = [CommitOperationAdd(name, data) for name, data in documents.items()]
+            for name, (path, digest) in contents.files.items():
+                additions.append(addition := CommitOperationAdd(name, path))
+                addition.upload_info.sha256 = bytes.fromhex(digest)
             self._upload(additions)
+            contents.check_unchanged()
             operations = [*additions, *map(CommitOperationDelete, stale)]
-            return self._commit(operations, "Upload the model with olmo-hybrid", head), stale, text
+            what = "model" if contents.files else "card"
+            return self._commit(operations, f"Upload the {what} with olmo-hybrid", head), stale
 
-        commit, stale, text = self._retried(attempt)
-        arrived = self._retried(lambda: self._files(commit))
-        wrong = _outdated(arrived, digests)
-        wrong += [
-            n for n in digests if not _holds(arrived.get(n), digests[n], (folder / n).read_bytes)
-        ]
-        if not _holds(arrived.get(CARD), hashlib.sha256(text).hexdigest(), lambda: text):
-            wrong.append(CARD)
+        commit, stale = self.retried(attempt)
+        arrived = self.retried(lambda: self.files(commit))
+        wrong = _outdated(arrived, contents.files) if contents.files else []
+        for name, (path, digest) in contents.files.items():
+            wrong += [] if _holds(arrived.get(name), digest, path.read_bytes) else [name]
+        for name, data in documents.items():
+            digest = hashlib.sha256(data).hexdigest()
+            wrong += [] if _holds(arrived.get(name), digest, partial(bytes, data)) else [name]
         if wrong:
             raise Refusal(
                 f"After the push, {listed(wrong)} on {self.repo_id}@{self.name} differ from "
                 "the local files. Do not use that branch until a push succeeds; run this one again."
             )
-        return commit, stale
+        return Published(commit, stale, commit != heads[0])
 
     def _upload(self, additions: list[CommitOperationAdd]) -> None:
         nbytes = sum(addition.upload_info.size for addition in additions)
@@ -110,7 +127,7 @@ class Branch:
         try:
             # The library's upload threads cannot be interrupted, and no branch shows their work.
             interruptible(upload, UPLOAD_SECONDS + nbytes / _SLOWEST_BYTES_PER_SECOND)
-        except (TimeoutError, KeyboardInterrupt):
+        except (TimeoutError, KeyboardInterrupt, Stopped):
             abort_xet_session()
             raise
         except ConnectionError as error:
@@ -122,41 +139,34 @@ class Branch:
             raise
 
     def _head(self) -> str:
-        api, refs = self._api, self._api.list_repo_refs(self.repo_id)
+        refs = interruptible(partial(self._api.list_repo_refs, self.repo_id))
         if any(tag.name == self.name for tag in refs.tags):
             raise Refusal(f"'{self.name}' is a tag of {self.repo_id}. Choose a branch name.")
         for branch in refs.branches:
             if branch.name == self.name:
                 return branch.target_commit
         # Starting from main would serve its weights under this name until the commit lands.
-        first = api.list_repo_commits(self.repo_id)[-1].commit_id
-        inherited = list(map(CommitOperationDelete, _outdated(self._files(first), ())))
-        api.create_branch(self.repo_id, branch=self.name, revision=first)
+        first = self._first()
+        inherited = list(map(CommitOperationDelete, _outdated(self.files(first), ())))
+        interruptible(
+            lambda: self._api.create_branch(self.repo_id, branch=self.name, revision=first)
+        )
         # In a squashed or duplicated repo, even the first commit holds a model.
         return self._commit(inherited, "Start without a model", first) if inherited else first
 
+    def _first(self) -> str:
+        return interruptible(partial(self._api.list_repo_commits, self.repo_id))[-1].commit_id
+
     def _commit(self, operations: list[Any], message: str, parent: str) -> str:
-        return self._api.create_commit(
-            self.repo_id,
-            operations,
-            commit_message=message,
-            revision=self.name,
-            parent_commit=parent,
+        return interruptible(
+            lambda: self._api.create_commit(
+                self.repo_id,
+                operations,
+                commit_message=message,
+                revision=self.name,
+                parent_commit=parent,
+            )
         ).oid
-
-    def _files(self, commit: str) -> dict[str, RepoFile]:
-        tree = self._api.list_repo_tree(self.repo_id, recursive=True, revision=commit)
-        return {entry.path: entry for entry in tree if isinstance(entry, RepoFile)}
-
-    def _card(self, commit: str) -> bytes:
-        with TemporaryDirectory() as cache:
-            path = self._api.hf_hub_download(self.repo_id, CARD, revision=commit, cache_dir=cache)
-            return Path(path).read_bytes()
-
-    def _retried(self, action: Callable[[], T]) -> T:
-        errors = (httpx.HTTPError, OSError, RuntimeError, ValueError)
-        judge, gate = partial(judge_error, self.repo_id), gate_for(self._api.endpoint)
-        return retried(action, errors, judge, ATTEMPTS, FIRST_WAIT_SECONDS, gate)
 
 
 def _outdated(files: Iterable[str], kept: Container[str]) -> list[str]:

@@ -2,12 +2,14 @@
 
 import re
 import shlex
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from olmo_hybrid.checkpoint.errors import Refusal, brief, listed
-from olmo_hybrid.checkpoint.storage.documents import decode_text, read_file
+from olmo_hybrid.checkpoint.storage.documents import read_file
 from olmo_hybrid.checkpoint.storage.downloads import is_repo_id
 from olmo_hybrid.checkpoint.storage.places import Location, Place, local_path
 from olmo_hybrid.checkpoint.storage.staging import MANIFEST
@@ -18,14 +20,18 @@ from olmo_hybrid.parity.checks.files import check_files
 from olmo_hybrid.parity.checks.precision import check_precision
 from olmo_hybrid.parity.findings import Finding, Unchecked
 from olmo_hybrid.parity.report.receipt import (
+    FileStates,
     Hashing,
+    file_states,
     read_receipt,
     receipt_fault,
+    require_states,
     sha256,
     staleness,
 )
 
-from .card import model_card
+from .card import Card, rewritten
+from .release import Release
 
 _NAME = r"\w(?:[\w.-]{0,94}\w)?"
 _BRANCH = re.compile(f"(?!refs/){_NAME}(?:/{_NAME})*", re.ASCII)
@@ -43,6 +49,8 @@ class Pushed:
     commit: str | None = None
     """None after a dry run."""
     url: str | None = None
+    changed: bool | None = None
+    """False if the branch already held all of it."""
 
 
 def push(
@@ -54,6 +62,11 @@ def push(
     dry_run: bool = False,
     ask_hub: bool = False,
     verify: bool = True,
+    license: str | None = None,
+    base_model: str | Sequence[str] = (),
+    tags: Sequence[str] = (),
+    card_template: Location | None = None,
+    license_file: Location | None = None,
 ) -> Pushed:
     """Upload an export to a branch in one commit, then compare the remote hashes with the local.
 
@@ -66,50 +79,88 @@ def push(
         raise Refusal("--ask-hub is for a dry run. Add --dry-run.")
     if Place(export).is_url:
         raise Refusal(f"Cannot push from {Place(export)}. Give the export's local folder.")
-    model = read_any_model(open_hf_folder(local_path(export), None))
-    folder = model.folder.path
-    receipt, digests = _vouched_for(model) if verify else (None, _hashes(folder))
-    extras = [path.name for path in folder.iterdir() if path.is_file() and is_licence(path.name)]
-    digests |= {name: sha256(folder / name) for name in [*extras, *[RECEIPT] * verify]}
-    own_card = read_file(folder / CARD) if (folder / CARD).is_file() else None
+    release = Release.of(license, base_model, tags, card_template, license_file)
+    upload = Upload(local_path(export), release, verify=verify)
+    if not dry_run:
+        return upload.send(repo_id, revision, public=public)
+    result = upload.planned(repo_id, revision, naming=False)
+    if ask_hub:
+        from .client import Branch, require_token
 
-    def card(remote: bytes | None) -> bytes:
-        existing = remote if own_card is None else own_card
-        text = None if existing is None else decode_text(existing, CARD)
-        updated = model_card(model, receipt, result.repo_id, revision, text)
-        return existing if existing is not None and updated == text else updated.encode()
-
-    files = sorted([*digests, CARD])
-    result = Pushed(
-        repo_id, revision, files, sum((folder / name).stat().st_size for name in digests), verify
-    )
-    try:
-        card(None)
-    except (KeyError, TypeError, ValueError, AttributeError):
-        raise _unverified(folder, "its parity receipt is damaged") from None
-    uploaded = {name.partition("/")[0] for name in files}
-    if others := sorted({path.name for path in folder.iterdir()} - uploaded - {MANIFEST, RECEIPT}):
-        # A dry run is read for what would leave the machine, so it names nothing else.
-        names = f"{len(others)} more in the folder" if dry_run else listed(others)
-        result.notes.append(f"Not part of the model, so not uploaded: {names}.")
-    if dry_run and not ask_hub:
-        return result
-
-    from .client import Branch, require_token
-
-    require_token()
-    branch = Branch(repo_id, revision)
-    if dry_run:
-        result.removed = branch.outdated(digests)
-        return result
-    is_public = branch.create_repo(public=public)
-    if is_public != public:
-        result.notes.append(
-            f"The repo already existed, and stays {'public' if is_public else 'private'}."
-        )
-    result.repo_id, result.url = branch.repo_id, branch.url
-    result.commit, result.removed = branch.publish(folder, digests, card)
+        require_token()
+        result.removed = Branch(repo_id, revision).outdated(result.files)
     return result
+
+
+class Upload:
+    """An export that is fit to be pushed."""
+
+    def __init__(
+        self,
+        export: Path,
+        release: Release,
+        *,
+        verify: bool = True,
+        checked: FileStates | None = None,
+    ) -> None:
+        """`checked` is how its files were as parity began just now, which spares hashing them."""
+        self._model, self._release = read_any_model(open_hf_folder(export, None)), release
+        folder = self._folder = self._model.folder.path
+        self._states = file_states(folder)
+        if verify:
+            self._receipt, digests = _vouched_for(self._model, is_fresh=checked == self._states)
+        else:
+            self._receipt, digests = None, _hashes(folder)
+        extras = [
+            path.name for path in folder.iterdir() if path.is_file() and is_licence(path.name)
+        ]
+        digests |= {name: sha256(folder / name) for name in [*extras, *[RECEIPT] * verify]}
+        self._files = {n: (folder / n, d) for n, d in digests.items() if n not in release.files}
+        self._own_card = read_file(folder / CARD) if (folder / CARD).is_file() else None
+
+    def planned(self, repo_id: str, branch: str, *, naming: bool) -> Pushed:
+        """A dry run is read for what would leave the machine, so it is not `naming` the rest."""
+        folder, documents = self._folder, self._release.files
+        try:
+            self._card(repo_id, branch, None)
+        except (KeyError, TypeError, ValueError, AttributeError):
+            raise _unverified(folder, "its parity receipt is damaged") from None
+        files = sorted([*self._files, *documents, CARD])
+        nbytes = sum(path.stat().st_size for path, _ in self._files.values())
+        result = Pushed(repo_id, branch, files, nbytes, self._receipt is not None)
+        known = {MANIFEST, RECEIPT, *(name.partition("/")[0] for name in files)}
+        if others := sorted({path.name for path in folder.iterdir()} - known):
+            names = listed(others) if naming else f"{len(others)} more in the folder"
+            result.notes.append(f"Not part of the model, so not uploaded: {names}.")
+        for name, data in documents.items():
+            if (folder / name).is_file() and read_file(folder / name) != data:
+                result.notes.append(f"--license-file takes the place of the export's own {name}.")
+        return result
+
+    def send(self, repo_id: str, name: str, *, public: bool) -> Pushed:
+        from .client import Branch, Contents, require_token
+
+        result = self.planned(repo_id, name, naming=True)
+        require_token()
+        branch = Branch(repo_id, name)
+        if (is_public := branch.create_repo(public=public)) != public:
+            result.notes.append(
+                f"The repo already existed, and stays {'public' if is_public else 'private'}."
+            )
+        result.repo_id, result.url = branch.repo_id, branch.url
+        contents = Contents(
+            partial(self._card, branch.repo_id, name),
+            self._release.files,
+            self._files,
+            partial(require_states, self._folder, self._states),
+        )
+        result.commit, result.removed, result.changed = branch.publish(contents)
+        return result
+
+    def _card(self, repo_id: str, branch: str, remote: bytes | None) -> bytes:
+        existing = remote if self._own_card is None else self._own_card
+        card = Card(repo_id, branch, self._release)
+        return rewritten(existing, partial(card.of_model, self._model, self._receipt))
 
 
 def check_names(repo_id: str, branch: str) -> None:
@@ -126,7 +177,9 @@ def _hashes(folder: Path) -> dict[str, str]:
         return hashing.result()
 
 
-def _vouched_for(model: HfFolder) -> tuple[dict[str, Any], dict[str, str]]:
+def _vouched_for(
+    model: HfFolder, *, is_fresh: bool
+) -> tuple[dict[str, Any] | None, dict[str, str]]:
     folder = model.folder.path
     try:
         receipt = read_receipt(folder)
@@ -136,7 +189,7 @@ def _vouched_for(model: HfFolder) -> tuple[dict[str, Any], dict[str, str]]:
         ) from None
     if (fault := receipt_fault(receipt)) or receipt is None:
         raise _unverified(folder, fault)
-    digests = _hashes(folder)
+    digests = dict(receipt["files"]) if is_fresh else _hashes(folder)
     if fault := staleness(receipt, digests):
         raise _unverified(folder, fault)
     # Release 0.1.0 ran none of these. They need no source, so its receipts can still serve.

@@ -24,7 +24,7 @@ _SECONDS = {"second": 1, "minute": 60, "hour": 3600}
 _HOURLY_WAIT_SECONDS = 600
 
 
-def judge_error(repo_id: str, error: Exception) -> Setback:
+def judge_error(repo_id: str, is_written: bool, error: Exception) -> Setback:
     chain: list[Any] = list(causes(error))
     if any(isinstance(cause, ssl.SSLCertVerificationError) for cause in chain):
         return Setback(Fatal(f"Cannot reach the Hub: {certificates.ADVICE}"))
@@ -37,6 +37,13 @@ def judge_error(repo_id: str, error: Exception) -> Setback:
         wait = wait_asked(answered.response.status_code, answered.response.headers)
     said = (f" (HTTP {status})" if status else "") + f': "{brief(words, 500)}"' * bool(words)
 
+    if not is_written and status in (401, 403, 404):
+        advice = "Check the name and the revision, or run `hf auth login`."
+        return Setback(
+            Refusal(f"{repo_id} is no folder here, nor found on the Hub{said}. {advice}")
+        )
+    if words.startswith("Invalid metadata"):
+        return Setback(Fatal(f"The Hub rejects the card{said}. Mend the card or the option."))
     if status == 401:
         return Setback(
             Fatal(f"The Hub rejected the token{said}. Run `hf auth login` with a valid one.")
@@ -50,8 +57,9 @@ def judge_error(repo_id: str, error: Exception) -> Setback:
     else:
         may_pass = status >= 500 or status in _PASSING_FAULTS
     if not may_pass:
-        return Setback(Refusal(f"The push to {repo_id} failed{said}. Mend that and run it again."))
-    what = "keeps turning the push down" if status else "cannot be reached"
+        work = "The push to" if is_written else "Reading"
+        return Setback(Refusal(f"{work} {repo_id} failed{said}. Mend that and run it again."))
+    what = "keeps turning the request down" if status else "cannot be reached"
     refusal = Refusal(f"The Hub {what}{said}. Run the same command again later.")
     return Setback(refusal, True, wait or (_wait_in_words(words) if status == 429 else 0))
 

@@ -11,8 +11,8 @@ from olmo_hybrid.checkpoint.native.step import Checkpoint
 from olmo_hybrid.checkpoint.parallel import Progress
 from olmo_hybrid.checkpoint.storage.documents import to_json
 from olmo_hybrid.checkpoint.storage.places import Location, Place
-from olmo_hybrid.checkpoint.storage.staging import local_output, write_file
-from olmo_hybrid.convert.hf.files import goes_with_model
+from olmo_hybrid.checkpoint.storage.staging import write_file
+from olmo_hybrid.convert.hf.files import check_report_path
 from olmo_hybrid.convert.hf.model import (
     HfFolder,
     HfModel,
@@ -141,13 +141,3 @@ def _reject(options: ParityOptions, what: str, *names: str) -> None:
         if getattr(options, name) not in (getattr(usual, name), [], {}):
             option = name.replace("_", "-").removesuffix("s" * (name in ("modules", "eos_tokens")))
             raise Refusal(f"--{option} does not apply to {what}. Drop it.")
-
-
-def check_report_path(location: Location | None) -> None:
-    if location is not None:
-        path = local_output(location)
-        if path.is_dir() or (path.exists() and goes_with_model(path.name)):
-            raise Refusal(
-                f"{path} is a folder or one of a model's own files. "
-                "Choose another name for the report."
-            )

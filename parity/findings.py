@@ -16,6 +16,8 @@ class Finding:
     layer: int | None
     name: str
     message: str
+    native_name: str | None = None
+    """What OLMo-core calls the tensor of that name."""
 
 
 @dataclass(frozen=True)

@@ -36,7 +36,7 @@ def record(
 ) -> Path:
     """Save the original's activations, once for each export dtype that the trace should serve."""
     options, path = from_arguments(ParityOptions, locals()), local_output(trace)
-    wanted = [dtype_named(name) for name in dict.fromkeys(dtypes)]
+    wanted = list(dict.fromkeys(map(dtype_named, dtypes)))
     if not wanted:
         raise Refusal("No dtype to record. Name at least one.")
     checkpoint = open_source(source, config)

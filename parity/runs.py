@@ -9,11 +9,13 @@ from olmo_hybrid.checkpoint.errors import Refusal
 from olmo_hybrid.checkpoint.parallel import Progress
 from olmo_hybrid.checkpoint.storage.downloads import is_hub_id
 from olmo_hybrid.checkpoint.storage.places import Location, Place
+from olmo_hybrid.checkpoint.storage.staging import read_manifest
 from olmo_hybrid.convert.hf.model import HfFolder, HfModel
 
 from .failures import blaming_machine
 from .findings import Note, Outcome
 from .options import RUNTIMES, ParityOptions
+from .report.naming import with_native_names
 from .report.receipt import Hashing, add_runtime, current_receipt, write_receipt
 from .report.report import Report
 from .source import NativeSource, Source
@@ -64,6 +66,8 @@ class Run:
             checkpoint = source.checkpoint
             origin = {"identity": checkpoint.identity(), "step": checkpoint.step_number}
             origin["borrowed"] = checkpoint.base is not None
+            if ingredients := read_manifest(checkpoint.step).get("ingredients"):
+                origin["ingredients"] = ingredients
             if not (self.options.runtime and current_receipt(path, hashing.result(), origin)):
                 report = self._in(None, model, name, source)
                 files = hashing.result() if report.passed else {}
@@ -99,6 +103,9 @@ class Run:
         report = self._report(outcomes, source.name, name)
         # No verdict stands, and no receipt changes, if either side was saved again meanwhile.
         source.check_unchanged()
+        if report.findings:
+            arch, family = source.architecture, getattr(other, "family", source.family)
+            report.findings = with_native_names(report.findings, family.links(arch, arch.vocab))
         return report
 
     def _report(self, outcomes: Iterable[Outcome], source: str, export: str) -> Report:

@@ -38,7 +38,7 @@ def pytest_unconfigure():
 
 @pytest.fixture
 def hub(monkeypatch):
-    monkeypatch.setattr("olmo_hybrid.hub.client.FIRST_WAIT_SECONDS", 0)
+    monkeypatch.setattr("olmo_hybrid.hub.repo.FIRST_WAIT_SECONDS", 0)
     for state in (_HUB.repos, _HUB.requests, _HUB.faults):
         state.clear()
     for stored in _HOME.glob("?" * 64):

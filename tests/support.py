@@ -39,10 +39,10 @@ def save_current_schema(run):
     return step
 
 
-def cli(*words, status=0):
+def cli(*words, status=0, columns=None):
     """Run the command in this process, and give what it printed."""
     result = CliRunner().invoke(
-        app, list(map(str, words)), catch_exceptions=False, env={"COLUMNS": "80"}
+        app, list(map(str, words)), catch_exceptions=False, env={"COLUMNS": columns}
     )
     assert result.exit_code in (status if isinstance(status, tuple) else [status]), (
         words,

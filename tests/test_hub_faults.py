@@ -6,6 +6,7 @@ from huggingface_hub import constants
 from olmo_hybrid.checkpoint import retries
 from olmo_hybrid.checkpoint.storage import hub_session
 from olmo_hybrid.hub import client
+from olmo_hybrid.hub.repo import ATTEMPTS
 from tests.support import cli, contents
 
 REPO = "lab/model"
@@ -67,9 +68,9 @@ def test_no_call_hangs(where, export, hub, monkeypatch):
 def test_limits_are_waited_out(words, headers, seconds, export, hub, monkeypatch):
     waits = []
     monkeypatch.setattr(retries.Gate, "close", lambda _, asked: waits.append(asked) or True)
-    hub.fail("/commit/", *[(429, words, headers)] * (client.ATTEMPTS + 1))
+    hub.fail("/commit/", *[(429, words, headers)] * (ATTEMPTS + 1))
     cli("push", export, REPO)
-    assert waits == [seconds] * (client.ATTEMPTS + 1)
+    assert waits == [seconds] * (ATTEMPTS + 1)
 
 
 @pytest.mark.parametrize(("status", "headers"), [(400, {}), (500, {}), (429, {"Retry-After": 1e5})])

@@ -10,7 +10,7 @@ from olmo_core.nn.transformer import TransformerConfig
 
 from olmo_hybrid.convert import convert, import_model, inspect
 from olmo_hybrid.hub import push
-from olmo_hybrid.hub.step_list import find_steps
+from olmo_hybrid.hub.run.steps import find_steps
 from olmo_hybrid.parity import parity
 from tests import architectures as a
 from tests.servers.files import FileServer

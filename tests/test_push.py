@@ -5,7 +5,7 @@ import pytest
 from olmo_hybrid.checkpoint import Refusal
 from olmo_hybrid.convert import convert
 from olmo_hybrid.hub import push
-from olmo_hybrid.hub.client import ATTEMPTS
+from olmo_hybrid.hub.repo import ATTEMPTS
 from olmo_hybrid.parity import parity
 from tests.servers.hub import TOKEN
 from tests.support import cli, contents, editing, fixture, read_json

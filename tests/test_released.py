@@ -34,7 +34,7 @@ def test_export_pushes_by_its_receipt_passes_and_can_be_replaced(name, tmp_path,
     told = {"chat_template": export / "chat_template.jinja", "eos_tokens": [7]}
     assert parity(fixture(SOURCES[name]), export, **told if name == "options" else {}).passed
     assert push(export, "lab/model").verified
-    assert not convert(fixture("hybrid-fla"), export, overwrite=True).notes
+    assert "superseded" not in str(convert(fixture("hybrid-fla"), export, overwrite=True).notes)
 
 
 @pytest.mark.parametrize("name", ["custom-code", "series/step300"])

@@ -10,7 +10,7 @@ import pytest
 from olmo_hybrid.checkpoint import Refusal
 from olmo_hybrid.convert import convert
 from olmo_hybrid.hub import series
-from olmo_hybrid.hub.step_list import find_steps
+from olmo_hybrid.hub.run.steps import find_steps
 from tests.support import cli, contents, editing, editing_weights, read_json
 
 REPO = "lab/run"

@@ -16,7 +16,7 @@ from olmo_core.distributed.utils import get_full_tensor
 from olmo_core.nn.transformer import TransformerConfig
 from olmo_core.optim import AdamWConfig, OLMoDDPOptimizerConfig
 from olmo_core.train import Duration, TrainerConfig
-from olmo_core.train.callbacks import Callback
+from olmo_core.train.callbacks import Callback, CheckpointerCallback, ConfigSaverCallback
 from olmo_core.train.train_module import (
     OLMoDDPTrainModuleConfig,
     TransformerDataParallelConfig,
@@ -50,13 +50,27 @@ def on_ranks(count, *words):
 
 def weights_at_start(step, work):
     """Train for one step with `load_path=step`, and give the weights that training began with."""
-    config, seen = json.loads((step / "config.json").read_text()), {}
+    seen = {}
 
     class Snapshot(Callback):
         def pre_train(self):
             state = self.trainer.train_module.model.state_dict()
             seen.update({name: get_full_tensor(value).clone() for name, value in state.items()})
 
+    _fit(step, work, 1, snapshot=Snapshot())
+    return seen
+
+
+def train(step, work, steps):
+    """Save each step in `work / "saves"`."""
+    saver = ConfigSaverCallback()
+    saver._config = json.loads((step / "config.json").read_text())
+    every = CheckpointerCallback(save_interval=1, pre_train_checkpoint=False)
+    _fit(step, work, steps, config_saver=saver, checkpointer=every)
+
+
+def _fit(step, work, steps, **callbacks):
+    config = json.loads((step / "config.json").read_text())
     ranks = dist.get_world_size() if dist.is_initialized() else 1
     if ranks == 1 or dist.get_rank() == 0:
         work.mkdir(exist_ok=True)
@@ -84,10 +98,9 @@ def weights_at_start(step, work):
             dataset.build(), dp_process_group=module.dp_process_group
         )
         trainer = TrainerConfig(
-            save_folder=str(work / "saves"), load_path=str(step), max_duration=Duration.steps(1)
+            save_folder=str(work / "saves"), load_path=str(step), max_duration=Duration.steps(steps)
         )
-        trainer.with_callback("snapshot", Snapshot()).build(module, loader).fit()
-    return seen
+        trainer.with_callbacks(callbacks).build(module, loader).fit()
 
 
 def load_and_save_with_ddp(step, out, expert_degree):

@@ -2,6 +2,7 @@
 
 import math
 from bisect import bisect_right
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -83,14 +84,33 @@ class DcpSink(Sink):
         (folder / INDEX).write_bytes(self._index(prefix=f"{WEIGHTS_FOLDER}/"))
 
     def write(self, name: str, offset: int, data: memoryview) -> None:
-        slots = self._slots[name]
-        while len(data):
-            slot = slots[bisect_right(slots, offset, key=lambda slot: slot.first_byte) - 1]
-            within = offset - slot.first_byte
-            part, data = data[: slot.nbytes - within], data[slot.nbytes - within :]
-            slot.pieces[within] = (len(part), crc32(part))
-            write_at(self._folder / slot.file, slot.data_start + within, part)
-            offset += len(part)
+        for slot, within, start, stop in self._parts(name, offset, len(data)):
+            slot.pieces[within] = (stop - start, crc32(data[start:stop]))
+            write_at(self._folder / slot.file, slot.data_start + within, data[start:stop])
+
+    def read(self, name: str, offset: int, length: int) -> np.ndarray:
+        """Bytes that have been written."""
+        parts = [
+            np.fromfile(
+                self._folder / slot.file, np.uint8, stop - start, offset=slot.data_start + within
+            )
+            for slot, within, start, stop in self._parts(name, offset, length)
+        ]
+        return parts[0] if len(parts) == 1 else np.concatenate(parts)
+
+    def start_over(self) -> None:
+        """Before all is written again, perhaps in other pieces."""
+        for slots in self._slots.values():
+            for slot in slots:
+                slot.pieces.clear()
+
+    def _parts(self, name: str, offset: int, length: int) -> Iterator[tuple[_Slot, int, int, int]]:
+        """Each slot that some bytes fall in, where in it, and which of those bytes."""
+        slots, done = self._slots[name], 0
+        while done < length:
+            slot = slots[bisect_right(slots, offset + done, key=lambda slot: slot.first_byte) - 1]
+            within = offset + done - slot.first_byte
+            yield slot, within, done, (done := min(length, done + slot.nbytes - within))
 
     def finish(self) -> None:
         for slots in self._slots.values():

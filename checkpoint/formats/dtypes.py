@@ -13,6 +13,7 @@ DTYPES: dict[str, np.dtype] = {
 SAFETENSORS_NAMES = {"bfloat16": "BF16", "float16": "F16", "float32": "F32"}
 STORAGE_NAMES = {"bfloat16": "BFloat16Storage", "float16": "HalfStorage", "float32": "FloatStorage"}
 
+_SHORT_NAMES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
 _INFINITY_BITS = {
     DTYPES["bfloat16"]: 0x7F80,
     DTYPES["float16"]: 0x7C00,
@@ -21,6 +22,7 @@ _INFINITY_BITS = {
 
 
 def dtype_named(name: str) -> np.dtype:
+    name = _SHORT_NAMES.get(plain := str(name).lower().removeprefix("torch."), plain)
     if name not in DTYPES:
         raise Refusal(f"Unknown dtype '{brief(name)}'. Choose one of {', '.join(DTYPES)}.")
     return DTYPES[name]

@@ -4,8 +4,10 @@ import hashlib
 import json
 import re
 from collections.abc import Iterable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property, partial
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..errors import Refusal, listed
@@ -16,13 +18,14 @@ from ..formats.safetensors_files import SINGLE, read_safetensors
 from ..formats.tensors import StoredTensor, whole_tensor, workers_for
 from ..parallel import Task, run_tasks
 from ..storage.documents import read_object
-from ..storage.folders import Folder, LocalFolder
+from ..storage.folders import Folder, LocalFolder, free_bytes
 from ..storage.opening import open_folder
 from ..storage.places import Location
 from .older_schemas import current_tensor_name
 
 CONFIG = "config.json"
 
+_SPARE_BYTES = 1 << 30
 _UNSHARDED = (SINGLE, "model.pt")
 _PREFIX = re.compile(r"^model(_buffer)?\.")
 _WRAPPERS = re.compile(r"^(?:module\.|_orig_mod\.)+|\b(?:_orig_mod|_checkpoint_wrapped_module)\.")
@@ -83,13 +86,19 @@ class Saved:
         folder, (by_name, sizes, tail, _) = self.weights, self.index
         tensors = list(by_name.values())
         starts = {c.file: c.start for tensor in tensors for c in tensor.chunks}
-        probes = (Task(partial(folder.read, file, starts[file], 1)) for file in sizes)
+        probes = (Task(partial(folder.probe, file, starts[file])) for file in sizes)
         run_tasks(probes, workers_for(tensors))
         for file, needed in sizes.items():
             if folder.versions[file].size < needed:
                 raise folder.truncated(file, needed)
         if folder.tail(self.listing) != tail:
             raise folder.changed(self.listing)
+
+    def read_once(self, out: Path, needed: int) -> AbstractContextManager[object]:
+        """Keep remote weights on the disk of `out` for a second pass, if it has room besides."""
+        nbytes = sum(tensor.nbytes for tensor in self.index.tensors.values())
+        has_room = free_bytes(out) > needed + 1.1 * nbytes + _SPARE_BYTES
+        return self.weights.read_once(out) if has_room else nullcontext()
 
     def stamp(self) -> str | None:
         """After `check_files`: a digest that changes whenever any weight file is written.

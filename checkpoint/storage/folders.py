@@ -2,7 +2,9 @@
 
 import os
 import re
+import shutil
 from abc import ABC, abstractmethod
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import NamedTuple
 
@@ -56,6 +58,14 @@ class Folder(ABC):
     @abstractmethod
     def read(self, file: str, offset: int, length: int) -> np.ndarray:
         """Exactly `length` bytes, as uint8."""
+
+    def probe(self, file: str, offset: int) -> None:
+        """Refuse unless the file, as it is now, has that byte."""
+        self.read(file, offset, 1)
+
+    def read_once(self, beside: Path) -> AbstractContextManager[object]:
+        """For the length of a block, keep on a local disk what is costly to read again."""
+        return nullcontext()
 
     def has(self, file: str) -> bool:
         return self.size(file) is not None
@@ -159,6 +169,11 @@ class LocalFolder(Folder):
 
 def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def free_bytes(path: Path) -> int:
+    """On the disk where a path is, or would be."""
+    return shutil.disk_usage(next(filter(os.path.exists, (path, *path.parents)))).free
 
 
 def unreadable(path: Location, error: OSError) -> Refusal:

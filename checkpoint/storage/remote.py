@@ -2,7 +2,11 @@
 
 import copy
 import posixpath
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
+from pathlib import Path
+from tempfile import TemporaryFile
 from urllib.parse import SplitResult, unquote, urlsplit
 
 import numpy as np
@@ -12,6 +16,7 @@ from ..parallel import interruptible
 from ..retries import Setback, gate_for, retried
 from .folders import TAIL_BYTES, Folder, too_large
 from .places import Place
+from .spool import Spool
 from .transport import Answer, Failure, Transport
 
 PARALLEL_REQUESTS = 16
@@ -46,6 +51,7 @@ class RemoteFolder(Folder):
         path = unquote(parts.path) if scheme.startswith("http") else parts.path
         self._path = posixpath.normpath("/" + path.strip("/"))
         self.versions = {}
+        self._spool: Spool | None = None
 
     def workers(self, nbytes: int) -> int:
         return PARALLEL_REQUESTS
@@ -56,7 +62,7 @@ class RemoteFolder(Folder):
     def __truediv__(self, name: str) -> "RemoteFolder":
         child = copy.copy(self)
         child._path = posixpath.normpath(posixpath.join(self._path, name))
-        child.versions = {}
+        child.versions, child._spool = {}, None
         return child
 
     @property
@@ -84,7 +90,7 @@ class RemoteFolder(Folder):
         size = self.versions[file].size if data else 0
         if size > limit:
             raise too_large(f"{self}/{file}", limit)
-        return data + self.read(file, len(data), size - len(data)).tobytes()
+        return b"".join((data, self.read(file, len(data), size - len(data)).data))
 
     def tail(self, file: str) -> bytes:
         size = self.size(file) or 0
@@ -94,6 +100,26 @@ class RemoteFolder(Folder):
     def read(self, file: str, offset: int, length: int) -> np.ndarray:
         if not length:
             return np.empty(0, np.uint8)
+        spool = self._spool
+        if (data := spool.read(file, offset, length) if spool else None) is None:
+            data = self._fetch(file, offset, length)
+            if spool:
+                spool.keep(file, offset, data)
+        return data
+
+    def probe(self, file: str, offset: int) -> None:
+        self._fetch(file, offset, 1)
+
+    @contextmanager
+    def read_once(self, beside: Path) -> Iterator[None]:
+        with ExitStack() as stack:
+            with suppress(OSError):
+                disk = next(filter(Path.is_dir, beside.parents))
+                self._spool = Spool(stack.enter_context(TemporaryFile(dir=disk)))
+            stack.callback(setattr, self, "_spool", None)
+            yield
+
+    def _fetch(self, file: str, offset: int, length: int) -> np.ndarray:
         try:
             answer = self._request(file, range(offset, offset + length), None)
         except _Unread as failure:

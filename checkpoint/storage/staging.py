@@ -189,6 +189,13 @@ class Destination:
             )
 
 
+def write_documents(folder: Path, documents: dict[str, bytes]) -> None:
+    """The config comes last, so that what a killed run leaves behind does not load."""
+    for name, data in documents.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(data)
+
+
 def remove_output(folder: Path) -> None:
     """Delete an output of ours, and its folder unless the user keeps other files there."""
     with writing(folder):

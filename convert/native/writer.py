@@ -9,21 +9,24 @@ from .fields import Section, rms_norm, section
 from .reader import read_native
 
 
-def write_native(arch: Architecture) -> Section:
+def arranged(layers: list[tuple[str, Section]]) -> Section:
+    """The fields that place blocks, from each layer's block and a nickname for it."""
     blocks: dict[str, Section] = {}
     order = []
-    for layer in arch.layers:
-        block, nickname = _block(layer, arch.width), layer.mixer.nickname
+    for nickname, block in layers:
         name = next((name for name, known in blocks.items() if known == block), None)
         name = name or (f"{nickname}_{len(blocks)}" if nickname in blocks else nickname)
         blocks[name] = block
         order.append(name)
     if len(blocks) == 1:
-        layout: Section = {"block": blocks[order[0]]}
-    else:
-        count = len(order)
-        period = next(n for n in range(1, count + 1) if order[:n] * (count // n) == order)
-        layout = {"block": blocks, "block_pattern": order[:period]}
+        return {"block": blocks[order[0]]}
+    count = len(order)
+    period = next(n for n in range(1, count + 1) if order[:n] * (count // n) == order)
+    return {"block": blocks, "block_pattern": order[:period]}
+
+
+def write_native(arch: Architecture) -> Section:
+    layout = arranged([(layer.mixer.nickname, _block(layer, arch.width)) for layer in arch.layers])
     names = {_kind(layer).model_name for layer in arch.layers}
     return section(
         "OLMoDDPModel" if FUSED in names else "Transformer",

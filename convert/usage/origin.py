@@ -142,7 +142,8 @@ def trace_lineage(checkpoint: Checkpoint) -> Lineage:
         with suppress(Refusal):
             if [setting(experiment, "model", key) for key in _SIZES] != sizes:
                 break
-            if read_manifest(folder).get("kind") == "import":
+            kind = read_manifest(folder).get("kind")
+            if kind == "import" or (kind == "average" and KEY in experiment):
                 origin = _origin_of_import(folder, experiment)
                 if own in (None, origin):
                     return Lineage(origin, folder / "tokenizer")

@@ -96,7 +96,7 @@ class SourceTokenizer:
         token = self.special.get(f"{role}_token")
         return None if token is None else self.backend.token_to_id(token)
 
-    def files(self, max_length: int) -> dict[str, bytes]:
+    def files(self, max_length: int | None) -> dict[str, bytes]:
         # A named class such as GPT2Tokenizer would rebuild the pipeline and change the ids.
         config = {"tokenizer_class": "PreTrainedTokenizerFast", "model_max_length": max_length}
         files = {

@@ -12,7 +12,7 @@ from olmo_hybrid.checkpoint.formats.safetensors_files import ComparingSink, Diff
 from olmo_hybrid.checkpoint.formats.tensors import Shape, StoredTensor
 from olmo_hybrid.checkpoint.parallel import Progress
 from olmo_hybrid.checkpoint.storage.sinks import Sink
-from olmo_hybrid.checkpoint.storage.staging import Destination
+from olmo_hybrid.checkpoint.storage.staging import Destination, write_documents
 
 from .links import Link, Span, check_coverage, target_shapes
 from .stream import stream
@@ -39,6 +39,8 @@ class Plan:
     """Where the chat template came from, if there is one."""
     padding: list[Span] = field(default_factory=list, repr=False)
     """What stays zero."""
+    repeated: list[str] = field(default_factory=list, repr=False)
+    """Tensors that are written as copies of a tied weight."""
     report: "Report | None" = field(default=None, repr=False)
     """Of `convert(parity=True)`."""
 
@@ -52,7 +54,7 @@ class Plan:
 
     @property
     def parameters(self) -> int:
-        return sum(map(math.prod, self.tensors.values()))
+        return sum(math.prod(s) for name, s in self.tensors.items() if name not in self.repeated)
 
     @property
     def files(self) -> list[str]:
@@ -61,6 +63,13 @@ class Plan:
     @property
     def nbytes(self) -> int:
         return self.sink.nbytes + sum(map(len, self.documents.values()))
+
+    def to_dict(self) -> dict[str, Any]:
+        kept = ("model_type", "parameters", "nbytes", "tensors", "files", "chat_template", "notes")
+        return {key: getattr(self, key) for key in kept} | {
+            "dtype": self.dtype.name,
+            "report": self.report and self.report.to_dict(),
+        }
 
     def write(
         self,
@@ -71,10 +80,7 @@ class Plan:
         """`on_ready` is shown the finished files just before they move into place."""
         with destination.staged(self.files, self.nbytes, self.remembered) as folder:
             self._fill(self.sink, folder, progress)
-            # The config comes last, so that what a killed run leaves behind does not load.
-            for name, data in self.documents.items():
-                (folder / name).parent.mkdir(parents=True, exist_ok=True)
-                (folder / name).write_bytes(data)
+            write_documents(folder, self.documents)
             if on_ready:
                 on_ready(folder)
         self.notes.extend(destination.notes)

@@ -23,10 +23,18 @@ from .report import Report
 RECEIPT_VERSION = 1
 
 
-def file_states(folder: Path) -> dict[str, tuple[int, ...]]:
+FileStates = dict[str, tuple[int, ...]]
+
+
+def file_states(folder: Path) -> FileStates:
     """Enough to tell whether any model file has been touched."""
     stats = {name: os.stat(folder / name) for name in model_files(LocalFolder(folder))}
     return {name: (stat.st_ino, stat.st_size, stat.st_mtime_ns) for name, stat in stats.items()}
+
+
+def require_states(folder: Path, states: FileStates) -> None:
+    if file_states(folder) != states:
+        raise Refusal(f"{folder} changed while it was being read. Run again when it is still.")
 
 
 def sha256(path: Path, cancelled: Event | None = None) -> str:
@@ -60,10 +68,7 @@ class Hashing:
 
     def result(self) -> dict[str, str]:
         digests = {name: future.result() for name, future in self._digests.items()}
-        if file_states(self._folder) != self._states:
-            raise Refusal(
-                f"{self._folder} changed while it was being read. Run again when it is still."
-            )
+        require_states(self._folder, self._states)
         return digests
 
 

@@ -1,11 +1,12 @@
-"""`diff`."""
+"""`diff` and `average`."""
 
 from typing import Annotated
 
 import typer
 
 from . import options as o
-from .terminal import progress_bar, say, show_notes, show_table
+from .results import Result
+from .terminal import progress_bar, say, show_notes, show_table, size_text
 
 _Model = Annotated[
     str, typer.Argument(help="A native checkpoint, a Hugging Face folder or a Hub id.")
@@ -18,16 +19,12 @@ def diff(
     tensors: Annotated[bool, o.option("Show each tensor that changed.", "--tensors")] = False,
     config: o.Config = None,
     json: o.Json = None,
-) -> None:
+) -> Result:
     """Show what changed between two models of one architecture. Exits 1 if anything did."""
-    from olmo_hybrid.checkpoint.storage.documents import to_json
-    from olmo_hybrid.checkpoint.storage.staging import write_file
     from olmo_hybrid.convert import diff
 
     with progress_bar() as progress:
         found = diff(a, b, config=config, progress=progress)
-    if json:
-        write_file(json, to_json(found.to_dict()))
     changed = [tensor for tensor in found.tensors if tensor.max_abs]
     if changed:
         largest = {t.layer: t.name for t in sorted(changed, key=lambda tensor: tensor.relative)}
@@ -51,4 +48,39 @@ def diff(
         label="SAME" if found.same else "DIFFERENT",
         style="green" if found.same else "red",
     )
-    raise typer.Exit(0 if found.same else 1)
+    return Result(found.to_dict, 0 if found.same else 1)
+
+
+def average(
+    context: typer.Context,
+    places: Annotated[
+        list[str],
+        typer.Argument(
+            metavar="STEP STEP... OUT", help="Native checkpoints, then the folder to write."
+        ),
+    ],
+    weights: Annotated[
+        list[str] | None,
+        o.option(
+            "One for each step, as in 1,3. Default: equal.", "--weights", "--weight", metavar="LIST"
+        ),
+    ] = None,
+    config: o.Config = None,
+    overwrite: o.Overwrite = False,
+    json: o.Json = None,
+) -> Result:
+    """Write the mean of native checkpoints as a native checkpoint."""
+    from olmo_hybrid.convert import average
+
+    with progress_bar() as progress:
+        mean = average(places[:-1], places[-1], **o.given(context, "places"), progress=progress)
+    show_table(
+        ("Ingredient", "Share"), [(i["name"], f"{i['weight']:.4g}") for i in mean.ingredients]
+    )
+    say(
+        f"{places[-1]}: {mean.parameters:,} parameters, {size_text(mean.nbytes)} in float32",
+        label="Wrote",
+        style="green",
+    )
+    show_notes(mean.notes)
+    return Result(mean.to_dict)

@@ -1,14 +1,19 @@
 """What `series` keeps of a step: what it may skip, and which export is its own to replace."""
 
-from dataclasses import asdict, dataclass, field, fields
+import os
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field, fields, replace
 from pathlib import Path
 
 from olmo_hybrid.checkpoint.errors import Refusal, listed
 from olmo_hybrid.checkpoint.native.step import setting
 from olmo_hybrid.checkpoint.storage.documents import read_versioned, to_json
 from olmo_hybrid.checkpoint.storage.folders import LocalFolder
+from olmo_hybrid.checkpoint.storage.places import Place
 from olmo_hybrid.checkpoint.storage.staging import write_file
 from olmo_hybrid.parity.report.receipt import file_states, read_receipt, receipt_fault
+
+from .steps import Step, steps_in
 
 FOLDER = ".series"
 VERSION = 1
@@ -34,6 +39,8 @@ class Record:
     written: list[States] = field(default_factory=list)
     """The export as it was written, and the one that it replaced, until it has passed."""
     commits: dict[str, str | None] = field(default_factory=dict)
+    releases: dict[str, str] = field(default_factory=dict)
+    """For each of the commits, a digest of the release metadata that went with it."""
     saved: bool = False
 
     @classmethod
@@ -78,6 +85,18 @@ class Record:
         self.work, self.stamp, self.source, self.weights = work, stamp, source, weights
         self.files, self.written = states(export), []
         self.save()
+
+
+def orphans(out: Path, run: Path) -> list[Step]:
+    """Steps of a run that have passed, and whose source has been deleted since."""
+    found = []
+    for export in steps_in(out) if out.is_dir() else ():
+        with suppress(Refusal):
+            record = Record.read(out, export.name)
+            source = Path(record.source or "")
+            if record.files and source.parent == Path(os.path.abspath(run)) and not source.exists():
+                found.append(replace(export, source=Place(source)))
+    return found
 
 
 _KEPT = [item.name for item in fields(Record) if item.name not in ("path", "saved")]

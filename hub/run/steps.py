@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from olmo_hybrid.checkpoint.errors import Refusal, brief, listed
+from olmo_hybrid.checkpoint.native.saved import CONFIG, Saved
 from olmo_hybrid.checkpoint.native.step import step_number
 from olmo_hybrid.checkpoint.storage.documents import decode_text, read_file
 from olmo_hybrid.checkpoint.storage.places import Location, Place, local_path
@@ -19,6 +20,8 @@ MAX_STEPS = 100_000
 _MAX_LIST_BYTES = 16 << 20
 # A spreadsheet's #REF! or #N/A is a broken row, which must not be passed over.
 _COMMENT = re.compile(r"#(?![A-Z/0]+[!?]|N/A)")
+_LAST = ("last", "latest")
+_TRAINERS_MARKER = ".metadata.json"
 _DELIMITERS = ",;\t"
 _STEP_FOLDER = re.compile(r"step([0-9]{1,12})(?:[-_+.](.+))?")
 _NOT_A_STEP = re.compile(r"[-_.](tmp|hf)$")
@@ -40,15 +43,26 @@ class Step:
 
 
 def find_steps(
-    run: Location, wanted: Sequence[int | str] = (), stages: Sequence[str] = ()
+    run: Location,
+    wanted: Sequence[int | str] = (),
+    stages: Sequence[str] = (),
+    *,
+    config: Location | None = None,
+    growing: bool = False,
 ) -> list[Step]:
-    """`wanted` holds step numbers and ranges such as '1000-5000', alone or separated by commas."""
-    ranges = [_range(word) for item in wanted for word in str(item).split(",") if word.strip()]
-    shown = str(Place(run))
+    """`wanted` holds step numbers, ranges such as '1000-5000' and 'last', alone or with commas.
+
+    A `growing` run need not have those steps yet, nor exist.
+    """
+    words = [word.strip() for item in wanted for word in str(item).split(",") if word.strip()]
+    ranges = [_range(word) for word in words if word.lower() not in _LAST]
+    shown, is_folder = str(Place(run)), not Place(run).is_url and local_path(run).is_dir()
     if Place(run).is_url and not shown.lower().endswith((".csv", ".tsv", ".txt")):
-        steps = _remote_steps(os.fspath(run), ranges)
-    elif not Place(run).is_url and (folder := local_path(run)).is_dir():
-        steps = steps_in(folder)
+        steps = _remote_steps(os.fspath(run), ranges if len(ranges) == len(words) else [])
+    elif is_folder:
+        steps = steps_in(local_path(run))
+    elif growing and not (Place(run).is_url or local_path(run).exists()):
+        steps = []
     else:
         steps = list(dict.fromkeys(_listed_steps(run)))
         uses = Counter(step.name for step in steps)
@@ -56,6 +70,8 @@ def find_steps(
             replace(step, variant=_variant(str(step.source))) if uses[step.name] > 1 else step
             for step in steps
         ]
+    if growing and not steps:
+        return []
     if not 0 < len(steps) <= MAX_STEPS:
         raise Refusal(
             f"{shown} has {len(steps):,} steps. Pass a folder of stepN folders, or a list of "
@@ -63,10 +79,16 @@ def find_steps(
         )
     steps = _of_stages(steps, stages, shown)
     for span in ranges:
-        if not any(step.number in span for step in steps):
+        if not (growing or any(step.number in span for step in steps)):
             text = str(span.start) if len(span) == 1 else f"from {span.start} to {span.stop - 1}"
             raise Refusal(f"{shown} has no step {text}. Check --steps.")
-    steps = [step for step in steps if not ranges or any(step.number in span for span in ranges)]
+    if words:
+        last = None
+        if len(ranges) < len(words):
+            newest_first = in_training_order(steps)[::-1]
+            saved = (step for step in newest_first if not is_folder or is_finished(step, config))
+            last = next(saved, newest_first[0])
+        steps = [s for s in steps if s is last or any(s.number in span for span in ranges)]
     named: dict[str, Step] = {}
     for step in steps:
         if (other := named.setdefault(step.name.lower(), step)) is not step:
@@ -76,6 +98,26 @@ def find_steps(
                 "Tell them apart in a CSV file with the columns Stage,Step,Checkpoint Directory."
             )
     return steps
+
+
+def in_training_order(steps: list[Step]) -> list[Step]:
+    """Stages go as they are listed, unless all are numbered, and steps by their numbers."""
+    stages = list(dict.fromkeys(step.stage for step in steps))
+    if all(found := [re.match(r"(?i)stage-?([0-9]+)", stage) for stage in stages]):
+        numbers = dict(zip(stages, (int(one[1]) for one in found if one), strict=True))
+        stages.sort(key=numbers.__getitem__)
+    return sorted(steps, key=lambda step: (stages.index(step.stage), step.number, step.variant))
+
+
+def is_finished(step: Step, config: Location | None) -> bool:
+    """The index is written last of the weights. The Trainer's marker and the config follow it."""
+    try:
+        saved = Saved.find(step.source)
+        is_trainers = (saved.step / "train").has("rank0.pt")
+        needed = [CONFIG] * (config is None) + [_TRAINERS_MARKER] * is_trainers
+        return all(map(saved.step.has, needed))
+    except Refusal:
+        return False
 
 
 def steps_in(folder: Path) -> list[Step]:
@@ -117,7 +159,9 @@ def _of_stages(steps: list[Step], stages: Sequence[str], shown: str) -> list[Ste
 def _range(word: str) -> range:
     found = re.fullmatch(r"(?:step)?([0-9]{1,12})(?:-(?:step)?([0-9]{1,12}))?", word.strip())
     if not found:
-        raise Refusal(f"--steps has '{brief(word)}'. Write steps like 1000,2000 or 1000-5000.")
+        raise Refusal(
+            f"--steps has '{brief(word)}'. Write steps like 1000,2000 or 1000-5000, or last."
+        )
     return range(int(found[1]), int(found[2] or found[1]) + 1)
 
 

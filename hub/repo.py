@@ -1,0 +1,54 @@
+"""Read a repo on the Hub, with retries, and so that Ctrl-C never waits for an answer."""
+
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import TypeVar
+
+import httpx
+from huggingface_hub import HfApi
+from huggingface_hub.hf_api import RepoFile
+
+from olmo_hybrid.checkpoint.parallel import interruptible
+from olmo_hybrid.checkpoint.retries import gate_for, retried
+from olmo_hybrid.checkpoint.storage.hub_session import prepare_hub_client
+
+from .setbacks import judge_error
+
+T = TypeVar("T")
+
+ATTEMPTS = 5
+FIRST_WAIT_SECONDS = 1.0
+
+
+class Repo:
+    is_written = False
+
+    def __init__(self, repo_id: str) -> None:
+        self.repo_id, self._api = repo_id, HfApi()
+        prepare_hub_client()
+
+    def commit_of(self, revision: str) -> str:
+        return str(interruptible(lambda: self._api.model_info(self.repo_id, revision=revision)).sha)
+
+    def files(self, commit: str) -> dict[str, RepoFile]:
+        tree = self._api.list_repo_tree(self.repo_id, recursive=True, revision=commit)
+        return interruptible(lambda: {e.path: e for e in tree if isinstance(e, RepoFile)})
+
+    def read(self, commit: str, file: str) -> bytes:
+        def download() -> bytes:
+            with TemporaryDirectory() as cache:
+                path = self._api.hf_hub_download(
+                    self.repo_id, file, revision=commit, cache_dir=cache
+                )
+                return Path(path).read_bytes()
+
+        return interruptible(download)
+
+    def retried(self, action: Callable[[], T]) -> T:
+        errors = (httpx.HTTPError, OSError, RuntimeError, ValueError)
+        judge = partial(judge_error, self.repo_id, self.is_written)
+        return retried(
+            action, errors, judge, ATTEMPTS, FIRST_WAIT_SECONDS, gate_for(self._api.endpoint)
+        )

@@ -1,0 +1,115 @@
+"""Hand steps to the workers, and keep count of what comes of them."""
+
+import re
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from olmo_hybrid.checkpoint.errors import Fatal, Refusal, brief
+from olmo_hybrid.checkpoint.storage.documents import to_json
+from olmo_hybrid.checkpoint.storage.places import Location
+from olmo_hybrid.checkpoint.storage.staging import write_file
+
+from ..pushing import check_names
+from .index import list_steps_on_main
+from .job import MAIN, Attempt, Job
+from .steps import Step
+from .summary import Halted, SeriesResult, StepResult
+from .workers import Report
+
+
+@dataclass
+class Ledger:
+    usual: Job
+    branch: str
+    main: bool
+    workers: Callable[[list[Job], Report], None]
+    summaries: list[Location]
+    on_step: Callable[[StepResult], None] | None
+    notes: list[str] = field(default_factory=list)
+    attempts: dict[str, Attempt | None] = field(default_factory=dict)
+    """In the order of the steps. None until one has ended."""
+
+    def jobs(self, steps: list[Step], last: Step | None = None) -> list[Job]:
+        jobs = [replace(self.usual, step=step) for step in steps]
+        if any(Path(job.step.source) == job.export for job in jobs):
+            raise Refusal(
+                f"{self.usual.out} holds the run's own steps. Choose another output folder."
+            )
+        if (publishing := self.usual.publishing) is None:
+            return jobs
+        names = [_branch_name(self.branch, step) for step in steps]
+        for name, count in Counter(names).items():
+            check_names(publishing.repo_id, name)
+            if count > 1 or (
+                self.usual.was_finished and not re.search("{(name|step)}", self.branch)
+            ):
+                raise Refusal(
+                    f"Several steps would share the branch {name}. Put {{name}} in --branch."
+                )
+        return [
+            replace(
+                job, branches=(name, MAIN)[: 1 + (self.main and job.step == last and name != MAIN)]
+            )
+            for job, name in zip(jobs, names, strict=True)
+        ]
+
+    def run(self, steps: list[Step], last: Step | None) -> None:
+        jobs = self.jobs(steps, last)
+        self.attempts = (
+            dict.fromkeys([*self.attempts, *(step.name for step in steps)]) | self.attempts
+        )
+        self.workers(jobs, self._report)
+        results = self._ended()
+        if self.main and last and results[last.name].status not in ("done", "skipped"):
+            self.notes.append(f"{last.name} did not reach the Hub, so main was not given it.")
+        pushed = [result.branch for result in results.values() if result.commit and result.branch]
+        if self.usual.publishing and pushed and MAIN not in pushed:
+            try:
+                list_steps_on_main(self.usual.publishing, self.usual.out, pushed)
+            except Refusal as refusal:
+                self.notes.append(f"The card on main does not list every step. {refusal}")
+
+    def save(self) -> SeriesResult:
+        summary = SeriesResult(list(self._ended().values()), list(dict.fromkeys(self.notes)))
+        for path in self.summaries:
+            write_file(path, to_json(summary.to_dict()))
+        return summary
+
+    def conclude(self) -> SeriesResult:
+        ended = list(filter(None, self.attempts.values()))
+        if ended and all(attempt.changed_nothing for attempt in ended):
+            raise Refusal(ended[-1].result.message)
+        return self.save()
+
+    def _ended(self) -> dict[str, StepResult]:
+        return {name: attempt.result for name, attempt in self.attempts.items() if attempt}
+
+    def _report(self, attempt: Attempt) -> None:
+        result, earlier = attempt.result, self._ended().get(attempt.result.name)
+        # A watched step is looked at again whenever its folder is touched.
+        if (
+            earlier
+            and earlier.status in ("done", "skipped")
+            and result.status in ("skipped", "gone")
+        ):
+            return
+        self.attempts[result.name] = attempt
+        if attempt.is_fatal:
+            if attempt.changed_nothing and all(r.status == "error" for r in self._ended().values()):
+                raise Fatal(result.message)
+            raise Halted(f"Stopped at {result.name}. {result.message}", self.save())
+        if self.on_step:
+            self.on_step(result)
+
+
+def _branch_name(template: str, step: Step) -> str:
+    values = {"name": step.name, "stage": step.stage, "step": str(step.number)}
+    name = re.sub(r"\{(name|stage|step)\}", lambda found: values[found[1]], template)
+    if re.search("[{}]", name):
+        raise Refusal(
+            f"--branch '{brief(template)}' has an unknown field. Use {{name}}, "
+            f"{{stage}} and {{step}}."
+        )
+    return name.strip("-_/")

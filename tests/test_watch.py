@@ -1,0 +1,178 @@
+"""`series --watch`, and the stages of a series side by side."""
+
+import hashlib
+import shutil
+import signal
+import subprocess
+import threading
+import time
+
+import pytest
+
+from olmo_hybrid.hub import series, verify
+from olmo_hybrid.hub.run import job
+from tests.servers.files import FileServer
+from tests.support import CLI, cli, contents, read_json
+from tests.training import train
+
+REPO = "lab/run"
+
+
+@pytest.fixture(autouse=True)
+def quick(monkeypatch):
+    monkeypatch.setattr("olmo_hybrid.hub.run.watch.POLL_SECONDS", 0.05)
+
+
+def statuses(result):
+    return {step.name: step.status for step in result.steps}
+
+
+def wait_until(condition, process):
+    while not condition():
+        assert process.poll() is None
+        time.sleep(0.05)
+
+
+def test_beside_the_real_trainer_through_a_kill_and_ctrl_c(hybrid, tmp_path, out, hub):
+    def is_pushed(name):
+        commit = REPO in hub.repos and hub.repos[REPO].resolve(name)
+        return commit and "config.json" in commit.files
+
+    def watching():
+        saves, words = (
+            tmp_path / "saves",
+            ("--push", REPO, "--tokenizer", hybrid.parent / "tokenizer"),
+        )
+        return subprocess.Popen(
+            [*CLI, "series", saves, out, "--watch", "--main", *words],
+            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.default_int_handler),
+        )
+
+    with watching() as first:
+        try:
+            train(hybrid, tmp_path, steps=3)
+            wait_until(lambda: is_pushed("step1"), first)
+        finally:
+            first.kill()
+    with watching() as second:
+        try:
+            wait_until((out / "series.json").exists, second)
+            wait_until(lambda: read_json(out / "series.json")["steps"][-1]["step"] == 3, second)
+        finally:
+            second.send_signal(signal.SIGINT)
+    assert second.returncode == 0 and read_json(out / "series.json")["passed"]
+    weights = {
+        b: hub.files(REPO, b)["model.safetensors"] for b in ("step1", "step2", "step3", "main")
+    }
+    assert len(set(weights.values())) == 3 and weights["main"] == weights["step3"]
+    assert all(verify(REPO, revision=branch).passed for branch in weights)
+
+
+@pytest.mark.parametrize("last", ["config.json", "model_and_optim/.metadata", ".metadata.json"])
+def test_only_finished_steps_are_taken(last, step, out, tmp_path):
+    later = shutil.copytree(step, step.with_name("step400"))
+    (later / "train").mkdir()
+    for name in ("train/rank0.pt", ".metadata.json"):
+        (later / name).touch()
+    (later / last).rename(tmp_path / "aside")
+    result = series(step.parent, out, watch=True, idle_timeout=0.2)
+    assert statuses(result) == {"step300": "done"} and "step400 is not" in result.warnings[-1]
+
+    def finish(done):
+        if done.name == "step300":
+            (tmp_path / "aside").rename(later / last)
+
+    result = series(step.parent, out, watch=True, idle_timeout=0.2, on_step=finish)
+    assert statuses(result) == {"step300": "skipped", "step400": "done"}
+
+
+@pytest.mark.parametrize("during", ["Converting", "Comparing"])
+def test_step_deleted_meanwhile(during, step, out):
+    shutil.copytree(step, step.with_name("step400"))
+
+    def delete(label, *_):
+        if label == during:
+            shutil.rmtree(step, ignore_errors=True)
+
+    result = series(step.parent, out, watch=True, idle_timeout=0.2, progress=delete)
+    assert statuses(result) == {"step300": "gone", "step400": "done"} and result.passed
+    assert [path.name for path in out.glob("*step*")] == ["step400"]
+
+
+def test_step_that_passed_is_pushed_though_its_source_is_gone(step, out, hub):
+    series(step.parent, out)
+    shutil.rmtree(step)
+    assert "1 done" in cli(
+        "series", step.parent, out, "--watch", "--idle-timeout", 0.1, "--push", REPO
+    )
+    assert verify(REPO, revision="step300").passed
+
+
+def test_step_that_was_still_being_copied_is_tried_again(step, out):
+    whole = (shard := next(step.glob("*/*.distcp"))).read_bytes()
+    shard.write_bytes(whole[:100])
+    seen = []
+
+    def go_on(result):
+        seen.append(result.status)
+        if result.status == "error":
+            shard.write_bytes(whole)
+
+    assert series(step.parent, out, watch=True, idle_timeout=0.2, on_step=go_on).passed
+    assert seen == ["error", "done"]
+
+
+def test_bad_watch_is_refused(tmp_path, out):
+    assert "never appeared" in cli(
+        "series", tmp_path / "absent", out, "--watch", "--idle-timeout", 0.1, status=2
+    )
+    for words in (
+        ("--tokenizer", "/absent"),
+        ("--push", REPO, "--branch", "same"),
+        ("--idle-timeout", 0),
+    ):
+        cli("series", tmp_path, out, "--watch", *words, status=2)
+    assert not out.exists()
+
+
+def test_stages_overlap_and_each_export_is_hashed_once(step, out, hub, monkeypatch):
+    for number in (400, 500):
+        shutil.copytree(step, step.with_name(f"step{number}"))
+    send, checked, hashed = job.Upload.send, threading.Event(), []
+    check, sha256 = job.check_converted, hashlib.sha256
+
+    def checking(checkpoint, *rest):
+        if checkpoint.step_number == 500:
+            checked.set()
+        return check(checkpoint, *rest)
+
+    def sending(self, repo, branch, **options):
+        assert branch != "step400" or checked.wait(120)
+        return send(self, repo, branch, **options)
+
+    monkeypatch.setattr(job, "check_converted", checking)
+    monkeypatch.setattr(job.Upload, "send", sending)
+    monkeypatch.setattr("huggingface_hub.lfs.sha_fileobj", None)
+    monkeypatch.setattr(
+        "olmo_hybrid.parity.report.receipt.sha256",
+        lambda path, _: hashed.append(path) or sha256(path.read_bytes()).hexdigest(),
+    )
+    assert set(statuses(series(step.parent, out, push=REPO)).values()) == {"done"}
+    assert hashed and len(hashed) == len(set(hashed))
+
+
+@pytest.mark.parametrize("has_room", [True, False])
+@pytest.mark.parametrize("command", ["convert", "series"])
+def test_remote_source_is_fetched_once_where_the_disk_has_room(
+    command, has_room, hybrid, out, monkeypatch
+):
+    monkeypatch.setattr("olmo_hybrid.checkpoint.storage.folders.Folder.piece_bytes", 30_000)
+    if not has_room:
+        monkeypatch.setattr("olmo_hybrid.checkpoint.native.saved.free_bytes", lambda path: 0)
+    with FileServer(hybrid.parent) as server:
+        if command == "convert":
+            cli("convert", f"{server.url}/step300", out, "--parity")
+        else:
+            cli("series", server.url, out, "--steps", 300)
+    assert (server.sent < 1.15 * sum(map(len, contents(hybrid.parent).values()))) == has_room
+    assert [path.name for path in out.parent.iterdir()] == [out.name]
