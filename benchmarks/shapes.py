@@ -73,7 +73,7 @@ def olmo35(layers: int, width: int = 1024, heads: int = 8) -> Config:
             block["routed_experts"] |= sizes
             block["latent_moe"]["latent_dim"] = width // 2
             block["routed_experts_router"]["d_model"] = width
-    full = {str(n): special["7"] for n in range(7, layers, 8)}
+    full = {str(n): special["7"] for n in range(min(7, layers - 1), layers, 8)}
     model["block_overrides"] = {"0": special["0"], **full}
     return config
 
@@ -87,6 +87,7 @@ SHAPES: dict[str, Config] = {
     "odd": hybrid(1320, 11, 28, 3000, vocab=50_277),
     "permuted": permuted(),
     "transposed": transposed(),
+    "olmo3.5-1B": olmo35(2),
     "olmo3.5-6B": olmo35(8),
     "olmo3.5-72B": olmo35(40, 1536, 16),
 }

@@ -5,6 +5,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 from unittest.mock import patch
@@ -12,13 +13,14 @@ from unittest.mock import patch
 import torch
 from olmo_core.nn import convolution
 from olmo_core.nn.attention import kda, recurrent
+from olmo_core.nn.attention.backend import TorchAttentionBackend
 from olmo_core.nn.moe import parallel_mlp
 from olmo_core.nn.moe.mlp import DroplessMoEMLP
 from torch import Tensor
 
 from olmo_hybrid.checkpoint.errors import Refusal
 
-from . import delta_net, routing
+from . import delta_net, masks, routing
 
 # Patches are process-wide, so two threads must not interleave theirs.
 _PATCHING = threading.RLock()
@@ -134,10 +136,18 @@ def use_kernels(model: Any, kernels: str, *, fused: bool) -> None:
     for block in model.blocks.values():
         block.forward = using_kernels(kernels, fused=fused)(block.forward)
     for module in model.modules():
+        if isinstance(module, TorchAttentionBackend):
+            module._get_sliding_window_mask = partial(_window_mask, module._get_sliding_window_mask)  # type: ignore[method-assign]
         # Where grouped_gemm is installed, experts would compute in bfloat16.
         if isinstance(module, DroplessMoEMLP):
             del module._gmm
             module._gmm = None
+
+
+def _window_mask(own: Any, seq_len_q: int, seq_len_kv: int, device: Any, window_size: Any) -> Any:
+    if seq_len_q * seq_len_kv <= masks.MOST_ENTRIES or window_size[0] == -1:
+        return own(seq_len_q, seq_len_kv, device, window_size)
+    return masks.RowMask(masks.window_rows(window_size[0] + 1, device))
 
 
 def watching_fused_mlp(block: Any, see: Callable[[Tensor], None]) -> Any:

@@ -89,6 +89,9 @@ class Reference:
     def settings(self, index: int) -> dict[str, Any]:
         return block_settings(self.model.blocks[str(index)])
 
+    def stored(self, path: str) -> list[StoredTensor]:
+        return [tensor for name, tensor in self._tensors.items() if name.startswith(f"{path}.")]
+
     def rows(self, name: str, start: int, stop: int) -> Tensor:
         """Part of the embeddings or the head, valid until more is read. The last checks the CRC."""
         name = EMBEDDINGS if name == HEAD and self.model.tie_word_embeddings else name

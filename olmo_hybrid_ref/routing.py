@@ -6,6 +6,7 @@
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 
 def gather(x: Tensor, indices: Tensor, bin_ids: Tensor, bins: Tensor, top_k: int) -> Tensor:
@@ -56,5 +57,5 @@ def unpermute(inp: Tensor, row_id_map: Tensor, merging_probs: Tensor, **_: objec
 def grouped_product(
     a: Tensor, b: Tensor, batch_sizes: Tensor, trans_b: bool, **_: object
 ) -> Tensor:
-    groups = zip(a.split(batch_sizes.tolist()), b.mT if trans_b else b, strict=True)
-    return torch.cat([tokens @ matrix for tokens, matrix in groups])
+    groups = zip(a.split(batch_sizes.tolist()), b if trans_b else b.mT, strict=True)
+    return torch.cat([F.linear(tokens, matrix) for tokens, matrix in groups])

@@ -1,18 +1,25 @@
 """The process-wide state that a run needs, set for its length and then put back."""
 
+import os
 import threading
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from huggingface_hub.utils import are_progress_bars_disabled
+from torch import Tensor
+from torch.nn import functional as F
 from transformers.utils import logging
 
 from olmo_hybrid.checkpoint.errors import Refusal, brief
 
 # transformers changes global state while it loads a model, so runs on threads take turns.
 _ONE_RUN = threading.RLock()
+_LARGE_WEIGHT = 1 << 18
+# Either lets oneDNN multiply in fewer bits.
+_COARSER = ("ONEDNN_DEFAULT_FPMATH_MODE", "DNNL_DEFAULT_FPMATH_MODE")
 
 
 @contextmanager
@@ -34,11 +41,38 @@ def exact_arithmetic(device: str) -> Iterator[None]:
         if logging.is_progress_bar_enabled() and not are_progress_bars_disabled():
             stack.callback(logging.enable_progress_bar)
             logging.disable_progress_bar()
+        stack.enter_context(_quick_products())
         stack.enter_context(torch.no_grad())
         stack.enter_context(torch.autocast(torch.device(device).type, enabled=False))
         # Loading draws random values for missing tensors; the caller's sequence stays as it was.
         stack.enter_context(torch.random.fork_rng(devices=[]))
         yield
+
+
+def _quick_products() -> AbstractContextManager[object]:
+    """Give this thread's large float32 products to oneDNN, on x86 up to 3 times as fast."""
+    plain, thread = F.linear, threading.get_ident()
+
+    def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        if (
+            threading.get_ident() == thread
+            and weight.numel() >= _LARGE_WEIGHT
+            and input.numel()
+            and (input.ndim > 1, weight.ndim, weight.is_contiguous()) == (True, 2, True)
+            and all(
+                t.dtype == torch.float32 and t.is_cpu
+                for t in (input, weight, bias)
+                if t is not None
+            )
+            and not torch.is_autocast_enabled("cpu")
+        ):
+            return plain(input.to_mkldnn(), weight, bias).to_dense()
+        return plain(input, weight, bias)
+
+    is_x86 = torch.backends.cpu.get_cpu_capability().startswith("AVX")
+    if not (is_x86 and torch.backends.mkldnn.is_available()) or any(map(os.environ.get, _COARSER)):
+        return nullcontext()
+    return patch.object(F, "linear", linear)
 
 
 def device_name(device: str) -> str:

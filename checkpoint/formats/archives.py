@@ -192,32 +192,20 @@ def _unpickle(index: bytes) -> Any:
 
 
 class Framing:
-    """What one archive has around its values. The other ranks' chunks usually have the same."""
+    """What one archive has around its dense values. Other ranks' chunks usually have the same."""
 
-    def __init__(self, data: np.ndarray, view: View) -> None:
-        self._size, self._start, self._stop = (
-            len(data),
-            view.blob.start,
-            view.blob.start + view.blob.size,
-        )
-        self._before = data[: self._start].tobytes()
+    def __init__(self, data: bytes, view: View) -> None:
+        self.shape, self._size, self._before = view.shape, len(data), data[: view.blob.start]
+        self._values = slice(view.blob.start, end := view.blob.start + view.blob.size)
         # The last copy is the central directory's.
-        self._crc_at = self._stop + data[self._stop :].tobytes().rfind(_CRC.pack(view.blob.crc))
-        self._shape, self._dtype, self._offset = (
-            view.shape,
-            view.dtype,
-            view.offset * view.dtype.itemsize,
-        )
-        self._steps = [stride * view.dtype.itemsize for stride in view.strides]
+        self._crc_at = data.rfind(_CRC.pack(view.blob.crc), end)
 
-    def values(self, data: np.ndarray) -> np.ndarray | None:
+    def values(self, data: bytes) -> memoryview | None:
         """Another archive's values, if it starts alike and has their CRC in the same place."""
-        if len(data) != self._size or data[: self._start].tobytes() != self._before:
+        if len(data) != self._size or not data.startswith(self._before):
             return None
-        stored = data[self._start : self._stop]
-        if _CRC.unpack_from(data.data, self._crc_at)[0] != crc32(stored.data):
-            return None
-        return np.ndarray(self._shape, self._dtype, stored, self._offset, self._steps)
+        stored = memoryview(data)[self._values]
+        return stored if _CRC.unpack_from(data, self._crc_at)[0] == crc32(stored) else None
 
 
 def counts(values: Any) -> tuple[int, ...]:

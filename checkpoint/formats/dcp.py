@@ -2,15 +2,16 @@
 
 import gc
 import math
-from collections import defaultdict
-from collections.abc import Callable, Iterable
-from itertools import pairwise
+from collections.abc import Callable, Container, Iterable
 from typing import Any
+
+import numpy as np
 
 from ..errors import Refusal, brief
 from ..storage.folders import Folder, check_relative
 from .archives import MALFORMED, counts
 from .dtypes import DTYPES
+from .index_runs import Places, Runs
 from .pickles import read_pickle
 from .tensors import Chunk, StoredTensor
 
@@ -37,7 +38,6 @@ _ALLOWED = {
     *(f"torch.{name}" for name in _TORCH_NAMES.split()),
     *(f"pathlib{part}.{kind}Path" for part in ("", "._local") for kind in ("Posix", "Windows")),
 }
-_NOWHERE = ("", 0, 0)
 
 Select = Callable[[Iterable[str]], dict[str, str]]
 """Picks the stored keys to read, and names each."""
@@ -52,7 +52,7 @@ def read_index(
     # Millions of small objects would have the collector walk them all again and again.
     gc.disable()
     try:
-        metadata = read_pickle(index, _ALLOWED, where).state
+        metadata = read_pickle(index, _ALLOWED, where, Runs(index, _ALLOWED)).state
         # A pickle can repeat one chunk for two bytes; a real one takes over a hundred.
         entries = (entry.state or {} for entry in metadata["state_dict_metadata"].values())
         if sum(len(entry.get("chunks", ())) for entry in entries) > len(index) // 16:
@@ -72,20 +72,25 @@ def _tensors(
 ) -> tuple[dict[str, StoredTensor], dict[str, int]]:
     entries = metadata["state_dict_metadata"]
     names = select(k for k, v in entries.items() if v.name == TORCH + "TensorStorageMetadata")
-    places: dict[tuple, Any] = {}
-    extents = defaultdict(list)
-    for index, info in metadata["storage_data"].items():
-        key, stored = index.state["fqn"], info.state
-        file, start, length = stored["relative_path"], stored["offset"], stored["length"]
-        if (type(key), type(file), type(start), type(length)) != (str, str, int, int):
-            raise TypeError
-        extents[file].append((start, start + length))
-        if key in names:
-            if stored.get("transform_descriptors"):
-                raise Refusal(f"{key} in {folder} is compressed. Save it without DCP extensions.")
-            places[key, counts(index.state["offset"])] = (file, *counts((start, length)))
-    for file in extents:
+    table = _storage_table(metadata["storage_data"], names, folder)
+    for file in (files := dict.fromkeys(table.files)):
         check_relative(file, where)
+    sound: dict[int, tuple[int, ...]] = {}
+
+    def checked(values: Any) -> tuple[int, ...]:
+        """Many chunks share one offset or shape."""
+        return sound.get(id(values)) or sound.setdefault(id(values), counts(values))
+
+    rows: dict[str, dict[tuple, int]] = {key: {} for key in names}
+    for row, key in enumerate(table.keys):
+        if key in rows:
+            rows[key][checked(table.offsets[row])] = row
+
+    def chunk(stored: Any, own: dict[tuple, int]) -> Chunk:
+        at, box = checked(stored.state["offsets"]), checked(stored.state["sizes"])
+        if (row := own.get(at)) is None:
+            return Chunk(at, box, "")
+        return Chunk(at, box, table.files[row], table.starts[row], table.lengths[row])
 
     tensors = {}
     for key, name in names.items():
@@ -95,20 +100,46 @@ def _tensors(
         dtype = dtype.removeprefix("torch.")
         if dtype not in DTYPES:
             raise Refusal(f"{key} is stored as {brief(dtype)}. Save it as {', '.join(DTYPES)}.")
-        boxes = [(counts(c.state["offsets"]), counts(c.state["sizes"])) for c in entry["chunks"]]
-        chunks = [
-            Chunk(at, box, *places.get((key, at), _NOWHERE)) for at, box in boxes if 0 not in box
-        ]
+        own = rows.pop(key)
+        chunks = [chunk(stored, own) for stored in entry["chunks"]]
         tensors[name] = StoredTensor(name, counts(entry["size"]), DTYPES[dtype], chunks, folder)
         tensors[name].is_flat = key.endswith(MAIN)
         if any(chunk.length < math.prod(chunk.shape) * DTYPES[dtype].itemsize for chunk in chunks):
             raise Refusal(f"{where} is damaged: it lists too few bytes for {key}. Copy it again.")
 
-    sizes = {}
-    for file in sorted({chunk.file for tensor in tensors.values() for chunk in tensor.chunks}):
-        spans = sorted(extents[file])
-        # One flipped bit in a file name points at another rank's chunk, whose own CRC is sound.
-        if any(earlier[1] > later[0] for earlier, later in pairwise(spans)):
-            raise Refusal(f"{where} is damaged: chunks overlap in {file}. Copy it again.")
-        sizes[file] = spans[-1][1]
-    return tensors, sizes
+    used = sorted({chunk.file for tensor in tensors.values() for chunk in tensor.chunks})
+    return tensors, _file_sizes(table, list(files), used, where)
+
+
+def _storage_table(stored: dict[Any, Any], names: Container[str], folder: Folder) -> Places:
+    table = Places()
+    for index, info in stored.items():
+        if type(index) is Places:
+            for name, column in vars(index).items():
+                getattr(table, name).extend(column)
+            continue
+        key, place = index.state["fqn"], info.state
+        if type(key) is str and key in names and place.get("transform_descriptors"):
+            raise Refusal(f"{key} in {folder} is compressed. Save it without DCP extensions.")
+        extent = counts((place["offset"], place["length"]))
+        table.add(key, index.state.get("offset"), place["relative_path"], *extent)
+    # Hashing anything else might recurse without bound.
+    if {*map(type, table.keys), *map(type, table.files)} - {str}:
+        raise TypeError
+    return table
+
+
+def _file_sizes(table: Places, files: list[str], used: list[str], where: str) -> dict[str, int]:
+    numbers = {file: number for number, file in enumerate(files)}
+    owners = np.fromiter(map(numbers.__getitem__, table.files), np.int64)
+    starts, lengths = np.array(table.starts), np.array(table.lengths)
+    if min(starts.min(initial=0), lengths.min(initial=0)) < 0:
+        raise ValueError
+    order = np.lexsort((lengths, starts, owners))
+    owners, starts, ends = owners[order], starts[order], (starts + lengths)[order]
+    # One flipped bit in a file name points at another rank's chunk, whose own CRC is sound.
+    clashes = owners[1:][(owners[1:] == owners[:-1]) & (ends[:-1] > starts[1:])]
+    if overlapping := {files[number] for number in set(clashes.tolist())}.intersection(used):
+        raise Refusal(f"{where} is damaged: chunks overlap in {min(overlapping)}. Copy it again.")
+    lasts = np.searchsorted(owners, [numbers[file] for file in used], side="right") - 1
+    return dict(zip(used, ends[lasts].tolist(), strict=True))

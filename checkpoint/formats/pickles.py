@@ -6,7 +6,7 @@ allocate gigabytes or overflow the C stack. Here a call becomes an inert `Record
 
 import pickle
 import struct
-from collections.abc import Container
+from collections.abc import Callable, Container
 from typing import Any
 
 from ..errors import Refusal, brief
@@ -36,19 +36,32 @@ _SKIPPED = {pickle.PROTO[0]: 1, pickle.FRAME[0]: 8}
 _U32, _I32 = struct.Struct("<I").unpack_from, struct.Struct("<i").unpack_from
 
 
-def read_pickle(data: bytes, allowed: Container[str], where: str) -> Any:
+Shortcut = Callable[[int, list[Any], list[Any]], int]
+"""Takes the position past an object, the stack and the memo. It may read on, and says how far."""
+
+UNREADABLE = (IndexError, KeyError, TypeError, ValueError, AttributeError, struct.error)
+
+
+def read_pickle(
+    data: bytes, allowed: Container[str], where: str, shortcut: Shortcut | None = None
+) -> Any:
     try:
-        return _interpret(data, allowed, where)
-    except (IndexError, KeyError, TypeError, ValueError, AttributeError, struct.error):
+        return interpret(data, allowed, where, [], shortcut)
+    except UNREADABLE:
         raise Refusal(f"{where} is damaged, or is not what torch writes. Copy it again.") from None
 
 
-def _interpret(data: bytes, allowed: Container[str], where: str) -> Any:
-    # One flat loop with the commonest opcodes first: a large run's index has tens of millions.
+def interpret(
+    data: bytes,
+    allowed: Container[str],
+    where: str,
+    memo: list[Any],
+    shortcut: Shortcut | None = None,
+) -> Any:
+    # One flat loop with the commonest opcodes first.
     # MARK starts a fresh stack, and the opcode that closes it goes back to the one beneath.
     stack: list[Any] = []
     beneath: list[list[Any]] = []
-    memo: list[Any] = []
     at = containers = 0
     next_check = _CHECK_BYTES
     while True:
@@ -95,6 +108,7 @@ def _interpret(data: bytes, allowed: Container[str], where: str) -> Any:
             state = stack.pop()
             if type(stack[-1]) is not dict:
                 stack[-1].state = state
+            at = shortcut(at, stack, memo) if shortcut else at
         elif code == 0x4D:  # BININT2
             stack.append(data[at] | data[at + 1] << 8)
             at += 2

@@ -74,6 +74,14 @@ class StoredTensor:
         chunks = self._touching(start, stop)
         if len(chunks) == 1:
             return self._read_chunk(chunks[0], start, stop)
+        if all(
+            start <= c.offsets[0] <= stop - c.shape[0]
+            and c.shape[1:] == self.shape[1:]
+            and self._is_small(c)
+            for c in chunks
+        ):
+            data = b"".join(map(self._read_small, chunks))
+            return np.frombuffer(data, self.dtype).reshape(stop - start, *self.shape[1:])
         band = np.empty((stop - start, *self.shape[1:]), self.dtype)
         for chunk in chunks:
             low, high = max(start, chunk.offsets[0]), min(stop, chunk.offsets[0] + chunk.shape[0])
@@ -105,18 +113,27 @@ class StoredTensor:
 
     def _read_chunk(self, chunk: Chunk, start: int, stop: int) -> np.ndarray:
         start, stop = start - chunk.offsets[0], stop - chunk.offsets[0]
-        if chunk.view or stop - start < chunk.shape[0] or chunk.length > self.folder.piece_bytes:
+        if stop - start < chunk.shape[0] or not self._is_small(chunk):
             return self.locate(chunk).rows(start, stop)
-        data = self.folder.read(chunk.file, chunk.start, chunk.length)
+        return np.frombuffer(self._read_small(chunk), self.dtype).reshape(chunk.shape)
+
+    def _is_small(self, chunk: Chunk) -> bool:
+        return chunk.view is None and chunk.length <= self.folder.piece_bytes
+
+    def _read_small(self, chunk: Chunk) -> bytes | memoryview:
+        """All of its values, checked, in one read."""
+        data, framing = self.folder.read_bytes(chunk.file, chunk.start, chunk.length), self._framing
         # With hundreds of ranks, parsing each archive would take longer than reading it.
-        values = self._framing.values(data) if self._framing else None
-        if values is not None and values.shape == chunk.shape:
-            return values
-        view = self._open(chunk, lambda offset, length: data[offset : offset + length], 0)
-        values = view.rows(start, stop)
+        if framing and framing.shape == chunk.shape and (known := framing.values(data)):
+            return known
+        self.folder.require_unchanged(chunk.file)
+        whole = np.frombuffer(data, np.uint8)
+        view = self._open(chunk, lambda offset, length: whole[offset : offset + length], 0)
+        values = view.rows(0, chunk.shape[0])
         view.blob.verify()
-        self._framing = Framing(data, view)
-        return values
+        if values.flags.c_contiguous and values.nbytes == view.blob.size:
+            self._framing = Framing(data, view)
+        return np.ascontiguousarray(values).reshape(-1).view(np.uint8).data
 
     def _open(self, chunk: Chunk, source: Read, start: int) -> View:
         where = f"{self.name} in {self.folder}/{chunk.file}"
@@ -194,7 +211,8 @@ def locate_large_chunks(tensors: list[StoredTensor]) -> None:
 
 
 def workers_for(tensors: list[StoredTensor]) -> int:
-    return tensors[0].folder.workers(sum(tensor.nbytes for tensor in tensors))
+    nbytes = sum(tensor.nbytes for tensor in tensors)
+    return tensors[0].folder.workers(nbytes, sum(len(tensor.chunks) for tensor in tensors))
 
 
 def tiles(shape: Shape, boxes: list[tuple[Shape, Shape]]) -> bool:
@@ -206,6 +224,10 @@ def tiles(shape: Shape, boxes: list[tuple[Shape, Shape]]) -> bool:
         return False
     if 0 in shape:
         return not boxes
+    across = ((0,) * (len(shape) - 1), shape[1:])
+    if shape and all((offsets[1:], sizes[1:]) == across for offsets, sizes in boxes):
+        bands = sorted((offsets[0], offsets[0] + sizes[0]) for offsets, sizes in boxes)
+        return [0, *(stop for _, stop in bands)] == [*(start for start, _ in bands), shape[0]]
     cut = [a for a, n in enumerate(shape) if any(at[a] or sizes[a] != n for at, sizes in boxes)]
     corners: Counter[Shape] = Counter()
     signs = [math.prod(choice) for choice in product((1, -1), repeat=len(cut))]

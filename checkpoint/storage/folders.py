@@ -3,8 +3,10 @@
 import os
 import re
 import shutil
+import sys
 from abc import ABC, abstractmethod
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
+from io import FileIO
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,6 +16,7 @@ from ..errors import Refusal, Unable, brief
 from .places import Location, Place, local_path
 
 TAIL_BYTES = 256
+_TINY_READ_BYTES = 32 << 10
 
 
 class Version(NamedTuple):
@@ -37,8 +40,8 @@ class Folder(ABC):
     """How much one read takes: little enough for the CPU's cache, yet few hand-overs of the GIL."""
 
     @abstractmethod
-    def workers(self, nbytes: int) -> int:
-        """How many reads should be under way at once, to get through `nbytes`."""
+    def workers(self, nbytes: int, pieces: int = 0) -> int:
+        """How many reads should be under way at once, to get through `nbytes` in `pieces`."""
 
     @abstractmethod
     def __truediv__(self, name: str) -> "Folder": ...
@@ -59,9 +62,21 @@ class Folder(ABC):
     def read(self, file: str, offset: int, length: int) -> np.ndarray:
         """Exactly `length` bytes, as uint8."""
 
+    def read_bytes(self, file: str, offset: int, length: int) -> bytes:
+        """For the many small reads. It may leave noticing a change to `require_unchanged`."""
+        return self.read(file, offset, length).tobytes()
+
+    def require_unchanged(self, file: str) -> None:
+        """Needed only after `read_bytes`."""
+        return None
+
     def probe(self, file: str, offset: int) -> None:
         """Refuse unless the file, as it is now, has that byte."""
         self.read(file, offset, 1)
+
+    def read_ahead(self, file: str, offset: int, length: int) -> None:
+        """Make a later read of these bytes quick, where that takes none of our own memory."""
+        return None
 
     def read_once(self, beside: Path) -> AbstractContextManager[object]:
         """For the length of a block, keep on a local disk what is costly to read again."""
@@ -76,7 +91,9 @@ class Folder(ABC):
             raise self.missing(file)
         if size > limit:
             raise too_large(f"{self}/{file}", limit)
-        return self.read(file, 0, size).tobytes() if size else b""
+        data = self.read_bytes(file, 0, size) if size else b""
+        self.require_unchanged(file)
+        return data
 
     def tail(self, file: str) -> bytes:
         """The last bytes of a file as it is now."""
@@ -114,9 +131,12 @@ class Folder(ABC):
 class LocalFolder(Folder):
     def __init__(self, path: Location) -> None:
         self.path = Path(os.path.abspath(local_path(path)))
-        self.versions = {}
+        self.versions, self._prefix = {}, os.path.join(self.path, "")
 
-    def workers(self, nbytes: int) -> int:
+    def workers(self, nbytes: int, pieces: int = 0) -> int:
+        # Threads would only hand the GIL back and forth.
+        if nbytes < pieces * _TINY_READ_BYTES:
+            return 1
         # What is too large for the page cache comes from the disk, and a spare thread for each
         # core computes while the other waits. On cached data the spares only get in the way.
         memory = (
@@ -150,7 +170,7 @@ class LocalFolder(Folder):
         data = np.empty(length, np.uint8)
         try:
             # Opened for each read, so thousands of shards never meet the open-file limit.
-            with open(os.path.join(self.path, file), "rb", buffering=0) as stream:
+            with FileIO(self._prefix + file) as stream:
                 stream.seek(offset)
                 count = 0
                 while count < length and (more := stream.readinto(data.data[count:])):
@@ -165,6 +185,32 @@ class LocalFolder(Folder):
         if count != length:
             raise self.truncated(file, offset + length)
         return data
+
+    def read_bytes(self, file: str, offset: int, length: int) -> bytes:
+        if file in self.versions and hasattr(os, "pread"):
+            try:
+                descriptor = os.open(self._prefix + file, os.O_RDONLY)
+                try:
+                    if len(data := os.pread(descriptor, length, offset)) == length:
+                        return data
+                finally:
+                    os.close(descriptor)
+            except OSError:
+                pass  # `read` puts it in words.
+        return super().read_bytes(file, offset, length)
+
+    def require_unchanged(self, file: str) -> None:
+        self.read(file, 0, 0)
+
+    def read_ahead(self, file: str, offset: int, length: int) -> None:
+        # This fills the page cache and copies nothing. The kernel cuts a mere hint short.
+        if sys.platform == "linux":
+            with (
+                suppress(OSError),
+                FileIO(self._prefix + file) as stream,
+                FileIO(os.devnull, "w") as null,
+            ):
+                os.sendfile(null.fileno(), stream.fileno(), offset, length)
 
 
 def cores() -> int:

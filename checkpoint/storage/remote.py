@@ -53,7 +53,7 @@ class RemoteFolder(Folder):
         self.versions = {}
         self._spool: Spool | None = None
 
-    def workers(self, nbytes: int) -> int:
+    def workers(self, nbytes: int, pieces: int = 0) -> int:
         return PARALLEL_REQUESTS
 
     def __str__(self) -> str:

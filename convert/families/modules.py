@@ -25,6 +25,8 @@ class Module:
     """The module whose weights are too many to hold at once."""
     convolution: str | None = None
     """The function that applies `conv1d`, in place of that module's own forward pass."""
+    narrowing: str | None = None
+    """The method that narrows the attention mask to a window, where the module does that."""
     kernels: tuple[str, ...] = ()
     """Functions that transformers swaps for GPU-only ones wherever such are installed."""
 

@@ -18,7 +18,9 @@ from .olmo_hybrid import OlmoHybrid
 class OlmoHybridCustom(OlmoHybrid):
     model_type = "olmo_hybrid_custom"
     class_name = "OlmoHybridCustomForCausalLM"
-    modules: ClassVar = OlmoHybrid.modules | {Attention.kind: attention(windows=True)}
+    modules: ClassVar = OlmoHybrid.modules | {
+        Attention.kind: replace(attention(windows=True), narrowing="_narrow")
+    }
     bundle = Bundle(
         "modeling_olmo_hybrid_custom",
         "OlmoHybridCustom",

@@ -3,8 +3,9 @@
 import codecs
 import hashlib
 import json
+from copy import deepcopy
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 from tokenizers import AddedToken, Tokenizer
@@ -83,14 +84,20 @@ class SourceTokenizer:
 
     @cached_property
     def size(self) -> int:
+        count = self.backend.get_vocab_size()
+        if None not in map(self.backend.id_to_token, range(count)):
+            return count
         return max(self.backend.get_vocab().values(), default=-1) + 1
 
     def encode(self, text: str) -> list[int]:
+        backend, splits = self.backend, bool(self.settings.get("split_special_tokens"))
         # The file may hold padding and truncation settings, which transformers does not apply.
-        self.backend.no_padding()
-        self.backend.no_truncation()
-        self.backend.encode_special_tokens = bool(self.settings.get("split_special_tokens"))
-        return self.backend.encode(text).ids
+        if backend.padding or backend.truncation or splits:
+            backend = deepcopy(backend)
+            backend.no_padding()
+            backend.no_truncation()
+            backend.encode_special_tokens = splits
+        return backend.encode(text).ids
 
     def special_id(self, role: str) -> int | None:
         token = self.special.get(f"{role}_token")
@@ -163,7 +170,7 @@ def read_tokenizer(folder: Folder) -> SourceTokenizer:
     # No runtime reads this file with a byte-order mark.
     data = folder.read_whole(FILE, _MAX_FILE_BYTES).removeprefix(codecs.BOM_UTF8)
     try:
-        backend = Tokenizer.from_buffer(data)
+        backend = _parsed(data)
     except Exception as error:
         raise Refusal(
             f"{folder}/{FILE} is not a tokenizer: {brief(error)}. Copy it again."
@@ -175,7 +182,7 @@ def read_tokenizer(folder: Folder) -> SourceTokenizer:
     # transformers reads the older file, and prefers it, only in the absence of this key.
     config = config if "added_tokens_decoder" in config else config | older
 
-    listed = _add_listed_tokens(backend, folder, config)
+    backend, listed = _with_listed_tokens(backend, folder, config)
 
     def known(token: Any) -> str:
         text = token.get("content") if isinstance(token, dict) else token
@@ -213,6 +220,12 @@ def read_tokenizer(folder: Folder) -> SourceTokenizer:
     )
 
 
+@lru_cache(maxsize=1)
+def _parsed(data: bytes) -> Tokenizer:
+    """A run reads the same file several times. The result is shared, so change only a copy."""
+    return Tokenizer.from_buffer(data)
+
+
 def read_template(location: Location) -> str:
     template = decode_text(read_file(location), str(Place(location)))
     if "messages" not in template:
@@ -228,12 +241,14 @@ def added_tokens(backend: Tokenizer) -> dict[str, dict[str, Any]]:
     }
 
 
-def _add_listed_tokens(backend: Tokenizer, folder: Folder, config: dict[str, Any]) -> Any:
+def _with_listed_tokens(
+    shared: Tokenizer, folder: Folder, config: dict[str, Any]
+) -> tuple[Tokenizer, Any]:
     """Add the tokens that only the config lists, as transformers does.
 
-    Gives the whole list if tokenizer.json alone would not.
+    Also gives the whole list if tokenizer.json alone would not.
     """
-    own, listed = added_tokens(backend), config.get("added_tokens_decoder")
+    backend, own, listed = shared, added_tokens(shared), config.get("added_tokens_decoder")
     try:
         if listed is None and folder.has("added_tokens.json"):
             ids = read_object(folder, "added_tokens.json").items()
@@ -241,6 +256,7 @@ def _add_listed_tokens(backend: Tokenizer, folder: Folder, config: dict[str, Any
         for token_id, token in sorted((listed or {}).items(), key=lambda item: int(item[0])):
             if not token.items() <= own.get(token_id, {}).items():
                 flags = {key: token[key] for key in _TOKEN_FLAGS if key in token}
+                backend = deepcopy(shared) if backend is shared else backend
                 backend.add_tokens([AddedToken(token["content"], **flags)])
             if (found := backend.token_to_id(token["content"])) != int(token_id):
                 raise Refusal(
@@ -250,7 +266,7 @@ def _add_listed_tokens(backend: Tokenizer, folder: Folder, config: dict[str, Any
                 )
     except (AttributeError, KeyError, TypeError, ValueError):
         raise Refusal(f"The list of added tokens in {folder} is malformed. Mend it.") from None
-    return every if (every := added_tokens(backend)) != own else None
+    return backend, every if (every := added_tokens(backend)) != own else None
 
 
 def token_ids(value: Any) -> list[int]:

@@ -19,7 +19,7 @@ from olmo_hybrid.checkpoint.storage.sinks import Sink
 from .links import Link, Span
 
 # Transposing a strip this tall stays within the CPU's cache.
-_STRIP_ROWS = 64
+_STRIP_ROWS = 16
 
 
 def stream(

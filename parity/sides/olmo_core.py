@@ -7,6 +7,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from olmo_hybrid.checkpoint.formats.read_ahead import reading_ahead
 from olmo_hybrid_ref import Reference
 from olmo_hybrid_ref.model import EMBEDDINGS, HEAD
 from olmo_hybrid_ref.steering import Steer
@@ -59,7 +60,10 @@ class OlmoCoreSide(Side):
 
     @contextmanager
     def layer(self, index: int) -> Iterator[Layer]:
-        with self._reference.loaded(f"blocks.{index}") as weights:
+        coming = self._reference.stored(
+            f"blocks.{index + 1}" if index + 1 < self.depth else "lm_head"
+        )
+        with self._reference.loaded(f"blocks.{index}") as weights, reading_ahead(coming):
             yield _Block(self._reference, index, weights)
 
     def final_norm(self, hidden: Tensor) -> Tensor:

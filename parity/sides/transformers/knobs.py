@@ -12,6 +12,7 @@ from torch import nn
 from transformers.activations import ACT2FN
 
 from olmo_hybrid.convert.values import HF_ACTIVATIONS
+from olmo_hybrid_ref.masks import mask_of, window_rows
 from olmo_hybrid_ref.settings import rotation
 
 from ...failures import ExportFailure
@@ -77,9 +78,8 @@ class _Window(Knob):
 
     @contextmanager
     def turned(self, value: Any) -> Iterator[None]:
-        positions = torch.arange(self.call.hidden.shape[1], device=self.call.hidden.device)
-        distance = (positions[:, None] - positions)[None, None]
-        mask = (distance >= 0) & (distance < (value or len(positions)))
+        length, device = self.call.hidden.shape[1], self.call.hidden.device
+        mask = mask_of(window_rows(value or length, device), length, length)
         with patch.dict(self.call.kwargs, attention_mask=mask), super().turned(value):
             yield
 

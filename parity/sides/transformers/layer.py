@@ -141,6 +141,8 @@ class TransformersLayer(Layer):
         with ExitStack() as stack:
             for module, part in self._parts.values():
                 stack.enter_context(patches.plain_kernels(part, module))
+                if module.narrowing:
+                    stack.enter_context(patches.window_in_rows(part, module.narrowing))
                 if module.router:
                     stack.enter_context(steering(part.get_submodule(module.router), watch))
                 if module.experts:

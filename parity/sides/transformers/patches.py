@@ -11,8 +11,10 @@ from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
+from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
 
 from olmo_hybrid.convert.families.modules import Module
+from olmo_hybrid_ref import masks
 from olmo_hybrid_ref.kernels import fla_stand_ins
 
 
@@ -37,6 +39,42 @@ def layers_skipped(base: Any) -> Iterator[list[Call]]:
             stack.enter_context(patch.object(layer, "forward", skip))
         stack.enter_context(patch.object(base.norm, "forward", lambda hidden: hidden))
         yield calls
+
+
+def masks_in_rows() -> Any:
+    """Have transformers make a long input's masks by its own rules, but only as they are used."""
+    make = ALL_MASK_ATTENTION_FUNCTIONS["sdpa"]
+
+    def lazily(q_length: int, kv_length: int, q_offset: Any = 0, **kwargs: Any) -> Any:
+        own = partial(make, q_length=q_length, kv_length=kv_length, q_offset=q_offset, **kwargs)
+        if q_length * kv_length <= masks.MOST_ENTRIES:
+            return own()
+        # A constant rule costs no memory, and shows whether a mask is needed at all.
+        if own(mask_function=lambda batch, *_: batch >= 0, use_vmap=False) is None:
+            return None
+        return masks.RowMask(
+            lambda start, stop: own(
+                q_length=stop - start, q_offset=q_offset + start, allow_is_causal_skip=False
+            )
+        )
+
+    return patch.dict(ALL_MASK_ATTENTION_FUNCTIONS._local_mapping, sdpa=lazily)
+
+
+def window_in_rows(part: nn.Module, method: str) -> Any:
+    """The same for a module that narrows its mask itself."""
+    narrow = getattr(part, method)
+
+    def lazily(mask: Any, past: int, hidden: Tensor) -> Any:
+        def rows(start: int, stop: int) -> Tensor:
+            if isinstance(mask, masks.RowMask):
+                return narrow(mask.rows(start, stop), past + start, hidden[:, start:stop])
+            given = None if mask is None else mask[..., start:stop, :]
+            return narrow(given, past + start, hidden[:, start:stop])
+
+        return masks.mask_of(rows, hidden.shape[1], past + hidden.shape[1])
+
+    return patch.object(part, method, lazily)
 
 
 @contextmanager

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.func import functional_call
 
+from olmo_hybrid.checkpoint.formats.read_ahead import reading_ahead
 from olmo_hybrid.checkpoint.formats.tensors import Shape, StoredTensor
 from olmo_hybrid.convert.families.family import EMBEDDINGS, HEAD
 from olmo_hybrid.convert.hf.fusion import Fusion
@@ -66,7 +67,9 @@ class TransformersSide(Side):
 
     @contextmanager
     def layer(self, index: int) -> Iterator[TransformersLayer]:
-        with self._widened(f"model.layers.{index}") as weights:
+        following = f"model.layers.{index + 1}." if index + 1 < self.depth else HEAD
+        coming = (tensor for name, tensor in self.stored.items() if name.startswith(following))
+        with self._widened(f"model.layers.{index}") as weights, reading_ahead(coming):
             yield TransformersLayer(self, index, self._calls[index], weights)
 
     def final_norm(self, hidden: Tensor) -> Tensor:
@@ -132,6 +135,7 @@ class TransformersSide(Side):
         places = torch.arange(len(ids), device=self._device).view(input_ids.shape)
         with ExitStack() as stack:
             self._calls = stack.enter_context(patches.layers_skipped(base))
+            stack.enter_context(patches.masks_in_rows())
             stack.enter_context(patches.table_replaced(base.embed_tokens, rows))
             for path in self._embed_norm:
                 stack.enter_context(self._widened(path))
