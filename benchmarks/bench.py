@@ -16,14 +16,16 @@ class Bench:
         self.out = folder / "out"
         """What a measured command writes. It is removed before each run."""
 
-    def checkpoint(self, shape: str, ranks: int = 8, *, optimizer: bool = False) -> Path:
-        step = self.folder / f"{shape}-{ranks}" / "step0"
+    def checkpoint(
+        self, shape: str, ranks: int = 8, *, optimizer: bool = False, number: int = 0
+    ) -> Path:
+        step = self.folder / f"{shape}-{ranks}" / f"step{number}"
         measure(*module("generate", shape, ranks, step, *["optimizer"] * optimizer))
         return step
 
     def export(self, step: Path) -> Path:
-        measure(*CLI, "convert", step, step.parent / "export")
-        return step.parent / "export"
+        measure(*CLI, "convert", step, export := step.with_name(f"{step.name}-hf"))
+        return export
 
     def compare(
         self, *commands: Command, rounds: int = 3, cold: Sequence[Path] = ()
@@ -34,7 +36,7 @@ class Bench:
             for command, usages in zip(commands, runs, strict=True):
                 self.clear(self.out)
                 evict(*cold)
-                usages.append(measure(*command))
+                usages.append(measure(*command, status=int("diff" in command)))
         self.clear(self.out)
         return [median(usages) for usages in runs]
 

@@ -37,6 +37,12 @@ def every_command(bench: Bench) -> None:
         work = {
             "inspect": (("inspect", step), "convert.inspect(step)"),
             "convert": (("convert", step, out), "convert.convert(step, out)"),
+            "convert --parity": (
+                ("convert", step, out, "--parity"),
+                "convert.convert(step, out, parity=True)",
+            ),
+            "diff": (("diff", step, export), "convert.diff(step, export)"),
+            "average": (("average", step, step, out), "convert.average([step, step], out)"),
             "import": (("import", export, out), "convert.import_model(export, out)"),
             "parity --generation": (
                 ("parity", step, export, "--generation"),
@@ -49,6 +55,7 @@ def every_command(bench: Bench) -> None:
                 ("parity", "--trace", trace, export),
                 "parity.parity(None, export, trace=trace)",
             ),
+            "verify": (("verify", export), "hub.verify(export)"),
             "push": (("push", export, _new_repo()), "hub.push(export, repo)"),
             "series --push": (
                 ("series", step.parent, out, "--push", _new_repo()),
@@ -61,7 +68,7 @@ def every_command(bench: Bench) -> None:
             env = client_environment(server.url, bench.folder / "home")
             for name, (words, call) in work.items():
                 bench.clear(store), bench.clear(out), store.mkdir()
-                cli = measure(*CLI, *words, status=int(faulty in words), env=env)
+                cli = measure(*CLI, *words, status=int(faulty in words or name == "diff"), env=env)
                 places = (step, export, faulty, trace, out, _new_repo(), _new_repo())
                 api = measure(sys.executable, "-c", _TIMED_CALL.format(call), *places, env=env)
                 row(

@@ -47,7 +47,7 @@ def generate(shape: str, ranks: int, step: Path, optimizer: bool) -> None:
     """
     config, folder = SHAPES[shape], step / "model_and_optim"
     folder.mkdir(parents=True)
-    random.seed(0)
+    random.seed(step.name)
     pool = torch.randn(_POOL, generator=torch.Generator().manual_seed(0))
     tensors, storage = {}, {}
     weights = build_model(current_model_config(config["model"]), "meta").state_dict()

@@ -1,6 +1,6 @@
 """OLMo-core's own converter, given our CPU kernels and the right tensor names.
 
-python -m benchmarks.peer STEP OUT [check]
+python -m benchmarks.peer STEP OUT [check | handed]
 """
 
 import json
@@ -9,9 +9,10 @@ from pathlib import Path
 from unittest.mock import patch
 
 from olmo_core.config import DType
-from olmo_core.nn.hf import convert, convert_checkpoint_to_hf
+from olmo_core.nn.hf import convert, convert_checkpoint_to_hf, save_hf_model
 
-from olmo_hybrid_ref import torch_kernels
+from olmo_hybrid_ref import load_model, torch_kernels
+from olmo_hybrid_ref.kernels import fla_stand_ins
 
 _RIGHT_NAMES = {
     "attention.w_out.weight": "linear_attn.o_proj.weight",
@@ -38,5 +39,16 @@ def run_peer(step: Path, out: Path, *, check: bool = False, mend_names: bool = T
         )
 
 
+def run_peer_handed_weights(step: Path, out: Path) -> None:
+    """It cannot open an OLMo 3.5 step, so our reader loads the model for it."""
+    model = load_model(step)
+    with fla_stand_ins():
+        save_hf_model(out, model.state_dict(), model, dtype=DType.bfloat16)
+
+
 if __name__ == "__main__":
-    run_peer(Path(sys.argv[1]), Path(sys.argv[2]), check="check" in sys.argv[3:])
+    paths = Path(sys.argv[1]), Path(sys.argv[2])
+    if "handed" in sys.argv[3:]:
+        run_peer_handed_weights(*paths)
+    else:
+        run_peer(*paths, check="check" in sys.argv[3:])

@@ -58,6 +58,16 @@ def transposed() -> Config:
     return config
 
 
+def sliding() -> Config:
+    config = dense(hybrid(128, 2, 2, 352, vocab=384))
+    config["model"]["block"]["sequence_mixer"]["sliding_window"] = {
+        "pattern": [512],
+        "force_full_attention_on_first_layer": False,
+        "force_full_attention_on_last_layer": False,
+    }
+    return config
+
+
 def olmo35(layers: int, width: int = 1024, heads: int = 8) -> Config:
     """The 12.5B recipe at another size."""
     config = _recipe("olmo3.5-12b", 100_352)
@@ -85,9 +95,10 @@ SHAPES: dict[str, Config] = {
     "7B": hybrid(3840, 30, 32, 11_008),
     "narrow": hybrid(512, 4, 32, 1536, vocab=32_768),
     "odd": hybrid(1320, 11, 28, 3000, vocab=50_277),
+    "sliding": sliding(),
+    "olmo3.5-narrow": olmo35(4, 256, 2),
     "permuted": permuted(),
     "transposed": transposed(),
     "olmo3.5-1B": olmo35(2),
     "olmo3.5-6B": olmo35(8),
-    "olmo3.5-72B": olmo35(40, 1536, 16),
 }

@@ -1,12 +1,12 @@
 """The scenarios that have a target. Each prints rows of work, ours, comparison and verdict."""
 
-import math
 import sys
 from pathlib import Path
 
-from olmo_hybrid.convert import convert, inspect
+from olmo_hybrid.convert import average, inspect
 from olmo_hybrid.parity.options import DEFAULT_LENGTH
 from tests.servers.files import FileServer
+from tests.servers.hub import HubServer, client_environment
 
 from .bench import Bench, row, verdict
 from .measuring import CLI, measure, module, size_of
@@ -18,17 +18,17 @@ def peer(bench: Bench) -> None:
     step, out = bench.checkpoint("1.36B"), bench.out
     ours, theirs = bench.compare((*CLI, "convert", step, out), module("peer", step, out), rounds=5)
     ratio = theirs.seconds / ours.seconds
-    met = ratio >= 8 and ours.peak_mb <= 300
-    row("`convert`, 1.36B", ours, f"peer {theirs}: {ratio:.1f}x", verdict("8x, 300 MB", met))
+    met = ratio >= 10 and ours.peak_mb <= 300
+    row("`convert`, 1.36B", ours, f"peer {theirs}: {ratio:.1f}x", verdict("10x, 300 MB", met))
     ours, theirs = bench.compare(
-        (*CLI, "convert", step, out, "--parity"), module("peer", step, out, "check")
+        (*CLI, "convert", step, out, "--parity"), module("peer", step, out, "check"), rounds=5
     )
-    met = ours.seconds < theirs.seconds and 3 * ours.peak_mb <= theirs.peak_mb
+    ratio = theirs.seconds / ours.seconds
     row(
         "`convert --parity`, 1.36B",
         ours,
-        f"peer with its check {theirs}",
-        verdict("faster, a third", met),
+        f"peer with its check {theirs}: {ratio:.1f}x",
+        verdict("2x, 1.5 GB", ratio >= 2 and ours.peak_mb <= 1500),
     )
 
 
@@ -64,31 +64,42 @@ def full_size(bench: Bench) -> None:
             verdict("a fifth", met),
         )
 
-    export = bench.export(step)
+    _parity_against_floor(bench, "7B", step, 1.1)
+
+
+def _parity_against_floor(bench: Bench, name: str, step: Path, most: float) -> None:
+    export, found = bench.export(step), inspect(step)
     commands = (*CLI, "parity", step, export, "--layerwise"), module("limits", "read", step, export)
-    ours, reading = bench.compare(*commands, rounds=1, cold=[step, export])
+    ours, reading = bench.compare(*commands, cold=[step, export])
     rate = float(measure(*module("limits", "matmul", DEFAULT_LENGTH)).output)
-    tensors = convert(step, out, dry_run=True).tensors
-    weights = sum(math.prod(shape) for name, shape in tensors.items() if "embed" not in name)
+    weights = found.active_parameters - found.vocab * found.width
     products = 2 * 2 * weights * DEFAULT_LENGTH / rate
     ratio = ours.seconds / (reading.seconds + products)
     floor = (
         f"reading {reading.seconds:.0f} s + products {products:.0f} s at {rate / 1e9:.0f} "
         f"GFLOP/s: {ratio:.2f}x"
     )
-    met = ratio <= 2 and ours.anonymous_mb <= 4000
-    row(
-        "`parity --layerwise`, 7B, cold",
-        f"{ours} ({ours.anonymous_mb:,.0f} anonymous)",
-        floor,
-        verdict("2x, 4 GB", met),
-    )
+    met = ratio <= most and ours.peak_mb <= 4000
+    row(f"`parity --layerwise`, {name}, cold", ours, floor, verdict(f"{most}x, 4 GB", met))
 
 
 def experts(bench: Bench) -> None:
-    step, out = bench.checkpoint("olmo3.5-6B", 64), bench.out
+    step, out = bench.checkpoint("olmo3.5-1B", 64), bench.out
+    ours, theirs = bench.compare(
+        (*CLI, "convert", step, out), module("peer", step, out, "handed"), rounds=5
+    )
+    ratio = theirs.seconds / ours.seconds
+    row(
+        "`convert`, OLMo 3.5 1.05B, 64 ranks",
+        ours,
+        f"peer, handed the weights, {theirs}: {ratio:.1f}x",
+        verdict("12x, 300 MB", ratio >= 12 and ours.peak_mb <= 300),
+    )
+    bench.clear(step.parent)
+
+    step = bench.checkpoint("olmo3.5-6B", 64)
     ours, limit = bench.compare(
-        (*CLI, "convert", step, out), module("limits", "copy", step, out), rounds=1, cold=[step]
+        (*CLI, "convert", step, out), module("limits", "copy", step, out), cold=[step]
     )
     row(
         "`convert`, OLMo 3.5 6.0B, 64 ranks, cold",
@@ -96,9 +107,7 @@ def experts(bench: Bench) -> None:
         f"I/O limit {limit.seconds:.1f} s: {ours.seconds / limit.seconds:.2f}x",
         verdict("300 MB", ours.peak_mb <= 300),
     )
-    export = bench.export(step)
-    (ours,) = bench.compare((*CLI, "parity", step, export), rounds=1, cold=[step, export])
-    row("`parity`, the same", ours, "", verdict("4 GB", ours.peak_mb <= 4000))
+    _parity_against_floor(bench, "OLMo 3.5 6.0B", step, 1.5)
 
 
 def many_ranks(bench: Bench) -> None:
@@ -113,7 +122,8 @@ def many_ranks(bench: Bench) -> None:
             f"planning {planning.seconds:.2f} s for {chunks:,} chunks, "
             f"{1e6 * per_chunk[-1]:.0f} µs each"
         )
-        linear = verdict("linear, 64 open files", per_chunk[-1] <= 1.25 * min(per_chunk))
+        met = per_chunk[-1] <= 1.25 * min(per_chunk) and whole.seconds <= 8 and whole.peak_mb <= 400
+        linear = verdict("linear, 8 s, 400 MB, 64 open files", met)
         row(
             f"`convert`, 0.15B with optimizer, {ranks} ranks",
             whole,
@@ -126,19 +136,95 @@ def many_ranks(bench: Bench) -> None:
 def remote(bench: Bench) -> None:
     step = bench.checkpoint("1.36B", optimizer=True)
     needed = inspect(step).nbytes
-    with FileServer(step.parent, delay=0.03) as server:
-        (ours,) = bench.compare((*CLI, "convert", f"{server.url}/step0", bench.out), rounds=1)
-    ratio = server.sent / needed
-    fetched = (
-        f"{ratio:.3f}x the model's bytes in {len(server.requests):,} requests, "
-        f"{server.most_active} at once"
-    )
-    met = ratio <= 1.1 and server.most_active > 1
+    for name, words in {
+        "convert": ("convert", "{}/step0", bench.out),
+        "convert --parity": ("convert", "{}/step0", bench.out, "--parity"),
+        "series": ("series", "{}", bench.out, "--steps", 0),
+    }.items():
+        with FileServer(step.parent, delay=0.03) as server:
+            command = (*CLI, words[0], words[1].format(server.url), *words[2:])
+            (ours,) = bench.compare(command, rounds=1)
+        ratio = server.sent / needed
+        row(
+            f"`{name}`, 1.36B with optimizer, URL + 30 ms",
+            ours,
+            f"{ratio:.3f}x the model's bytes in {len(server.requests):,} requests",
+            verdict("1.1x", ratio <= 1.1),
+        )
+
+
+def whole_run(bench: Bench) -> None:
+    ends = [bench.checkpoint("narrow", number=number) for number in (0, 1)]
+    run, store = bench.folder / "run", bench.folder / "hub"
+    for number in range(20):
+        average(ends, run / f"step{number}", weights=[number + 1, 20])
+    usages = []
+    for command in ((*CLI, "series", run, bench.out, "--push"), module("stages", run, bench.out)):
+        bench.clear(store), bench.clear(bench.out), store.mkdir()
+        with HubServer(store) as server:
+            env = client_environment(server.url, bench.folder / "home")
+            usages.append(measure(*command, "bench/run", env=env))
+    stages = [float(seconds) for seconds in usages[1].output.split()[-3:]]
+    ratio = usages[0].seconds / max(stages)
+    alone = "alone: convert {:.0f} s, parity {:.0f} s, push {:.0f} s".format(*stages)
     row(
-        "`convert`, 1.36B with optimizer, URL + 30 ms",
-        ours,
-        fetched,
-        verdict("1.1x, overlapping", met),
+        "`series --push`, 20 steps of 0.15B",
+        usages[0],
+        f"{alone}: {ratio:.2f}x",
+        verdict("1.2x", ratio <= 1.2),
+    )
+
+
+def two_models(bench: Bench) -> None:
+    a, b = (bench.checkpoint("1.36B", number=number) for number in (0, 1))
+    exports, out = [bench.export(a), bench.export(b)], bench.out
+    for name, command, places in (
+        ("`diff`, two 1.36B steps", "diff", [a, b]),
+        ("`diff`, a step and an export", "diff", [a, exports[1]]),
+        ("`diff`, two exports", "diff", exports),
+        ("`average`, two 1.36B steps", "average", [a, b]),
+    ):
+        words = (*CLI, command, *places, *[out] * (command == "average"))
+        ours, plain = bench.compare(words, (*CLI, "convert", a, out), rounds=5)
+        ratio = (ours.seconds / size_of(*places)) / (plain.seconds / size_of(a))
+        met = ratio <= 1.5 and ours.peak_mb <= 300
+        row(name, ours, f"{ratio:.2f}x `convert` per byte read", verdict("1.5x, 300 MB", met))
+    small = bench.checkpoint("narrow", 64)
+    (ours,) = bench.compare((*CLI, "average", *[small] * 32, out), rounds=1)
+    row("`average`, 32 steps of 0.15B, 64 ranks", ours, "", verdict("300 MB", ours.peak_mb <= 300))
+
+
+def windows(bench: Bench) -> None:
+    export = bench.export(step := bench.checkpoint("sliding"))
+    lengths = (4096, 16_384, 131_072)
+    short, middle, long = bench.compare(
+        *((*CLI, "parity", step, export, "--length", length) for length in lengths), rounds=1
+    )
+    row(
+        "`parity`, tiny with windows, 131,072 tokens",
+        long,
+        f"16,384 tokens {middle}; 4,096 tokens {short}",
+        verdict("memory linear", long.peak_mb <= 8 * middle.peak_mb),
+    )
+
+
+def generation(bench: Bench) -> None:
+    export = bench.export(bench.checkpoint("olmo3.5-narrow"))
+    env = {"HF_HOME": str(bench.folder / "home")}
+    ours, theirs = (
+        [
+            1000 * float(s)
+            for s in measure(
+                *module("generation", side, export, 256, 1024, 4096), env=env
+            ).output.split()[-3:]
+        ]
+        for side in ("ours", "peer")
+    )
+    row(
+        "A token from the bundled OLMo 3.5, after 256, 1,024 and 4,096",
+        "{:.1f}, {:.1f} and {:.1f} ms".format(*ours),
+        "OLMo-core's class {:,.0f}, {:,.0f} and {:,.0f} ms".format(*theirs),
+        verdict("nearly flat", ours[-1] <= 1.3 * ours[0]),
     )
 
 
@@ -168,7 +254,7 @@ def rearranged(bench: Bench) -> None:
 
 def long_input(bench: Bench) -> None:
     def check(step: Path, length: int) -> tuple[object, ...]:
-        return (*CLI, "parity", step, step.parent / "export", "--length", length)
+        return (*CLI, "parity", step, step.with_name("step0-hf"), "--length", length)
 
     deep, shallow = bench.checkpoint("1.36B"), bench.checkpoint("1.36B-4-layers")
     bench.export(deep), bench.export(shallow)

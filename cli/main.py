@@ -97,6 +97,9 @@ def main() -> None:
     # Importing torch and transformers makes millions of lasting objects. Walking them again and
     # again, and once more at exit, costs over a second.
     gc.set_threshold(200_000)
+    # Between products, torch's idle threads would spin on the cores that read the next weights.
+    if "OMP_WAIT_POLICY" not in os.environ:
+        os.environ.setdefault("GOMP_SPINCOUNT", "3000")
     try:
         app(prog_name="olmo-hybrid")
     except SystemExit as end:

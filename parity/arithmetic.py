@@ -66,7 +66,7 @@ def _quick_products() -> AbstractContextManager[object]:
             )
             and not torch.is_autocast_enabled("cpu")
         ):
-            return plain(input.to_mkldnn(), weight, bias).to_dense()
+            return torch.ops.mkldnn._linear_pointwise(input, weight, bias, "none", [], "")
         return plain(input, weight, bias)
 
     is_x86 = torch.backends.cpu.get_cpu_capability().startswith("AVX")

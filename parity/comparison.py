@@ -13,11 +13,13 @@ from olmo_hybrid.checkpoint.parallel import Progress
 from .checks.drift import measure_drift
 from .checks.generation import Run
 from .checks.outputs import NOISE_MULTIPLE, Difference, Judge, output_finding
-from .checks.routing import breaking_ties, following
+from .checks.routing import breaking_ties, following, side_by_side
 from .checks.weights import differing_rows
 from .findings import Finding, Measure, Measured, Outcome, Point
 from .sides.recording import FIRST_INPUT, NORMED
-from .sides.side import UNKNOWN, Layer, Output, Side
+from .sides.side import UNKNOWN, Layer, Output, Routing, Side
+
+_MOST_TOKENS_IN_A_BATCH = 512
 
 
 class Pair(NamedTuple):
@@ -83,10 +85,7 @@ class Comparison:
                 rerun = stack.enter_context(self.isolated.layer(index)) if self.isolated else other
                 hidden = self._hidden
                 expected = original.run(hidden)
-                # The isolated run proves the router. Built-up noise would tip its close choices.
-                alone = whole = rerun.run(hidden, breaking_ties(expected.routing))
-                if self.isolated or not torch.equal(hidden, self._other_hidden):
-                    whole = other.run(self._other_hidden, following(expected.routing))
+                alone, whole = self._run_other(other, rerun, expected.routing)
                 points = {
                     role: point
                     for role, name in expected.names(index).items()
@@ -99,6 +98,26 @@ class Comparison:
                 self._hidden = expected.values["layer"]
                 self._other_hidden = whole.values.get("layer", UNKNOWN)
                 yield Pair(index, original, rerun, hidden, expected, points)
+
+    def _run_other(
+        self, other: Layer, rerun: Layer, routing: Routing | None
+    ) -> tuple[Output, Output]:
+        """On the original's input, and on its own."""
+        # The isolated run proves the router. Built-up noise would tip its close choices.
+        steers, inputs = (
+            (breaking_ties(routing), following(routing)),
+            (self._hidden, self._other_hidden),
+        )
+        if not self.isolated and torch.equal(*inputs):
+            return (alone := rerun.run(inputs[0], steers[0])), alone
+        if self.isolated or not self.other.live or self.input_ids.numel() > _MOST_TOKENS_IN_A_BATCH:
+            return rerun.run(inputs[0], steers[0]), other.run(inputs[1], steers[1])
+        # As one batch, the two take one pass over the weights.
+        both = other.run(torch.cat(inputs), side_by_side(*steers)).values
+        alone, whole = (
+            Output({role: v.chunk(2)[half] for role, v in both.items()}) for half in (0, 1)
+        )
+        return alone, whole
 
     def final_norm(self) -> list[Point]:
         self.normed = self.original.final_norm(self._hidden)

@@ -69,7 +69,7 @@ class Run:
             if ingredients := read_manifest(checkpoint.step).get("ingredients"):
                 origin["ingredients"] = ingredients
             if not (self.options.runtime and current_receipt(path, hashing.result(), origin)):
-                report = self._in(None, model, name, source)
+                report = self._pacing(hashing)._in(None, model, name, source)
                 files = hashing.result() if report.passed else {}
                 report = _saving(report, lambda: write_receipt(path, report, files, origin))
                 if not self.options.runtime:
@@ -80,6 +80,14 @@ class Run:
             report = self._in(self.options.runtime, model, name, source)
             files = hashing.result()
             return _saving(report, lambda: add_runtime(path, report, files))
+
+    def _pacing(self, hashing: Hashing) -> "Run":
+        def progress(label: str, done: int, total: int) -> None:
+            hashing.keep_pace(done / total)
+            if self.progress:
+                self.progress(label, done, total)
+
+        return replace(self, progress=progress)
 
     def _in(self, runtime: str | None, model: HfFolder, name: str, source: Source) -> Report:
         pairing: Callable[..., Iterable[Outcome]]

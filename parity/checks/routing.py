@@ -41,6 +41,16 @@ def breaking_ties(routing: Routing | None) -> Steer | None:
     return steer
 
 
+def side_by_side(*steers: Steer | None) -> Steer:
+    """For a batch with one sequence for each."""
+
+    def steer(scores: Tensor, chosen: Tensor) -> Tensor:
+        parts = zip(steers, scores.chunk(len(steers)), chosen.chunk(len(steers)), strict=True)
+        return torch.cat([own(some, choice) if own else choice for own, some, choice in parts])
+
+    return steer
+
+
 def _tied(scores: Tensor, first: Tensor, second: Tensor) -> Tensor:
     ours, theirs = (scores.gather(-1, experts).sort().values for experts in (first, second))
     return torch.isclose(ours, theirs, rtol=TIE, atol=0).all(-1, keepdim=True)

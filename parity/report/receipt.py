@@ -1,16 +1,19 @@
 """The receipt that a parity run leaves in an export, and what it vouches for."""
 
 import hashlib
+import math
 import os
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from threading import Event
+from threading import Condition
 from typing import Any
 
 from olmo_hybrid.checkpoint.errors import Refusal, listed
 from olmo_hybrid.checkpoint.native.step import setting
+from olmo_hybrid.checkpoint.parallel import interruptible
 from olmo_hybrid.checkpoint.storage.documents import read_versioned, to_json
 from olmo_hybrid.checkpoint.storage.folders import LocalFolder, cores, unreadable
 from olmo_hybrid.checkpoint.storage.staging import write_file
@@ -21,6 +24,8 @@ from ..options import DEFAULT_LENGTH, TOLERANCES
 from .report import Report
 
 RECEIPT_VERSION = 1
+_BLOCK_BYTES = 4 << 20
+_LEAD_BYTES = 4 << 30
 
 
 FileStates = dict[str, tuple[int, ...]]
@@ -37,39 +42,60 @@ def require_states(folder: Path, states: FileStates) -> None:
         raise Refusal(f"{folder} changed while it was being read. Run again when it is still.")
 
 
-def sha256(path: Path, cancelled: Event | None = None) -> str:
-    digest = hashlib.sha256()
+def sha256(path: Path, may_go_on: Callable[[int], bool] = lambda done: True) -> str:
+    digest, block = hashlib.sha256(), memoryview(bytearray(_BLOCK_BYTES))
     try:
-        with open(path, "rb") as stream:
-            while (block := stream.read(4 << 20)) and not (cancelled and cancelled.is_set()):
-                digest.update(block)
+        with open(path, "rb", buffering=0) as stream:
+            while (count := stream.readinto(block)) and may_go_on(count):
+                digest.update(block[:count])
     except OSError as error:
         raise unreadable(path, error) from None
     return digest.hexdigest()
 
 
 class Hashing:
-    """Hashes a folder's model files in the background, for the length of a `with` block."""
+    """Hashes a folder's model files in the background, for the length of a `with` block.
+
+    It keeps only a little ahead of the pace that it is given, so that a large model, which other
+    work is reading too, comes from the disk once.
+    """
 
     def __init__(self, folder: Path) -> None:
         self._folder, self._states = folder, file_states(folder)
-        self._cancelled, self._pool = Event(), ThreadPoolExecutor(cores())
+        self._pool, self._moved = ThreadPoolExecutor(cores()), Condition()
+        self._done, self._allowed, self._is_cancelled = 0, float(_LEAD_BYTES), False
 
     def __enter__(self) -> "Hashing":
         self._digests = {
-            name: self._pool.submit(sha256, self._folder / name, self._cancelled)
+            name: self._pool.submit(sha256, self._folder / name, self._may_go_on)
             for name in self._states
         }
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._cancelled.set()
+        self._is_cancelled = True
+        self.keep_pace(1)
         self._pool.shutdown(cancel_futures=True)
 
+    def keep_pace(self, fraction: float) -> None:
+        total = sum(size for _, size, _ in self._states.values())
+        with self._moved:
+            self._allowed = max(
+                self._allowed, _LEAD_BYTES + fraction * total if fraction < 1 else math.inf
+            )
+            self._moved.notify_all()
+
     def result(self) -> dict[str, str]:
-        digests = {name: future.result() for name, future in self._digests.items()}
+        self.keep_pace(1)
+        digests = {name: interruptible(future.result) for name, future in self._digests.items()}
         require_states(self._folder, self._states)
         return digests
+
+    def _may_go_on(self, count: int) -> bool:
+        with self._moved:
+            self._moved.wait_for(lambda: self._done < self._allowed)
+            self._done += count
+        return not self._is_cancelled
 
 
 def write_receipt(
