@@ -1,5 +1,6 @@
 """The scenarios that have a target. Each prints rows of work, ours, comparison and verdict."""
 
+import math
 import sys
 from pathlib import Path
 
@@ -158,21 +159,23 @@ def whole_run(bench: Bench) -> None:
     run, store = bench.folder / "run", bench.folder / "hub"
     for number in range(20):
         average(ends, run / f"step{number}", weights=[number + 1, 20])
-    usages = []
-    for command in ((*CLI, "series", run, bench.out, "--push"), module("stages", run, bench.out)):
-        bench.clear(store), bench.clear(bench.out), store.mkdir()
-        with HubServer(store) as server:
-            env = client_environment(server.url, bench.folder / "home")
-            usages.append(measure(*command, "bench/run", env=env))
-    stages = [float(seconds) for seconds in usages[1].output.split()[-3:]]
-    ratio = usages[0].seconds / max(stages)
-    alone = "alone: convert {:.0f} s, parity {:.0f} s, push {:.0f} s".format(*stages)
-    row(
-        "`series --push`, 20 steps of 0.15B",
-        usages[0],
-        f"{alone}: {ratio:.2f}x",
-        verdict("1.2x", ratio <= 1.2),
-    )
+    commands = (*CLI, "series", run, bench.out, "--push"), module("stages", run, bench.out)
+    for link, rate in (("500 Mbit/s", 62.5e6), ("loopback", math.inf)):
+        usages = []
+        for command in commands:
+            bench.clear(store), bench.clear(bench.out), store.mkdir()
+            with HubServer(store, rate) as server:
+                env = client_environment(server.url, bench.folder / "home")
+                usages.append(measure(*command, "bench/run", env=env))
+        stages = [float(seconds) for seconds in usages[1].output.split()[-3:]]
+        ratio = usages[0].seconds / max(stages)
+        alone = "alone: convert {:.0f} s, parity {:.0f} s, push {:.0f} s".format(*stages)
+        row(
+            f"`series --push`, 20 steps of 0.15B, {link}",
+            usages[0],
+            f"{alone}: {ratio:.2f}x",
+            verdict("1.2x", ratio <= 1.2),
+        )
 
 
 def two_models(bench: Bench) -> None:

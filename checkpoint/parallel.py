@@ -67,13 +67,11 @@ def run_tasks(
             stopped.set()
             raise
 
+    pause(0)
     with ThreadPoolExecutor(workers) as pool:
         try:
             for future in [pool.submit(work) for _ in range(workers)]:
-                # This may itself be a task, among others that are stopped.
-                while not wait([future], _POLL_SECONDS).done:
-                    pause(0)
-                future.result()
+                _result(future)
         finally:
             stopped.set()
 
@@ -105,6 +103,32 @@ def _acquire(lock: threading.Lock) -> None:
         pause(0)
 
 
+def delegated(pool: ThreadPoolExecutor, call: Callable[[], T]) -> T:
+    """Run a call on another thread. If this one is stopped, so is that, before this returns."""
+    stopped = threading.Event()
+
+    def run() -> T:
+        _worker.stopped = stopped
+        return call()
+
+    future = pool.submit(run)
+    try:
+        return _result(future)
+    finally:
+        stopped.set()
+        wait([future])
+
+
+def _result(future: Future[T], seconds: float = math.inf) -> T:
+    """Wait for it, but not once the tasks that this one runs among are stopped."""
+    deadline = time.monotonic() + seconds
+    while not wait([future], _POLL_SECONDS).done:
+        pause(0)
+        if time.monotonic() > deadline:
+            raise TimeoutError(f"nothing came of it in {seconds:.0f} s")
+    return future.result()
+
+
 def interruptible(call: Callable[[], T], seconds: float = math.inf) -> T:
     """Wait for a call that may block on the network, yet stop at once on Ctrl-C or another's error.
 
@@ -121,12 +145,7 @@ def interruptible(call: Callable[[], T], seconds: float = math.inf) -> T:
 
     pause(0)
     threading.Thread(target=run, daemon=True).start()
-    deadline = time.monotonic() + seconds
-    while not wait([outcome], _POLL_SECONDS).done:
-        pause(0)
-        if time.monotonic() > deadline:
-            raise TimeoutError(f"nothing came of it in {seconds:.0f} s")
-    return outcome.result()
+    return _result(outcome, seconds)
 
 
 def pause(seconds: float) -> None:

@@ -86,7 +86,7 @@ def average(
             for index in used[done : done + _STEPS_IN_A_PASS]:
                 opened.append(checkpoint := open_source(steps[index], config))
                 checkpoint.check_files()
-                ingredients[index]["identity"] = checkpoint.identity()
+                ingredients[index]["identity"] = checkpoint.identity
                 terms.append(_term(checkpoint, scales[index], shapes, tied=tied))
                 chunks += (own := sum(len(t.chunks) for t in checkpoint.tensors.values()))
                 if chunks + own > _CHUNKS_IN_A_PASS:

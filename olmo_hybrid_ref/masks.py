@@ -28,7 +28,9 @@ class RowMask:
         if func is not F.scaled_dot_product_attention:
             return NotImplemented
         (query, key, value), options = args, dict(kwargs)
-        mask, length, outputs = options.pop("attn_mask"), query.shape[-2], []
+        mask, length = options.pop("attn_mask"), query.shape[-2]
+        # Small results that were kept one by one would pin the heap between the masks.
+        output = query.new_empty(*query.shape[:-1], value.shape[-1])
         height = max(_FEWEST_ROWS, MOST_ENTRIES // key.shape[-2])
         for start in range(0, length, height):
             rows = mask.rows(start, stop := min(start + height, length))
@@ -36,8 +38,8 @@ class RowMask:
             seen = visible.flatten(0, -2).view(torch.uint8).amax(0).nonzero()
             keys = slice(int(seen[0]), int(seen[-1]) + 1) if len(seen) else slice(1)
             parts = (query[..., start:stop, :], key[..., keys, :], value[..., keys, :])
-            outputs.append(func(*parts, attn_mask=rows[..., keys], **options))
-        return torch.cat(outputs, dim=-2)
+            output[..., start:stop, :] = func(*parts, attn_mask=rows[..., keys], **options)
+        return output
 
 
 def mask_of(rows: Rows, queries: int, keys: int) -> Any:

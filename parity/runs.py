@@ -64,7 +64,7 @@ class Run:
         # Started first, so that it uses the core that importing torch leaves idle.
         with Hashing(path) as hashing:
             checkpoint = source.checkpoint
-            origin = {"identity": checkpoint.identity(), "step": checkpoint.step_number}
+            origin = {"identity": checkpoint.identity, "step": checkpoint.step_number}
             origin["borrowed"] = checkpoint.base is not None
             if ingredients := read_manifest(checkpoint.step).get("ingredients"):
                 origin["ingredients"] = ingredients

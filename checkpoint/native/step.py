@@ -6,6 +6,7 @@ import math
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -69,6 +70,7 @@ class Checkpoint:
         found = (place for place in places if setting(self.experiment, *place))
         return next((setting(self.experiment, *place, key) for place in found), None)
 
+    @cached_property
     def identity(self) -> str:
         """A digest that tells this save from others, wherever it is kept.
 

@@ -1,13 +1,15 @@
 """Convert, check and push one step, resuming from its record. Any process can run this."""
 
 import hashlib
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from olmo_hybrid.checkpoint.errors import Fatal, Occupied, Refusal, brief
 from olmo_hybrid.checkpoint.native.step import Checkpoint
-from olmo_hybrid.checkpoint.parallel import Progress, Turn
+from olmo_hybrid.checkpoint.parallel import Progress, Turn, delegated
 from olmo_hybrid.checkpoint.storage.documents import to_json
 from olmo_hybrid.checkpoint.storage.folders import free_bytes
 from olmo_hybrid.checkpoint.storage.staging import remove_output
@@ -30,6 +32,8 @@ if TYPE_CHECKING:
 MAIN = "main"
 STAGES = 3
 """Converting, checking and pushing."""
+# torch gives each thread that calls it a team of its own, and several teams slow each other down.
+_CHECKER = ThreadPoolExecutor(1)
 
 
 @dataclass(frozen=True)
@@ -157,7 +161,8 @@ class _Work:
             if not record.vouches_for(export):
                 self.turn.advance(to=1)
                 self.status, self.checked = "done", file_states(export)
-                if not (report := check_converted(checkpoint, export, progress)).passed:
+                check = partial(check_converted, checkpoint, export, progress)
+                if not (report := delegated(_CHECKER, check)).passed:
                     return report.verdict
         record.finish(export, work, stamp, str(job.step.source), _weights(export))
         return None
@@ -189,7 +194,7 @@ def _export(
     progress: Progress | None,
 ) -> None:
     export, source = job.export, str(job.step.source)
-    objection = record.objection(export, source, work, checkpoint.identity())
+    objection = record.objection(export, source, work, checkpoint.identity)
     if objection and not job.overwrite:
         raise Occupied(f"{export} {objection}. Choose another output folder, or pass --overwrite.")
 
@@ -202,7 +207,7 @@ def _export(
 
 def _work(checkpoint: Checkpoint, plan: Plan) -> str:
     # The small files hold the effect of every option but the sharding, which the names show.
-    digest = hashlib.sha256(to_json([checkpoint.identity(), plan.files]))
+    digest = hashlib.sha256(to_json([checkpoint.identity, plan.files]))
     for data in plan.documents.values():
         digest.update(data)
     return digest.hexdigest()

@@ -3,7 +3,9 @@
 import base64
 import hashlib
 import json
+import math
 import re
+import time
 import uuid
 from dataclasses import dataclass, field
 from urllib.parse import unquote, urlsplit
@@ -57,8 +59,8 @@ def _oid(content):
 
 
 class HubServer(Server):
-    def __init__(self, store):
-        self.store, self.repos = store, {}
+    def __init__(self, store, bytes_per_second=math.inf):
+        self.store, self.repos, self.bytes_per_second = store, {}, bytes_per_second
         self.xet = XetStore(store)
         super().__init__()
 
@@ -196,11 +198,13 @@ class HubServer(Server):
 
     def _store_lfs(self, request, oid):
         left, digest = int(request.headers["Content-Length"]), hashlib.sha256()
-        partial = self.store / uuid.uuid4().hex
+        partial, due = self.store / uuid.uuid4().hex, time.monotonic()
         with open(partial, "wb") as stream:
             while left and (block := request.rfile.read(min(left, 1 << 20))):
                 digest.update(block)
                 left -= stream.write(block)
+                due += len(block) / self.bytes_per_second
+                time.sleep(max(0, due - time.monotonic()))
         partial.rename(self.store / digest.hexdigest())
         request.reply(200 if digest.hexdigest() == oid else 400)
 

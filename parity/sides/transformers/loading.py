@@ -1,5 +1,6 @@
 """Load an export with transformers' own `from_pretrained`, running no code but ours."""
 
+import math
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, nullcontext, suppress
@@ -35,6 +36,16 @@ def load_export(
     """With its weights memory-mapped as they are stored. Also gives what loading finds."""
     model_class, family = _model_class(export), export.family
     left_out: dict[str, Any] = {}
+
+    def require_size(empty: Any) -> None:
+        """Before any weight takes memory."""
+        if (needed := empty.num_parameters()) > 2 * sum(
+            math.prod(t.shape) for t in stored.values()
+        ):
+            raise ExportFailure(
+                f"its config needs {needed:,} parameters, far more than its files hold"
+            )
+
     with ExitStack() as stack:
         stack.enter_context(patches.upstream_on_cpu() if export.upstream else nullcontext())
         stack.enter_context(blaming_export("transformers cannot load it"))
@@ -42,15 +53,10 @@ def load_export(
             config = model_class.config_class.from_dict(dict(export.config))
         else:
             config = model_class.config_class.from_pretrained(export.folder.path)
-        with torch.device("meta"):
-            needed = model_class._from_config(config, **_CHOICES).num_parameters()
-        if needed > 2 * sum(tensor.nbytes // tensor.dtype.itemsize for tensor in stored.values()):
-            raise ExportFailure(
-                f"its config needs {needed:,} parameters, far more than its files hold"
-            )
         stack.enter_context(
             patches.experts_left_out(model_class, family.modules.values(), left_out)
         )
+        stack.enter_context(patches.once_built(model_class, require_size))
         try:
             model, info = model_class.from_pretrained(
                 export.folder.path,

@@ -109,17 +109,24 @@ def watching_function(part: nn.Module, name: str, see: Callable[[Tensor], None])
         yield
 
 
-@contextmanager
-def experts_left_out(
-    model_class: Any, modules: Iterable[Module], shapes: dict[str, Any]
-) -> Iterator[None]:
+def once_built(model_class: Any, see: Callable[[Any], None]) -> Any:
+    """Show each model when it has its modules, and no weights yet. The last patch is first."""
+    finish = model_class.post_init
+
+    def post_init(model: Any) -> None:
+        see(model)
+        finish(model)
+
+    return patch.object(model_class, "post_init", post_init)
+
+
+def experts_left_out(model_class: Any, modules: Iterable[Module], shapes: dict[str, Any]) -> Any:
     """Have a model built without its experts' weights, which loading would bring into memory.
 
     `shapes` gets the name and shape of each such parameter.
     """
-    finish = model_class.post_init
 
-    def post_init(model: Any) -> None:
+    def leave_out(model: Any) -> None:
         owners = {f".{m.path}.{m.experts}." for m in modules if m.experts}
         for name, parameter in list(model.named_parameters()):
             if any(owner in name for owner in owners):
@@ -127,10 +134,8 @@ def experts_left_out(
                 shapes[name] = tuple(parameter.shape)
                 delattr(holder := model.get_submodule(path), attribute)
                 setattr(holder, attribute, torch.empty(0, device="cpu"))
-        finish(model)
 
-    with patch.object(model_class, "post_init", post_init):
-        yield
+    return once_built(model_class, leave_out)
 
 
 @dataclass
