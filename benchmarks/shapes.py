@@ -101,4 +101,5 @@ SHAPES: dict[str, Config] = {
     "transposed": transposed(),
     "olmo3.5-1B": olmo35(2),
     "olmo3.5-6B": olmo35(8),
+    "olmo3.5-72B": olmo35(40, 1536, 16),
 }

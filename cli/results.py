@@ -13,7 +13,7 @@ import typer
 from olmo_hybrid.checkpoint.errors import Refusal, brief
 from olmo_hybrid.checkpoint.storage.places import redacted
 
-from .terminal import say
+from .terminal import say, write
 
 RESULT_VERSION = 1
 STANDARD_OUTPUT = "-"
@@ -34,8 +34,6 @@ def guarded(command: Callable[..., Result]) -> Callable[..., None]:
                 document, status = command(*args, **kwargs)
             if target:
                 _write(target, document())
-        except BrokenPipeError:
-            raise
         except (Exception, KeyboardInterrupt) as error:
             say(message := _in_words(error), label="Error:", style="red", error=True)
             so_far, status = getattr(error, "result", None), 2
@@ -102,6 +100,6 @@ def _write(target: str, document: dict[str, Any]) -> None:
 
     data = to_json({"version": RESULT_VERSION} | document)
     if target == STANDARD_OUTPUT:
-        typer.echo(data.decode(), nl=False)
+        write(data.decode())
     else:
         write_file(target, data)

@@ -50,7 +50,15 @@ def say(
     whole, label = "\n".join(lines), label.rstrip()
     if label and whole.startswith(label):
         whole = typer.style(label, fg=style, bold=True) + whole.removeprefix(label)
-    typer.echo(whole, err=error)
+    write(whole + "\n", error=error)
+
+
+def write(text: str, *, error: bool = False) -> None:
+    """A reader that has gone, as `head` does, changes neither the work nor the exit status."""
+    try:
+        typer.echo(text, nl=False, err=error)
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), (sys.stderr if error else sys.stdout).fileno())
 
 
 def terminal_width(*, error: bool = False) -> int | None:
@@ -100,7 +108,9 @@ def show_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
         table.add_column(title, overflow="fold")
     for row in rows:
         table.add_row(*(Text(_plain(cell), style=_STYLES.get(cell, "")) for cell in row))
-    Console().print(table)
+    with (console := Console()).capture() as drawn:
+        console.print(table)
+    write("".join(f"{line.rstrip()}\n" for line in drawn.get().splitlines()))
 
 
 def size_text(nbytes: float) -> str:

@@ -83,3 +83,10 @@ def test_import_counts_a_tied_matrix_once(tmp_path, out):
 
     exported = convert(a.save(a.PLAIN["llama"], tmp_path / "run"), out)
     assert import_model(out, tmp_path / "back").parameters == exported.parameters
+
+
+def test_reader_that_leaves_changes_no_result(hybrid, tmp_path):
+    words = ["inspect", hybrid, "--json", tmp_path / "found.json"]
+    with subprocess.Popen([*CLI, *words], stdout=subprocess.PIPE) as process:
+        process.stdout.close()
+    assert process.returncode == 0 and read_json(tmp_path / "found.json")["verdict"] == "converts"

@@ -61,7 +61,7 @@ def later_step(native, step, *, keeps_record, load_path):
 
 def test_the_manual_runs_as_printed_with_the_real_trainer(model, hub, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    _, importing, exporting = blocks("import.md", "")
+    importing, exporting = blocks("import.md", "")
     cli(*shlex.split(importing.replace("HuggingFaceTB/SmolLM2-135M-Instruct", str(model)))[1:])
     script = {}
     exec(blocks("import.md", "python")[0], script)
@@ -102,7 +102,7 @@ def test_a_config_sends_no_request_elsewhere(model, hub, tmp_path, out):
     import_model(model, native := tmp_path / "native")
     step = later_step(native, tmp_path / "run" / "step1", keeps_record=True, load_path=hub.url)
     assert "load_path" in cli("convert", step, out, status=2) and not hub.requests
-    assert "LICENSE could not be found" in convert(step, out, no_tokenizer=True).notes[0]
+    assert "LICENSE could not be found" in convert(step, out, no_tokenizer=True).notes[-1]
 
 
 def test_olmo_core_finds_the_ends_of_documents(export, out):

@@ -29,8 +29,13 @@ def test_shards_that_real_ranks_wrote(hybrid, verified, tmp_path, out, monkeypat
     chunks = open_checkpoint(tmp_path / "fsdp-tp").tensors["blocks.0.feed_forward.w2.weight"].chunks
     assert [chunk.offsets for chunk in chunks] == [(0, 0), (0, 80), (32, 0), (32, 80)]
 
-    taken, read = [], LocalFolder.read
-    monkeypatch.setattr(LocalFolder, "read", lambda *args: taken.append(args[1:]) or read(*args))
+    taken = []
+
+    def watched(read):
+        return lambda *args: (args[3] and taken.append(args[1:])) or read(*args)
+
+    for name in ("read", "read_bytes"):
+        monkeypatch.setattr(LocalFolder, name, watched(getattr(LocalFolder, name)))
     assert_converts(tmp_path / "fsdp", verified, out)
     ours = {
         (c.file, c.start, c.length)

@@ -143,7 +143,8 @@ def trace_lineage(checkpoint: Checkpoint) -> Lineage:
             if [setting(experiment, "model", key) for key in _SIZES] != sizes:
                 break
             kind = read_manifest(folder).get("kind")
-            if kind == "import" or (kind == "average" and KEY in experiment):
+            is_copy = kind == "average" and KEY in experiment
+            if kind == "import" or (is_copy and (folder / "tokenizer").has("tokenizer.json")):
                 origin = _origin_of_import(folder, experiment)
                 if own in (None, origin):
                     return Lineage(origin, folder / "tokenizer")
