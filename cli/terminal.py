@@ -31,6 +31,7 @@ _STYLES = {
     "not run": "dim",
 }
 _STYLES |= dict.fromkeys(("FAIL", "failed", "error"), "bold red")
+_bars: list["Progress"] = []
 
 
 def say(
@@ -55,6 +56,11 @@ def say(
 
 def write(text: str, *, error: bool = False) -> None:
     """A reader that has gone, as `head` does, changes neither the work nor the exit status."""
+    if error and _bars:
+        from rich.text import Text
+
+        # Above the bar, which would otherwise be drawn over it.
+        return _bars[0].console.print(Text.from_ansi(text.removesuffix("\n")), soft_wrap=True)
     try:
         typer.echo(text, nl=False, err=error)
     except BrokenPipeError:
@@ -148,6 +154,7 @@ def progress_bar() -> Iterator[Callable[[str, int, int], None]]:
         yield update
     finally:
         if bar:
+            _bars.clear()
             bar.stop()
 
 
@@ -157,6 +164,7 @@ def _start_bar() -> "Progress":
 
     bar = Progress(console=Console(stderr=True), transient=True, redirect_stdout=False)
     bar.start()
+    _bars.append(bar)
     return bar
 
 

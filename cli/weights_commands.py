@@ -27,7 +27,10 @@ def diff(
         found = diff(a, b, config=config, progress=progress)
     changed = [tensor for tensor in found.tensors if tensor.max_abs]
     if changed:
-        largest = {t.layer: t.name for t in sorted(changed, key=lambda tensor: tensor.relative)}
+        largest = {
+            t.layer: t.name.partition(f".{t.layer}.")[2]
+            for t in sorted(changed, key=lambda tensor: tensor.relative)
+        }
         rows = [
             (
                 row.name,

@@ -47,6 +47,8 @@ class Release:
         if card_template is not None:
             shown = str(Place(card_template))
             template = decode_text(read_file(card_template, _MAX_BYTES), shown)
+            if not template.strip():
+                raise Refusal(f"{shown} is empty. Write the card in it, or drop --card-template.")
             _split(template, shown)
         if license_file is not None:
             name = re.split(r"[/\\]", str(Place(license_file)))[-1]

@@ -95,7 +95,7 @@ def series(
 
     publishing = Publishing(push, public, delete_after_push, release) if push is not None else None
     work = Ledger(
-        Job(Step(Place(run), 0), folder, chosen, overwrite, publishing, was_finished=watch),
+        Job(Step(Place(run), 0), folder, chosen, overwrite, publishing, is_watched=watch),
         branch,
         main,
         partial(run_on_cluster, address=scheduler)
@@ -134,7 +134,7 @@ def _follow(work: Ledger, watch: Watch, run: Place, *, resume: bool) -> None:
         if resume and work.usual.publishing and not run.is_url:
             work.run(orphans(work.usual.out, local_path(run)), None)
         for batch in watch.batches():
-            work.run(batch, next(filter(watch.is_newest, batch), None))
+            work.run(batch, newest if (newest := watch.newest) in batch else None)
             for result in work.save().steps:
                 if result.status == "error" and any(step.name == result.name for step in batch):
                     watch.retry_later(result.name)

@@ -1,5 +1,6 @@
 """Small JSON and text files: bounded reading, and repeatable writing."""
 
+import io
 import json
 import math
 from typing import Any
@@ -30,7 +31,7 @@ def read_file(location: Location, limit: int = MAX_BYTES) -> bytes:
 
 def decode_text(data: bytes, name: str) -> str:
     try:
-        return data.decode("utf-8-sig").replace("\r\n", "\n")
+        return io.TextIOWrapper(io.BytesIO(data), "utf-8-sig").read()
     except UnicodeDecodeError:
         raise Refusal(f"{name} is not UTF-8 text. Save it as UTF-8.") from None
 

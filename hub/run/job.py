@@ -61,8 +61,8 @@ class Job:
     overwrite: bool
     publishing: Publishing | None = None
     branches: tuple[str, ...] = ()
-    was_finished: bool = False
-    """So if it is not any more, its trainer has deleted it."""
+    is_watched: bool = False
+    """It was seen finished. If it is not any more, its trainer has deleted it."""
 
     @property
     def export(self) -> Path:
@@ -70,7 +70,7 @@ class Job:
 
     def is_gone(self) -> bool:
         is_local = not self.step.source.is_url
-        return self.was_finished and is_local and not is_finished(self.step, self.options.config)
+        return self.is_watched and is_local and not is_finished(self.step, self.options.config)
 
     def result(self, status: str, message: str = "", **more: Any) -> StepResult:
         step, branch = self.step, next(iter(self.branches), None)

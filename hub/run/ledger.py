@@ -42,9 +42,7 @@ class Ledger:
         names = [_branch_name(self.branch, step) for step in steps]
         for name, count in Counter(names).items():
             check_names(publishing.repo_id, name)
-            if count > 1 or (
-                self.usual.was_finished and not re.search("{(name|step)}", self.branch)
-            ):
+            if count > 1 or (self.usual.is_watched and not re.search("{(name|step)}", self.branch)):
                 raise Refusal(
                     f"Several steps would share the branch {name}. Put {{name}} in --branch."
                 )
@@ -87,13 +85,10 @@ class Ledger:
         return {name: attempt.result for name, attempt in self.attempts.items() if attempt}
 
     def _report(self, attempt: Attempt) -> None:
-        result, earlier = attempt.result, self._ended().get(attempt.result.name)
+        result, earlier = attempt.result, self.attempts[attempt.result.name]
         # A watched step is looked at again whenever its folder is touched.
-        if (
-            earlier
-            and earlier.status in ("done", "skipped")
-            and result.status in ("skipped", "gone")
-        ):
+        was_fine = earlier and earlier.result.status in ("done", "skipped")
+        if was_fine and result.status in ("skipped", "gone"):
             return
         self.attempts[result.name] = attempt
         if attempt.is_fatal:

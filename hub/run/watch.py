@@ -49,7 +49,7 @@ class Watch:
                 self.steps = self.find()
             fresh, again = self._look(now := time.monotonic())
             if fresh or again:
-                yield [step for step in self.steps if step in (*fresh, *again)]
+                yield again + fresh
             if fresh:
                 active = time.monotonic()
                 continue
@@ -64,8 +64,10 @@ class Watch:
         if seen := self._seen.get(name):
             seen.retry_at = time.monotonic() + RETRY_SECONDS
 
-    def is_newest(self, step: Step) -> bool:
-        return [step] == in_training_order([s for s in self.steps if self._seen[s.name].taken])[-1:]
+    @property
+    def newest(self) -> Step:
+        """Of those taken."""
+        return in_training_order([step for step in self.steps if self._seen[step.name].taken])[-1]
 
     def _look(self, now: float) -> tuple[list[Step], list[Step]]:
         """The steps that are new or saved again, and those whose error may have passed."""
