@@ -19,7 +19,8 @@ from .places import Place
 from .spool import Spool
 from .transport import Answer, Failure, Transport
 
-PARALLEL_REQUESTS = 16
+# More would take a conversion past 300 MB.
+PARALLEL_REQUESTS = 12
 ATTEMPTS = 7
 FIRST_WAIT_SECONDS = 0.2
 _SMALL_FILE_BYTES = 64 << 20
