@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import typer
 
 from olmo_hybrid.checkpoint.errors import Refusal, brief
-from olmo_hybrid.checkpoint.storage.places import redacted
+from olmo_hybrid.checkpoint.storage.places import local_path, redacted
 
 from .terminal import say, write
 
@@ -89,9 +89,15 @@ def _checked(target: str | None) -> str | None:
 
 
 def _refuse(target: str | None, message: str, so_far: dict[str, Any]) -> None:
+    """Of files, it replaces only a result: taken for a flag, --json swallows an input's name."""
+    from olmo_hybrid.checkpoint.storage.documents import parse_object, read_file
+
     if target:
         with suppress(Refusal):
-            _write(target, so_far | {"passed": False, "error": message})
+            is_file = target != STANDARD_OUTPUT and os.path.isfile(local_path(target))
+            earlier = read_file(target) if is_file else b""
+            if not earlier or "version" in parse_object(earlier, target):
+                _write(target, so_far | {"passed": False, "error": message})
 
 
 def _write(target: str, document: dict[str, Any]) -> None:

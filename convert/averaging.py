@@ -116,9 +116,7 @@ def average(
 def _scales(weights: Sequence[float | str], count: int) -> list[float]:
     """With the largest at 1, so that equal weights cost no rounding."""
     given = [weights] if isinstance(weights, str) else weights
-    words = [word for item in given for word in str(item).replace(",", " ").split()] or [
-        "1"
-    ] * count
+    words = ",".join(map(str, given)).replace(",", " ").split() or ["1"] * count
     try:
         numbers = [float(word) for word in words]
     except ValueError:
@@ -165,6 +163,5 @@ def _documents(first: Ingredient, notes: list[str]) -> dict[str, bytes]:
         )
         if tokenizer.stop_ids:
             files[GENERATION] = to_json({origins.EOS: tokenizer.stop_ids})
-    return {f"tokenizer/{name}": data for name, data in files.items()} | {
-        CONFIG: to_json(experiment)
-    }
+    documents = {f"tokenizer/{name}": data for name, data in files.items()}
+    return documents | {CONFIG: to_json(experiment)}

@@ -60,6 +60,9 @@ def test_refusal_replaces_an_earlier_report_but_no_file_of_a_model(hybrid, expor
     cli("inspect", "absent", "--json", export / "config.json", status=2)
     cli("inspect", f"--json={export / 'config.json'}", status=2)
     cli("verify", export)
+    (steps := tmp_path / "steps.csv").write_text("step1")
+    cli("series", "--json", steps, tmp_path / "out", status=2)
+    assert steps.read_text() == "step1"
 
 
 def test_short_dtypes_and_layerwise_in_a_real_process(hybrid, out):

@@ -54,6 +54,7 @@ def test_beside_the_real_trainer_through_a_kill_and_ctrl_c(hybrid, tmp_path, out
             wait_until(lambda: is_pushed("step1"), first)
         finally:
             first.kill()
+    (out / "series.json").unlink(missing_ok=True)
     with watching() as second:
         try:
             wait_until((out / "series.json").exists, second)
