@@ -18,7 +18,6 @@ class Usage(NamedTuple):
     seconds: float
     peak_mb: float
     """Resident memory, mapped files included."""
-    anonymous_mb: float
     output: str
 
     def __str__(self) -> str:
@@ -30,15 +29,16 @@ def module(name: str, *arguments: object) -> tuple[object, ...]:
 
 
 def measure(*command: object, status: int = 0, env: dict[str, str] | None = None) -> Usage:
-    peaks, finished = {"VmHWM": 0, "RssAnon": 0}, threading.Event()
+    peak_kb, finished = 0, threading.Event()
 
     def watch() -> None:
+        nonlocal peak_kb
         # getrusage would count this process's own memory, which the child starts out with.
         while not finished.wait(0.02):
             with suppress(OSError):
                 text = Path(f"/proc/{process.pid}/status").read_text()
-                for name, size in re.findall(r"(VmHWM|RssAnon):\s+(\d+)", text):
-                    peaks[name] = max(peaks[name], int(size))
+                if found := re.search(r"VmHWM:\s+(\d+)", text):
+                    peak_kb = max(peak_kb, int(found[1]))
 
     with tempfile.TemporaryFile("w+") as log:
         start = time.perf_counter()
@@ -53,15 +53,13 @@ def measure(*command: object, status: int = 0, env: dict[str, str] | None = None
         output = log.read()
     if process.returncode != status:
         raise RuntimeError(f"{command} exited with {process.returncode}:\n{output[-3000:]}")
-    return Usage(seconds, *(size * 1024 / 1e6 for size in peaks.values()), output)
+    return Usage(seconds, peak_kb * 1024 / 1e6, output)
 
 
 def median(usages: list[Usage]) -> Usage:
     """The middle time, with the highest memory of any run."""
     middle = sorted(usages)[len(usages) // 2]
-    return middle._replace(
-        peak_mb=max(u.peak_mb for u in usages), anonymous_mb=max(u.anonymous_mb for u in usages)
-    )
+    return middle._replace(peak_mb=max(u.peak_mb for u in usages))
 
 
 def files_under(*folders: Path) -> list[Path]:

@@ -90,9 +90,9 @@ def _checked(target: str | None) -> str | None:
 
 def _refuse(target: str | None, message: str, so_far: dict[str, Any]) -> None:
     """Of files, it replaces only a result: taken for a flag, --json swallows an input's name."""
-    from olmo_hybrid.checkpoint.storage.documents import parse_object, read_file
-
     if target:
+        from olmo_hybrid.checkpoint.storage.documents import parse_object, read_file
+
         with suppress(Refusal):
             is_file = target != STANDARD_OUTPUT and os.path.isfile(local_path(target))
             earlier = read_file(target) if is_file else b""

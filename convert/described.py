@@ -51,8 +51,9 @@ class Described:
     def halves(self, family: Family, vocab: int) -> dict[Span, Half]:
         """Its stored weights, by the place that each has in an untied export of `family`."""
         untied = replace(self.arch, tied=False)
-        links, own = family.links(untied, vocab), self.family.links(self.arch, self.arch.vocab)
+        links = family.links(untied, vocab)
         if self.config is not None:
+            own = self.family.links(self.arch, self.arch.vocab)
             places = {(k.source.name, k.role, k.source.start): k.target for k in own}
             links = [
                 replace(link, source=place.part(0, link.target.rows), transform=Chain())

@@ -14,7 +14,7 @@ from olmo_hybrid.convert.hf.model import HfFolder, HfModel
 from olmo_hybrid.convert.usage.told import read_told
 from olmo_hybrid.parity.report.report import noise_in_words
 
-from .release import Release
+from .release import PLACEHOLDER, Release
 
 BEGIN, END = "<!-- olmo-hybrid: begin -->", "<!-- olmo-hybrid: end -->"
 
@@ -97,8 +97,7 @@ class Card:
                 "section": BEGIN + END,
             }
             # Other braces stay, since cards quote BibTeX and chat templates.
-            existing = re.sub(
-                r"\{\{ *(\w+) *\}\}",
+            existing = PLACEHOLDER.sub(
                 lambda found: values.get(found[1], found[0]),
                 self.release.template or f"# {_text(values['name'])}",
             )
@@ -120,7 +119,6 @@ def _warning() -> str:
 
 
 def _description(model: HfFolder, receipt: dict[str, Any] | None) -> str:
-    tensors = read_model_files(model.folder).values()
     step = receipt and receipt["source"].get("step")
     rows = {"Architecture": _text(model.config.get("model_type"))}
     if isinstance(model, HfModel) and not model.has_foreign_code:
@@ -128,6 +126,8 @@ def _description(model: HfFolder, receipt: dict[str, Any] | None) -> str:
         size = f"{len(arch.layers)} layers of width {arch.width}"
         rows["Architecture"] = f"`{model.family.model_type}`, {size}"
         rows |= {group.capitalize(): text for group, text in arch.describe_layers().items()}
+    else:
+        tensors = read_model_files(model.folder).values()
     vocab = model.config.get("vocab_size")
     rows |= {
         "Parameters": f"{sum(tensor.nbytes // tensor.dtype.itemsize for tensor in tensors):,}",

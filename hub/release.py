@@ -14,6 +14,7 @@ from olmo_hybrid.checkpoint.storage.downloads import is_repo_id
 from olmo_hybrid.checkpoint.storage.places import Location, Place
 from olmo_hybrid.convert.hf.files import is_licence
 
+PLACEHOLDER = re.compile(r"\{\{ *(\w+) *\}\}")
 _MAX_BYTES = 1 << 20
 _FRONT_MATTER = re.compile(r"\s*---[ \t]*\n(.*?)^---[ \t]*$\n?", re.DOTALL | re.MULTILINE)
 
@@ -94,7 +95,7 @@ def _split(card: str, name: str) -> tuple[dict[str, Any], str]:
         return {}, card
     try:
         # A template's own fields may stand there too.
-        fields = yaml.safe_load(re.sub(r"\{\{ *(\w+) *\}\}", r"\1", found[1])) or {}
+        fields = yaml.safe_load(PLACEHOLDER.sub(r"\1", found[1])) or {}
     except (yaml.YAMLError, ValueError, RecursionError) as error:
         raise Fatal(
             f"{name} has front matter that is not YAML ({brief(error)}). Mend it."

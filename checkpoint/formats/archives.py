@@ -15,7 +15,7 @@ from zlib_ng.zlib_ng import crc32
 from ..errors import Refusal
 from .blobs import Blob, Read, View, dense_strides
 from .dtypes import DTYPES, STORAGE_NAMES
-from .pickles import Name, Record, persistent, read_pickle, write_pickle
+from .pickles import MALFORMED, Name, Record, persistent, read_pickle, write_pickle
 
 _LOCAL = struct.Struct("<4s5H3I2H")
 _CENTRAL = struct.Struct("<4s6H3I5H2I")
@@ -57,9 +57,6 @@ _ALLOWED = {
     *_OTHER_STORAGES,
     *_FLOAT8_NAMES,
 }
-
-MALFORMED = (AttributeError, IndexError, KeyError, TypeError, ValueError, struct.error)
-"""What walking a structure raises when its bytes are not what they should be."""
 
 
 class _Entry(NamedTuple):

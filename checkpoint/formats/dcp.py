@@ -9,10 +9,10 @@ import numpy as np
 
 from ..errors import Refusal, brief
 from ..storage.folders import Folder, check_relative
-from .archives import MALFORMED, counts
+from .archives import counts
 from .dtypes import DTYPES
 from .index_runs import Places, Runs
-from .pickles import read_pickle
+from .pickles import MALFORMED, read_pickle
 from .tensors import Chunk, StoredTensor
 
 INDEX = ".metadata"

@@ -10,7 +10,7 @@ from collections.abc import Container
 from contextlib import suppress
 from typing import Any
 
-from .pickles import UNREADABLE, Record, interpret
+from .pickles import MALFORMED, Record, interpret
 
 _GET = rb"(?:h.|j....)"
 _INT = rb"(?:K.|M..|J....|\x8a\x05.{5})"
@@ -87,7 +87,7 @@ class Runs:
         if self._pieces is None:
             self._pieces = _Pieces(self._allowed, memo)
         pieces, data, rows = self._pieces, self._data, list[Any]()
-        with suppress(*UNREADABLE):
+        with suppress(*MALFORMED):
             while found := _CHUNK.match(data, at):
                 chunk, remembered = pieces[found[0]]
                 stack.append(chunk)

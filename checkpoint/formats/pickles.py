@@ -39,7 +39,8 @@ _U32, _I32 = struct.Struct("<I").unpack_from, struct.Struct("<i").unpack_from
 Shortcut = Callable[[int, list[Any], list[Any]], int]
 """Takes the position past an object, the stack and the memo. It may read on, and says how far."""
 
-UNREADABLE = (IndexError, KeyError, TypeError, ValueError, AttributeError, struct.error)
+MALFORMED = (AttributeError, IndexError, KeyError, TypeError, ValueError, struct.error)
+"""What walking a structure raises when its bytes are not what they should be."""
 
 
 def read_pickle(
@@ -47,7 +48,7 @@ def read_pickle(
 ) -> Any:
     try:
         return interpret(data, allowed, where, [], shortcut)
-    except UNREADABLE:
+    except MALFORMED:
         raise Refusal(f"{where} is damaged, or is not what torch writes. Copy it again.") from None
 
 

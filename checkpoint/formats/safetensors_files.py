@@ -13,9 +13,10 @@ from ..errors import Refusal, brief
 from ..storage.documents import parse_object, read_object, to_json
 from ..storage.folders import Folder, LocalFolder, check_relative
 from ..storage.sinks import Sink, create_file, write_at
-from .archives import MALFORMED, counts
+from .archives import counts
 from .blobs import Blob, View, dense_strides
 from .dtypes import DTYPES, SAFETENSORS_NAMES
+from .pickles import MALFORMED
 from .tensors import Shape, StoredTensor, whole_tensor
 
 SINGLE = "model.safetensors"
