@@ -83,6 +83,10 @@ class Card:
         ]
         return self._around(parts, existing, None, {})
 
+    def without_model(self) -> str:
+        """Return a new card with an empty section: all that is known before a conversion."""
+        return self._around([], None, 0, {})
+
     def _around(
         self, parts: list[str], existing: str | None, step: object, licence: dict[str, str]
     ) -> str:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from urllib.parse import quote
 
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, get_token
-from huggingface_hub.errors import RepositoryNotFoundError, RevisionNotFoundError
+from huggingface_hub.errors import RepositoryNotFoundError
 from huggingface_hub.hf_api import RepoFile
 from huggingface_hub.utils import build_hf_headers, get_session, hf_raise_for_status
 from huggingface_hub.utils._xet import abort_xet_session
@@ -16,9 +16,13 @@ from huggingface_hub.utils.sha import git_hash
 
 from olmo_hybrid.checkpoint.errors import Fatal, Refusal, listed
 from olmo_hybrid.checkpoint.parallel import Stopped, interruptible
-from olmo_hybrid.convert.hf.files import CARD, goes_with_model
+from olmo_hybrid.checkpoint.storage.documents import parse_object
+from olmo_hybrid.convert.hf.files import CARD, RECEIPT, goes_with_model
 
-from .repo import Repo
+from .card import Card
+from .release import Release
+from .repo import Repo, T
+from .setbacks import VALIDATE_CARD_PATH
 
 # hf_xet waits for the answer to its last request without any limit, so the whole upload has one.
 UPLOAD_SECONDS = 300
@@ -28,6 +32,18 @@ _SLOWEST_BYTES_PER_SECOND = 100_000
 def require_token() -> None:
     if not get_token():
         raise Fatal("No Hugging Face token was found. Run `hf auth login`, or set HF_TOKEN.")
+
+
+def full_repo_id(repo_id: str) -> str:
+    """Return the id with its namespace. A bare name belongs to the user who is logged in."""
+    return repo_id if "/" in repo_id else f"{Branch(repo_id, 'main').user_name()}/{repo_id}"
+
+
+def check_card(repo_id: str, release: Release) -> None:
+    """Raise `Fatal` if the Hub rejects the metadata that the options give. Creates nothing."""
+    branch = Branch(repo_id, "main")
+    card = Card(repo_id, branch.name, release).without_model().encode()
+    branch.retried(lambda: branch.validate_card(card))
 
 
 class Contents(NamedTuple):
@@ -60,26 +76,67 @@ class Branch(Repo):
     def url(self) -> str:
         return f"{self._api.endpoint}/{self.repo_id}/tree/{self.name}"
 
+    def user_name(self) -> str:
+        return str(self.retried(lambda: interruptible(self._api.whoami))["name"])
+
+    def validate_card(self, card: bytes) -> None:
+        """Have the Hub check a card's metadata."""
+        # `ModelCard.validate` would send it to huggingface.co, whatever HF_ENDPOINT says.
+        post = partial(
+            get_session().post,
+            self._api.endpoint + VALIDATE_CARD_PATH,
+            json={"content": card.decode(), "repoType": "model"},
+            headers=build_hf_headers(),
+        )
+        hf_raise_for_status(interruptible(post))
+
+    def ensure_repo(self, card: bytes, *, public: bool) -> bool:
+        """Create the repo if it is missing and the Hub accepts `card`. Return whether it is public.
+
+        A repo that exists keeps its visibility.
+        """
+        look_up = partial(self._api.model_info, self.repo_id)
+        info = self.retried(lambda: _unless_repo_is_missing(look_up))
+        # The Hub limits creations by the day, and counts those of a repo that exists too.
+        if info is None:
+            self.retried(lambda: self.validate_card(card))
+            create = partial(self._api.create_repo, self.repo_id, private=not public, exist_ok=True)
+            self.retried(lambda: interruptible(create))
+            info = self.retried(lambda: interruptible(look_up))
+        self.repo_id = info.id
+        return not info.private
+
     def create_repo(self, *, public: bool) -> bool:
-        """Whether the repo is public. One that exists keeps its visibility."""
-        create = partial(self._api.create_repo, self.repo_id, private=not public, exist_ok=True)
-        self.repo_id = self.retried(lambda: interruptible(create)).repo_id
-        return not self.retried(
-            lambda: interruptible(partial(self._api.model_info, self.repo_id))
-        ).private
+        self.repo_id = full_repo_id(self.repo_id)
+        return self.ensure_repo(b"", public=public)
+
+    def exists_with(self, files: dict[str, str]) -> bool:
+        """Ask the Hub whether the branch holds these files, given as name to SHA-256.
+
+        It must hold no other model file. A card, a receipt or a user's own file may be there too.
+        """
+        head = self.retried(self._head)
+        if head is None:
+            return False
+        present = self.retried(lambda: self.files(head))
+        if not files.keys() <= present.keys() or _outdated(present, {*files, RECEIPT}):
+            return False
+        return all(self.sha256(head, present[name]) == digest for name, digest in files.items())
+
+    def receipt(self) -> dict[str, Any] | None:
+        """Return the parity receipt on the branch, or None without a repo, branch or receipt."""
+        head = self.retried(self._head)
+        if head is None:
+            return None
+        file = self.retried(lambda: self.files(head)).get(RECEIPT)
+        if file is None:
+            return None
+        return parse_object(self.read_small(head, file), f"{RECEIPT} of {self.repo_id}@{self.name}")
 
     def outdated(self, kept: Container[str]) -> list[str]:
         """The files that a push would delete from the branch. Changes nothing."""
-
-        def attempt() -> list[str]:
-            try:
-                return _outdated(self.files(self.name), kept)
-            except (RepositoryNotFoundError, RevisionNotFoundError) as error:
-                if error.response.status_code != 404:
-                    raise
-                return []
-
-        return self.retried(attempt)
+        head = self.retried(self._head)
+        return [] if head is None else _outdated(self.retried(lambda: self.files(head)), kept)
 
     def others(self) -> list[str]:
         """The repo's other branches, but for those whose first push has not landed."""
@@ -91,9 +148,16 @@ class Branch(Repo):
         heads, documents = [], dict(contents.documents)
 
         def attempt() -> tuple[str, list[str]]:
-            heads.append(head := self._head())
-            present = self.files(head)
-            documents[CARD] = contents.card(self.read(head, CARD) if CARD in present else None)
+            head = self._head()
+            # Starting from main would serve its weights under this name until the commit lands.
+            start = head or self._first()
+            present = self.files(start)
+            documents[CARD] = contents.card(self.read(start, CARD) if CARD in present else None)
+            self.validate_card(documents[CARD])
+            if head is None:
+                head = self._create_branch(start)
+                present = self.files(head)
+            heads.append(head)
             # A card alone never takes a model's place.
             stale = _outdated(present, contents.files) if contents.files else []
             additions = [CommitOperationAdd(name, data) for name, data in documents.items()]
@@ -138,15 +202,20 @@ class Branch(Repo):
                 hf_raise_for_status(get_session().get(url, headers=build_hf_headers()))
             raise
 
-    def _head(self) -> str:
-        refs = interruptible(partial(self._api.list_repo_refs, self.repo_id))
+    def _head(self) -> str | None:
+        """Return the branch's last commit, or None if the repo or the branch is missing."""
+        refs = _unless_repo_is_missing(partial(self._api.list_repo_refs, self.repo_id))
+        if refs is None:
+            return None
         if any(tag.name == self.name for tag in refs.tags):
             raise Refusal(f"'{self.name}' is a tag of {self.repo_id}. Choose a branch name.")
         for branch in refs.branches:
             if branch.name == self.name:
                 return branch.target_commit
-        # Starting from main would serve its weights under this name until the commit lands.
-        first = self._first()
+        return None
+
+    def _create_branch(self, first: str) -> str:
+        """Create the branch at the repo's first commit, and return its head."""
         inherited = list(map(CommitOperationDelete, _outdated(self.files(first), ())))
         interruptible(
             lambda: self._api.create_branch(self.repo_id, branch=self.name, revision=first)
@@ -167,6 +236,16 @@ class Branch(Repo):
                 parent_commit=parent,
             )
         ).oid
+
+
+def _unless_repo_is_missing(request: Callable[[], T]) -> T | None:
+    try:
+        return interruptible(request)
+    except RepositoryNotFoundError as error:
+        # The library raises the same error for a 401, which is about the token.
+        if error.response.status_code != 404:
+            raise
+        return None
 
 
 def _outdated(files: Iterable[str], kept: Container[str]) -> list[str]:

@@ -85,10 +85,10 @@ def push(
         return upload.send(repo_id, revision, public=public)
     result = upload.planned(repo_id, revision, naming=False)
     if ask_hub:
-        from .client import Branch, require_token
+        from .client import Branch, full_repo_id, require_token
 
         require_token()
-        result.removed = Branch(repo_id, revision).outdated(result.files)
+        result.removed = Branch(full_repo_id(repo_id), revision).outdated(result.files)
     return result
 
 
@@ -138,12 +138,13 @@ class Upload:
         return result
 
     def send(self, repo_id: str, name: str, *, public: bool) -> Pushed:
-        from .client import Branch, Contents, require_token
+        from .client import Branch, Contents, full_repo_id, require_token
 
         result = self.planned(repo_id, name, naming=True)
         require_token()
-        branch = Branch(repo_id, name)
-        if (is_public := branch.create_repo(public=public)) != public:
+        branch = Branch(full_repo_id(repo_id), name)
+        is_public = branch.ensure_repo(self._card(branch.repo_id, name, None), public=public)
+        if is_public != public:
             result.notes.append(
                 f"The repo already existed, and stays {'public' if is_public else 'private'}."
             )

@@ -1,5 +1,6 @@
 """Read a repo on the Hub, with retries, and so that Ctrl-C never waits for an answer."""
 
+import hashlib
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -12,6 +13,7 @@ from huggingface_hub.hf_api import RepoFile
 
 from olmo_hybrid.checkpoint.parallel import interruptible
 from olmo_hybrid.checkpoint.retries import gate_for, retried
+from olmo_hybrid.checkpoint.storage.folders import too_large
 from olmo_hybrid.checkpoint.storage.hub_session import prepare_hub_client
 
 from .setbacks import judge_error
@@ -20,6 +22,7 @@ T = TypeVar("T")
 
 ATTEMPTS = 5
 FIRST_WAIT_SECONDS = 1.0
+_MAX_SMALL_FILE_BYTES = 64 << 20
 
 
 class Repo:
@@ -45,6 +48,18 @@ class Repo:
                 return Path(path).read_bytes()
 
         return interruptible(download)
+
+    def read_small(self, commit: str, file: RepoFile) -> bytes:
+        """Download a file, with retries. One that is too large to hold in memory is refused."""
+        if file.size > _MAX_SMALL_FILE_BYTES:
+            raise too_large(f"{file.path} of {self.repo_id}", _MAX_SMALL_FILE_BYTES)
+        return self.retried(lambda: self.read(commit, file.path))
+
+    def sha256(self, commit: str, file: RepoFile) -> str:
+        """Return a file's SHA-256. The Hub lists it only for large files, so others are read."""
+        if file.lfs:
+            return file.lfs.sha256
+        return hashlib.sha256(self.read_small(commit, file)).hexdigest()
 
     def retried(self, action: Callable[[], T]) -> T:
         errors = (httpx.HTTPError, OSError, RuntimeError, ValueError)

@@ -12,6 +12,8 @@ from olmo_hybrid.checkpoint.errors import Fatal, Refusal, brief, causes
 from olmo_hybrid.checkpoint.retries import Setback, wait_asked
 from olmo_hybrid.checkpoint.storage import certificates
 
+VALIDATE_CARD_PATH = "/api/validate-yaml"
+
 # 409 and 412: another push changed the repo in the meantime.
 _PASSING_FAULTS = (408, 409, 412, 429)
 _DENIALS = (401, 402, 403, 507)
@@ -42,8 +44,9 @@ def judge_error(repo_id: str, is_written: bool, error: Exception) -> Setback:
         return Setback(
             Refusal(f"{repo_id} is no folder here, nor found on the Hub{said}. {advice}")
         )
-    if words.startswith("Invalid metadata"):
-        return Setback(Fatal(f"The Hub rejects the card{said}. Mend the card or the option."))
+    if status == 400 and answered and answered.response.url.path.endswith(VALIDATE_CARD_PATH):
+        advice = "Fix --license, --base-model or --tag, or the metadata at the top of the card."
+        return Setback(Fatal(f"The Hub rejects the model card{said}. {advice}"))
     if status == 401:
         return Setback(
             Fatal(f"The Hub rejected the token{said}. Run `hf auth login` with a valid one.")

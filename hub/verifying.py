@@ -1,19 +1,16 @@
 """`verify`: are a model's files still those that its receipt vouches for?"""
 
-import hashlib
 from dataclasses import asdict, dataclass
 from typing import Any
 
 from olmo_hybrid.checkpoint.errors import Refusal, brief, listed
 from olmo_hybrid.checkpoint.storage.documents import MAX_BYTES, check_version, parse_object
 from olmo_hybrid.checkpoint.storage.downloads import is_hub_id, local_or_hub
-from olmo_hybrid.checkpoint.storage.folders import LocalFolder, too_large
+from olmo_hybrid.checkpoint.storage.folders import LocalFolder
 from olmo_hybrid.checkpoint.storage.places import Location, Place
 from olmo_hybrid.checkpoint.storage.staging import MANIFEST
 from olmo_hybrid.convert.hf.files import CARD, RECEIPT, goes_with_model, is_licence
 from olmo_hybrid.parity.report.receipt import RECEIPT_VERSION, Hashing, receipt_fault, sha256
-
-_MAX_SMALL_FILE_BYTES = 64 << 20
 
 # The receipt, and every file with its hash where the receipt lists it.
 _Found = tuple[dict[str, Any], dict[str, str | None]]
@@ -96,15 +93,8 @@ def _on_hub(repo_id: str, revision: str) -> _Found:
     repo, place = Repo(repo_id), f"{repo_id}@{brief(revision)}"
     commit = repo.retried(lambda: repo.commit_of(revision))
     tree = repo.retried(lambda: repo.files(commit))
-
-    def read(file: str) -> bytes:
-        if tree[file].size > _MAX_SMALL_FILE_BYTES:
-            raise too_large(f"{file} of {place}", _MAX_SMALL_FILE_BYTES)
-        return repo.retried(lambda: repo.read(commit, file))
-
-    def digest(file: str) -> str:
-        # The Hub has the SHA-256 of large files only.
-        return lfs.sha256 if (lfs := tree[file].lfs) else hashlib.sha256(read(file)).hexdigest()
-
-    receipt = _receipt(read(RECEIPT) if RECEIPT in tree else None, place)
-    return receipt, {file: digest(file) if file in receipt["files"] else None for file in tree}
+    receipt = _receipt(repo.read_small(commit, tree[RECEIPT]) if RECEIPT in tree else None, place)
+    return receipt, {
+        name: repo.sha256(commit, file) if name in receipt["files"] else None
+        for name, file in tree.items()
+    }

@@ -1,6 +1,7 @@
 import json
 import os
 import shutil
+import sys
 import tempfile
 from pathlib import Path
 
@@ -9,6 +10,7 @@ import pytest
 from tests.servers.hub import HubServer, client_environment
 
 # Libraries read these as they are imported. No test may find real credentials or a real service.
+assert "huggingface_hub.constants" not in sys.modules, "it would ignore the mock Hub's address"
 # A parallel worker inherits the changes, so the original is handed down too.
 os.environ.setdefault("OUTSIDE_ENVIRONMENT", json.dumps(dict(os.environ)))
 _HOME = Path(tempfile.mkdtemp(prefix="olmo-hybrid-tests-"))

@@ -3,8 +3,11 @@ import re
 import pytest
 
 from olmo_hybrid.checkpoint import Refusal
+from olmo_hybrid.checkpoint.errors import Fatal
 from olmo_hybrid.convert import convert
 from olmo_hybrid.hub import push
+from olmo_hybrid.hub.client import Branch, check_card, full_repo_id
+from olmo_hybrid.hub.release import Release
 from olmo_hybrid.hub.repo import ATTEMPTS
 from olmo_hybrid.parity import parity
 from tests.servers.hub import TOKEN
@@ -235,3 +238,40 @@ def test_receipt_has_hashes_identity_and_figures(export):
         "olmo_hybrid_manifest.json",
     }
     assert len(receipt["source"]["identity"]) == 64 and receipt["points"][-1]["name"] == "logits"
+
+
+def test_branch_reports_what_it_holds_and_creates_nothing(export, hub):
+    receipt = read_json(export / "parity_receipt.json")
+    files, branch = receipt["files"], Branch(REPO, "step1")
+    assert not branch.exists_with(files) and branch.receipt() is None
+    assert full_repo_id("model") == "tester/model" and not hub.repos
+    push(export, REPO)
+    assert not branch.exists_with(files) and branch.receipt() is None
+    assert hub.repos[REPO].branches.keys() == {"main"}
+
+    push(export, REPO, revision="step1")
+    hub.put(REPO, {"notes.txt": b""}, "step1")
+    assert branch.exists_with(files) and branch.receipt() == receipt
+    for name in ("model.safetensors", "config.json", "vocab.json"):
+        assert not branch.exists_with(files | {name: "0" * 64})
+    hub.put(REPO, {"modeling_other.py": b""}, "step1")
+    assert not branch.exists_with(files)
+
+
+def test_rejected_card_creates_and_uploads_nothing(export, hub):
+    assert '"license" must be one of' in cli("push", export, REPO, "--license", "apache2", status=2)
+    with pytest.raises(Fatal, match="rejects the model card"):
+        check_card(REPO, Release(license="apache2"))
+    assert not hub.repos
+
+    hub.put(REPO, {"README.md": b"---\nlicense: mine\n---\n"})
+    assert "rejects the model card" in cli("push", export, REPO, status=2)
+    cli("push", export, REPO, "--revision", "step1", "--license", "apache2", status=2)
+    assert hub.repos[REPO].branches.keys() == {"main"}
+    assert not any("preupload" in path or "/lfs" in path for _, path in hub.requests)
+
+
+def test_repo_is_created_only_if_it_is_missing(export, hub):
+    push(export, "model")
+    push(export, "model", revision="step1")
+    assert hub.requests.count(("POST", "/api/repos/create")) == 1

@@ -10,11 +10,24 @@ import uuid
 from dataclasses import dataclass, field
 from urllib.parse import unquote, urlsplit
 
+import yaml
+
 from .base import Server
 from .xet import XetStore
 
 TOKEN = "hf_dummy_token_for_loopback"
 USER = "tester"
+# The real Hub knows about eighty.
+LICENSES = (
+    "apache-2.0",
+    "mit",
+    "cc-by-4.0",
+    "cc-by-nc-4.0",
+    "gemma",
+    "llama3",
+    "llama3.1",
+    "other",
+)
 
 
 @dataclass(frozen=True)
@@ -58,6 +71,20 @@ def _oid(content):
     return hashlib.sha1(b"blob %d\0" % len(content) + content).hexdigest()
 
 
+def _card_errors(card):
+    found = re.match(r"\s*---\r?\n(.*?)\r?\n---[ \t]*(\r?\n|$)", card, re.DOTALL)
+    try:
+        metadata = (found and yaml.safe_load(found[1])) or {}
+    except yaml.YAMLError as error:
+        return [f"Invalid YAML in README.md: {error}"]
+    errors = []
+    licenses = metadata.get("license", [])
+    licenses = licenses if isinstance(licenses, list) else [licenses]
+    if any(license not in LICENSES for license in licenses):
+        errors.append(f'"license" must be one of [{", ".join(LICENSES)}]')
+    return errors
+
+
 class HubServer(Server):
     def __init__(self, store, bytes_per_second=math.inf):
         self.store, self.repos, self.bytes_per_second = store, {}, bytes_per_second
@@ -98,7 +125,13 @@ class HubServer(Server):
 
     def _route(self, request, path, body):
         if path == "/api/validate-yaml":
-            return {}
+            errors = [{"message": message} for message in _card_errors(json.loads(body)["content"])]
+            answer = json.dumps({"errors": errors, "warnings": []}).encode()
+            return 400 if errors else 200, answer, {"Content-Type": "application/json"}
+        if path == "/api/whoami-v2":
+            if not request.signed_in:
+                raise HttpError(401, "")
+            return {"type": "user", "name": USER}
         if path == "/api/repos/create":
             return self._create(json.loads(body))
         found = (
