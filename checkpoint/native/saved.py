@@ -5,7 +5,7 @@ import json
 import re
 from collections.abc import Iterable
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -27,6 +27,10 @@ CONFIG = "config.json"
 
 _SPARE_BYTES = 1 << 30
 _UNSHARDED = (SINGLE, "model.pt")
+# The suffix is the callback's `output_suffix`. The Trainer uses "tmp" for a save under way.
+_MERGED_STEP = re.compile(r"step([0-9]{1,12})-(?!tmp$).+")
+_PLAIN_STEP = re.compile(r"step([0-9]{1,12})")
+_TRAINER_METADATA = ".metadata.json"
 _PREFIX = re.compile(r"^model(_buffer)?\.")
 _WRAPPERS = re.compile(r"^(?:module\.|_orig_mod\.)+|\b(?:_orig_mod|_checkpoint_wrapped_module)\.")
 
@@ -48,6 +52,7 @@ class Saved:
     weights: Folder
     listing: str
     """The file that lists the tensors."""
+    notes: list[str] = field(default_factory=list)
 
     @classmethod
     def find(cls, source: Location) -> "Saved":
@@ -71,11 +76,27 @@ class Saved:
             raise Refusal(f"{weights}/{file} lists no model tensors. Pass a checkpoint of a model.")
         return index
 
+    def has_config(self) -> bool:
+        """Whether the step has a config, or is a merged step whose run has one."""
+        return bool(config_folders(self.step))
+
     def own_config(self) -> dict[str, Any]:
-        if not self.step.has(CONFIG):
+        """Read the step's config, or the run's for a merged step. `notes` then says so."""
+        folders = config_folders(self.step)
+        if not folders:
             raise Refusal(f"{self.step} has no {CONFIG}. Pass the experiment config with --config.")
-        if "model_type" in (experiment := read_object(self.step, CONFIG)):
-            raise _already_converted(self.step)
+        experiment, *others = (read_object(folder, CONFIG) for folder in folders)
+        if "model_type" in experiment:
+            raise _already_converted(folders[0])
+        if any(other.get("model") != experiment.get("model") for other in others):
+            raise Refusal(
+                f"{self.step} has no {CONFIG}, and the model changed between {folders[0].name} "
+                f"and {folders[1].name}. Pass the right one's config with --config."
+            )
+        if folders[0] is not self.step:
+            self.notes = [
+                f"{self.step.name} has no {CONFIG}, so its run's was used: {folders[0]}/{CONFIG}."
+            ]
         return experiment
 
     def check_files(self) -> None:
@@ -108,6 +129,32 @@ class Saved:
         versions = [self.weights.versions[file] for file in (self.listing, *self.index.file_sizes)]
         digest = hashlib.sha256(json.dumps(versions).encode()).hexdigest()
         return digest if all(version.mark for version in versions) else None
+
+
+def config_folders(step: Folder) -> list[Folder]:
+    """Return the folders whose config describes a step: none, one, or two that must agree.
+
+    OLMo-core's ModelMergeCallback writes only weights, to `stepN-merged` among the run's steps.
+    The run need not have saved or kept `stepN`, so the steps on both sides of it may stand in.
+    """
+    if step.has(CONFIG):
+        return [step]
+    merged = _MERGED_STEP.fullmatch(step.name)
+    if not merged or step.has(_TRAINER_METADATA):
+        return []
+    run, number = step.parent, int(merged[1])
+    if (run / f"step{number}").has(CONFIG):
+        return [run / f"step{number}"]
+    if not isinstance(run, LocalFolder):
+        # A remote run cannot be listed, and its first step may be of an earlier stage.
+        return []
+    steps = {}
+    for path in run.path.glob(f"step*/{CONFIG}"):
+        if plain := _PLAIN_STEP.fullmatch(path.parent.name):
+            steps[int(plain[1])] = run / path.parent.name
+    before = max((other for other in steps if other < number), default=None)
+    after = min((other for other in steps if other > number), default=None)
+    return [steps[other] for other in (before, after) if other is not None]
 
 
 def _find_weights(folder: Folder) -> tuple[Folder, Folder, str]:

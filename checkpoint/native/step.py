@@ -51,7 +51,7 @@ class Checkpoint:
 
     @property
     def notes(self) -> list[str]:
-        return self.base.notes if self.base else []
+        return self.saved.notes + (self.base.notes if self.base else [])
 
     def check_files(self) -> None:
         self.saved.check_files()
