@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext, redirect_stdout, suppress
 from functools import wraps
 from itertools import pairwise
@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import typer
 
 from olmo_hybrid.checkpoint.errors import Refusal, brief
-from olmo_hybrid.checkpoint.storage.places import local_path, redacted
+from olmo_hybrid.checkpoint.storage.places import redacted
 
 from .terminal import say, write
 
@@ -29,7 +29,7 @@ def guarded(command: Callable[..., Result]) -> Callable[..., None]:
     def run(*args: Any, **kwargs: Any) -> None:
         target = None
         try:
-            target = _checked(kwargs["json"])
+            target = _checked(kwargs["json"], _other_arguments(kwargs))
             with redirect_stdout(sys.stderr) if target == STANDARD_OUTPUT else nullcontext():
                 document, status = command(*args, **kwargs)
             if target:
@@ -54,15 +54,21 @@ def refusing_usage(words: list[str]) -> Iterator[None]:
         if hasattr(error, "format_message"):
             # It quotes the words that were not understood.
             error.message = redacted(error.message)  # type: ignore[attr-defined]
-            split = (
-                part
-                for w in words
-                for part in (w.split("=", 1) if w.startswith("--json=") else [w])
-            )
-            target = next((b for a, b in pairwise(split) if a == "--json" and b[:2] != "--"), None)
+            target, others = _split_json_option(words)
             with suppress(Refusal):
-                _refuse(_checked(target), redacted(error.format_message()), {})
+                _refuse(_checked(target, others), redacted(error.format_message()), {})
         raise
+
+
+def _split_json_option(words: list[str]) -> tuple[str | None, list[str]]:
+    """Return the value of --json, and the other words, from a command that could not be parsed."""
+    parts: list[str] = []
+    for word in words:
+        parts += word.split("=", 1) if word.startswith("--") else [word]
+    for index, (option, value) in enumerate(pairwise(parts)):
+        if option == "--json" and not value.startswith("--"):
+            return value, parts[:index] + parts[index + 2 :]
+    return None, parts
 
 
 def _in_words(error: BaseException) -> str:
@@ -80,24 +86,30 @@ def _in_words(error: BaseException) -> str:
     )
 
 
-def _checked(target: str | None) -> str | None:
-    if target and target != STANDARD_OUTPUT:
-        from olmo_hybrid.convert.hf.files import check_report_path
+def _checked(target: str | None, arguments: Iterable[object]) -> str | None:
+    """Return where the JSON goes, after checking that it may be written there."""
+    # Standard output may be redirected to a log, which must be added to and not replaced.
+    if target in (STANDARD_OUTPUT, "/dev/stdout"):
+        return STANDARD_OUTPUT
+    if target:
+        from olmo_hybrid.checkpoint.storage.result_files import check_result_path
 
-        check_report_path(target)
+        check_result_path(target, arguments)
     return target
 
 
-def _refuse(target: str | None, message: str, so_far: dict[str, Any]) -> None:
-    """Of files, it replaces only a result: taken for a flag, --json swallows an input's name."""
-    if target:
-        from olmo_hybrid.checkpoint.storage.documents import parse_object, read_file
+def _other_arguments(parameters: dict[str, Any]) -> Iterator[object]:
+    for name, value in parameters.items():
+        if isinstance(value, list | tuple):
+            yield from value
+        elif name != "json":
+            yield value
 
+
+def _refuse(target: str | None, message: str, so_far: dict[str, Any]) -> None:
+    if target:
         with suppress(Refusal):
-            is_file = target != STANDARD_OUTPUT and os.path.isfile(local_path(target))
-            earlier = read_file(target) if is_file else b""
-            if not earlier or "version" in parse_object(earlier, target):
-                _write(target, so_far | {"passed": False, "error": message})
+            _write(target, so_far | {"passed": False, "error": message})
 
 
 def _write(target: str, document: dict[str, Any]) -> None:

@@ -11,8 +11,8 @@ from olmo_hybrid.checkpoint.native.step import Checkpoint
 from olmo_hybrid.checkpoint.parallel import Progress
 from olmo_hybrid.checkpoint.storage.documents import to_json
 from olmo_hybrid.checkpoint.storage.places import Location, Place
+from olmo_hybrid.checkpoint.storage.result_files import check_result_path
 from olmo_hybrid.checkpoint.storage.staging import write_file
-from olmo_hybrid.convert.hf.files import check_report_path
 from olmo_hybrid.convert.hf.model import (
     HfFolder,
     HfModel,
@@ -74,8 +74,9 @@ def parity(
     false; bad input raises `Refusal`. A folder checked against a native source gets a receipt.
     """
     options = from_arguments(ParityOptions, locals())
-    for output in (json, html):
-        check_report_path(output)
+    inputs = [source, export, trace, input_ids, config, tokenizer, chat_template]
+    check_result_path(json, inputs)
+    check_result_path(html, [*inputs, json])
     if (source is None) == (trace is None):
         raise Refusal("Give SOURCE and HF_DIR, or --trace TRACE and HF_DIR.")
     run = Run(options, progress)

@@ -9,7 +9,9 @@ from olmo_hybrid.checkpoint.errors import Refusal
 from olmo_hybrid.checkpoint.formats.dtypes import dtype_named
 from olmo_hybrid.checkpoint.parallel import Progress
 from olmo_hybrid.checkpoint.storage.places import Location
+from olmo_hybrid.checkpoint.storage.result_files import check_not_model_file
 from olmo_hybrid.checkpoint.storage.staging import local_output, write_file
+from olmo_hybrid.convert.kinds import is_native
 from olmo_hybrid.convert.native.opening import open_source
 from olmo_hybrid.convert.options import from_arguments
 from olmo_hybrid.convert.support import assess
@@ -39,6 +41,12 @@ def record(
     wanted = list(dict.fromkeys(map(dtype_named, dtypes)))
     if not wanted:
         raise Refusal("No dtype to record. Name at least one.")
+    check_not_model_file(trace)
+    if path.suffix == ".safetensors" and not is_native(path.parent, otherwise=True):
+        raise Refusal(
+            f"{path.parent} holds a Hugging Face model, and some runtimes load every safetensors "
+            "file there as weights. Write the trace to another folder."
+        )
     checkpoint = open_source(source, config)
     native = NativeSource(checkpoint, options)
 
