@@ -4,16 +4,17 @@ import json
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import PureWindowsPath
 from typing import Any
 from urllib.parse import quote
 
 from olmo_hybrid.checkpoint.formats.safetensors_files import read_model_files
-from olmo_hybrid.checkpoint.storage.documents import decode_text
 from olmo_hybrid.convert.hf.files import CARD
 from olmo_hybrid.convert.hf.model import HfFolder, HfModel
 from olmo_hybrid.convert.usage.told import read_told
 from olmo_hybrid.parity.report.report import noise_in_words
 
+from .card_metadata import Value, decode_card, newline_of
 from .release import PLACEHOLDER, Release
 
 BEGIN, END = "<!-- olmo-hybrid: begin -->", "<!-- olmo-hybrid: end -->"
@@ -22,7 +23,7 @@ _UNVERIFIED = (
     "**Not verified.** These files were pushed with `--no-verify`: nothing shows that they "
     "compute what their source checkpoint does."
 )
-_FRONT_MATTER: dict[str, Any] = {
+_FRONT_MATTER: dict[str, Value] = {
     "library_name": "transformers",
     "pipeline_tag": "text-generation",
     "tags": ["olmo-core"],
@@ -31,7 +32,6 @@ _WITHOUT_KERNELS = [
     'if device == "cpu":  # transformers uses these GPU kernels wherever they are installed.',
     '    sys.modules["fla"] = sys.modules["causal_conv1d"] = None',
 ]
-_SECTION = re.compile(f"{re.escape(BEGIN)}.*?{re.escape(END)}", re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -47,11 +47,11 @@ class Card:
     ) -> str:
         """`receipt` is None for an unverified push, and `existing` is the card so far, if any."""
         if existing is not None and self.release.template is None:
-            is_ours = _SECTION.search(existing) and not existing.endswith(_warning())
-            if not is_ours:
+            warning = f"\n\n{BEGIN}\n{_UNVERIFIED}\n{END}\n".replace("\n", newline_of(existing))
+            if _find_section(existing) is None or existing.endswith(warning):
                 # A user's own card gains only the warning, and loses it again at a verified push.
-                own = existing.removesuffix(_warning())
-                return self.release.labelled(own if receipt else own + _warning(), {})
+                own = existing.removesuffix(warning)
+                return self.release.labelled(own if receipt else own + warning, {})
         usage = _usage(model.config, model.folder.has("tokenizer.json"), self.repo_id, self.branch)
         told = read_told(model.folder)
         return self._around(
@@ -70,7 +70,7 @@ class Card:
         existing: str | None,
     ) -> str:
         """For a branch without a model. The config and tokenizer are those of the step `shown`."""
-        if existing is not None and self.release.template is None and not _SECTION.search(existing):
+        if existing is not None and self.release.template is None and not _find_section(existing):
             return self.release.labelled(existing, {})
         links = (
             f"- [{_text(name)}](/{self.repo_id}/tree/{quote(name, safe='')})" for name in steps
@@ -91,7 +91,7 @@ class Card:
         self, parts: list[str], existing: str | None, step: object, licence: dict[str, str]
     ) -> str:
         """Our section, in the template, or in the card so far, or under a title."""
-        section, defaults = "\n\n".join([BEGIN, *parts, END]), {}
+        defaults: dict[str, Value] = {}
         if existing is None or self.release.template is not None:
             values = {
                 "repo_id": self.repo_id,
@@ -105,25 +105,37 @@ class Card:
                 lambda found: values.get(found[1], found[0]),
                 self.release.template or f"# {_text(values['name'])}",
             )
-            if not _SECTION.search(existing):
-                existing = f"{existing.rstrip()}\n\n{BEGIN}{END}\n"
-            defaults = _FRONT_MATTER | licence
-        return self.release.labelled(_SECTION.sub(lambda _: section, existing, count=1), defaults)
+            defaults = _FRONT_MATTER | {key: str(value) for key, value in licence.items()}
+        newline = newline_of(existing)
+        section = "\n\n".join([BEGIN, *parts, END]).replace("\n", newline)
+        if found := _find_section(existing):
+            card = existing[: found.start] + section + existing[found.stop :]
+        else:
+            card = existing.rstrip() + newline * 2 + section + newline
+        return self.release.labelled(card, defaults)
 
 
 def rewritten(card: bytes | None, change: Callable[[str | None], str]) -> bytes:
     """A card that does not change keeps its bytes, line endings included."""
-    text = None if card is None else decode_text(card, CARD)
+    text = None if card is None else decode_card(card, CARD)
     updated = change(text)
     return card if card is not None and updated == text else updated.encode()
 
 
-def _warning() -> str:
-    return f"\n\n{BEGIN}\n{_UNVERIFIED}\n{END}\n"
+def _find_section(card: str) -> slice | None:
+    """Return where our first section is, with its markers. A marker without a partner is text."""
+    first_begin = card.find(BEGIN)
+    if first_begin < 0:
+        return None
+    end = card.find(END, first_begin)
+    if end < 0:
+        return None
+    return slice(card.rfind(BEGIN, 0, end), end + len(END))
 
 
 def _description(model: HfFolder, receipt: dict[str, Any] | None) -> str:
-    step = receipt and receipt["source"].get("step")
+    source = receipt["source"] if receipt else {}
+    step = source.get("step")
     rows = {"Architecture": _text(model.config.get("model_type"))}
     if isinstance(model, HfModel) and not model.has_foreign_code:
         arch, tensors = model.family.read(model.config), model.tensors().values()
@@ -142,15 +154,39 @@ def _description(model: HfFolder, receipt: dict[str, Any] | None) -> str:
     table = "\n".join(
         ["| | |", "|---|---|", *(f"| {name} | {value} |" for name, value in rows.items())]
     )
-    borrowed = " Its config gave no architecture, so that was borrowed from its base model."
-    borrowed *= bool(receipt and receipt["source"].get("borrowed"))
-    text = f"Converted from an OLMo-core checkpoint with olmo-hybrid.{borrowed}\n\n{table}"
-    ingredients = receipt and receipt["source"].get("ingredients")
-    return f"{text}\n\n{_ingredients(ingredients)}" if ingredients else text
+    paragraphs = [_provenance(source), table]
+    if source.get("ingredients"):
+        paragraphs.append(_ingredients(source["ingredients"]))
+    return "\n\n".join(paragraphs)
+
+
+def _provenance(source: dict[str, Any]) -> str:
+    """Say which parts of the model did not come from the checkpoint's own config."""
+    sentences = ["Converted from an OLMo-core checkpoint with olmo-hybrid."]
+    if source.get("preset"):
+        sentences.append(
+            "Its config gave no architecture, so that was borrowed from the preset that the run "
+            f"names, {_text(_last_part(source['preset']))}."
+        )
+    elif source.get("borrowed"):
+        sentences.append(
+            "Its config gave no architecture, so that was borrowed from its base model."
+        )
+    if source.get("base_chat_template"):
+        sentences.append(
+            "The chat template is the base model's, and may differ from the one that this model "
+            "was fine-tuned with."
+        )
+    return " ".join(sentences)
+
+
+def _last_part(path: str) -> str:
+    """Drop the parent folders, whose names may be private."""
+    return PureWindowsPath(path).name  # It splits at both kinds of slash.
 
 
 def _ingredients(ingredients: list[dict[str, Any]]) -> str:
-    rows = (f"| {_text(item['name'])} | {item['weight']:.4g} |" for item in ingredients)
+    rows = (f"| {_text(_last_part(item['name']))} | {item['weight']:.4g} |" for item in ingredients)
     head = "Its weights are the mean of these checkpoints.\n\n| Ingredient | Share |\n|---|---|"
     return "\n".join([head, *rows])
 

@@ -161,11 +161,12 @@ class Branch(Repo):
             # A card alone never takes a model's place.
             stale = _outdated(present, contents.files) if contents.files else []
             additions = [CommitOperationAdd(name, data) for name, data in documents.items()]
-            for name, (path, digest) in contents.files.items():
-                additions.append(addition := CommitOperationAdd(name, path))
-                addition.upload_info.sha256 = bytes.fromhex(digest)
+            additions += [
+                CommitOperationAdd(name, path) for name, (path, _) in contents.files.items()
+            ]
             self._upload(additions)
             contents.check_unchanged()
+            _check_uploaded_hashes(additions, contents)
             operations = [*additions, *map(CommitOperationDelete, stale)]
             what = "model" if contents.files else "card"
             return self._commit(operations, f"Upload the {what} with olmo-hybrid", head), stale
@@ -236,6 +237,21 @@ class Branch(Repo):
                 parent_commit=parent,
             )
         ).oid
+
+
+def _check_uploaded_hashes(additions: list[CommitOperationAdd], contents: Contents) -> None:
+    """Refuse to commit unless the bytes that were uploaded have the expected hashes.
+
+    Xet's server believes whichever SHA-256 the client gives it. hf_xet computes one from the bytes
+    that it sends, but only if `upload_info` has none, so ours must never be put there.
+    """
+    uploaded = {item.path_in_repo: item.upload_info.sha256.hex() for item in additions}
+    wrong = [name for name, (_, digest) in contents.files.items() if uploaded[name] != digest]
+    if wrong:
+        raise Refusal(
+            f"{listed(wrong)} changed between the check and the upload, so the model was not "
+            "committed. Run `olmo-hybrid verify` on the export, then push it again."
+        )
 
 
 def _unless_repo_is_missing(request: Callable[[], T]) -> T | None:

@@ -1,5 +1,7 @@
 """Pushing over Xet, and a Hub that denies, limits or stalls."""
 
+import os
+
 import pytest
 from huggingface_hub import constants
 
@@ -28,6 +30,25 @@ def test_push_over_xet(fault, export, xet):
     cli("push", export, REPO)
     assert xet.files(REPO)["model.safetensors"] == contents(export)["model.safetensors"]
     assert not xet.faults and not any("/lfs/" in path for _, path in xet.requests)
+
+
+@pytest.mark.parametrize("transfer", ["xet", "hub"])
+def test_bytes_that_differ_from_the_receipt_are_not_committed(
+    transfer, export, request, monkeypatch
+):
+    hub, weights = request.getfixturevalue(transfer), export / "model.safetensors"
+    upload = client.Branch._upload
+
+    def upload_from_a_failing_disk(branch, additions):
+        before, data = weights.stat(), bytearray(weights.read_bytes())
+        data[-1] ^= 1
+        weights.write_bytes(data)
+        os.utime(weights, ns=(before.st_atime_ns, before.st_mtime_ns))
+        upload(branch, additions)
+
+    monkeypatch.setattr(client.Branch, "_upload", upload_from_a_failing_disk)
+    assert "model.safetensors changed between" in cli("push", export, REPO, status=2)
+    assert "model.safetensors" not in hub.files(REPO)
 
 
 @pytest.mark.parametrize("where", ["xet-write-token", "v1/xorbs", "v1/shards"])

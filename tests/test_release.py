@@ -41,7 +41,7 @@ def test_metadata_template_and_licence_reach_every_branch(run, out, hub, tmp_pat
         assert (found.data.license, found.data.base_model) == ("apache-2.0", "lab/base")
         assert found.data.tags == ["olmo-core", "a: b", "no", "x"] and found.data.language == ["en"]
         assert (
-            found.text.strip().endswith("end -->\n{{OLMo}}")
+            found.text.strip().endswith("end -->\r\n{{OLMo}}")
             and hub.files(REPO, branch)["LICENSE"] == b"Terms"
         )
     assert "# run 1000" in card(hub, "step1000").text

@@ -74,7 +74,7 @@ def _oid(content):
 def _card_errors(card):
     found = re.match(r"\s*---\r?\n(.*?)\r?\n---[ \t]*(\r?\n|$)", card, re.DOTALL)
     try:
-        metadata = (found and yaml.safe_load(found[1])) or {}
+        metadata = (found and yaml.load(found[1], yaml.BaseLoader)) or {}
     except yaml.YAMLError as error:
         return [f"Invalid YAML in README.md: {error}"]
     errors = []

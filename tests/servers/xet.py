@@ -1,6 +1,5 @@
 """The upload half of Xet's storage protocol. It puts each file together from what was sent."""
 
-import hashlib
 import json
 import struct
 
@@ -8,7 +7,7 @@ _HAS_VERIFICATION, _HAS_SHA256 = 1 << 31, 1 << 30
 
 
 class XetStore:
-    """Chunks must come uncompressed."""
+    """Chunks must come uncompressed. Like the real one, it believes the client's SHA-256."""
 
     def __init__(self, folder):
         self.folder, self.xorbs = folder, {}
@@ -21,8 +20,8 @@ class XetStore:
             self.xorbs[rest[-1]] = list(_chunks(body))
             request.reply(200, json.dumps({"was_inserted": True}).encode())
         elif (version, kind) == ("v1", "shards"):
-            for data in self._files(body):
-                (self.folder / hashlib.sha256(data).hexdigest()).write_bytes(data)
+            for declared_sha256, data in self._files(body):
+                (self.folder / declared_sha256).write_bytes(data)
             request.reply(200, json.dumps({"result": 1}).encode())
         else:
             request.reply(404)
@@ -32,13 +31,20 @@ class XetStore:
         while (header := next(records))[:32] != b"\xff" * 32:
             flags, count = struct.unpack_from("<II", header, 32)
             terms = [struct.unpack("<4Q4I", next(records)) for _ in range(count)]
-            yield b"".join(
+            data = b"".join(
                 chunk
                 for *name, _, _, start, stop in terms
-                for chunk in self.xorbs["".join(f"{word:016x}" for word in name)][start:stop]
+                for chunk in self.xorbs[_hex(name)][start:stop]
             )
-            for _ in range(count * bool(flags & _HAS_VERIFICATION) + bool(flags & _HAS_SHA256)):
-                next(records)
+            if flags & _HAS_VERIFICATION:
+                for _ in range(count):
+                    next(records)
+            if flags & _HAS_SHA256:
+                yield _hex(struct.unpack_from("<4Q", next(records))), data
+
+
+def _hex(words):
+    return "".join(f"{word:016x}" for word in words)
 
 
 def _chunks(xorb):
