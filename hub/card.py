@@ -165,8 +165,8 @@ def _provenance(source: dict[str, Any]) -> str:
     sentences = ["Converted from an OLMo-core checkpoint with olmo-hybrid."]
     if source.get("preset"):
         sentences.append(
-            "Its config gave no architecture, so that was borrowed from the preset that the run "
-            f"names, {_text(_last_part(source['preset']))}."
+            "Its config gave no architecture, so that was borrowed from the preset "
+            f"{_text(_last_part(source['preset']))}, which the run was built from."
         )
     elif source.get("borrowed"):
         sentences.append(

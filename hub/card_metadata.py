@@ -44,7 +44,7 @@ class _Loader(yaml.SafeLoader):
         self._count = 0
         self._sizes: dict[yaml.Node, int] = {}
 
-    def compose_node(self, parent: yaml.Node | None, index: int) -> Any:
+    def compose_node(self, parent: yaml.Node | None, index: Any) -> Any:
         event, count_before = self.peek_event(), self._count
         node: Any = super().compose_node(parent, index)
         if isinstance(event, yaml.AliasEvent):

@@ -127,7 +127,7 @@ def test_text_between_stray_markers_is_kept(marker):
     [
         ({}, "Converted from", "borrowed"),
         ({"borrowed": True}, "borrowed from its base model", "chat template"),
-        ({"borrowed": True, "preset": "olmo3_7B"}, "names, olmo3_7B.", "base model"),
+        ({"borrowed": True, "preset": "olmo3_7B"}, "the preset olmo3_7B,", "base model"),
         ({"base_chat_template": True}, "chat template is the base model's", "borrowed"),
     ],
 )
