@@ -104,7 +104,10 @@ def series(
     ] = None,
     json: o.Json = None,
     overwrite: Annotated[
-        bool, o.option("Also replace exports that are edited, or not of this run.", "--overwrite")
+        bool,
+        o.option(
+            "Also replace edited exports, and other models here and on the Hub.", "--overwrite"
+        ),
     ] = False,
     dtype: o.ExportDtype = None,
     tokenizer: o.Tokenizer = None,

@@ -5,15 +5,17 @@ import math
 import os
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from functools import partial
+from dataclasses import replace
+from functools import cache, partial
+from pathlib import Path
 
 from olmo_hybrid.checkpoint.errors import Refusal
 from olmo_hybrid.checkpoint.native.platforms import require_olmo_core
 from olmo_hybrid.checkpoint.parallel import Progress
 from olmo_hybrid.checkpoint.storage.places import Location, Place, local_path
+from olmo_hybrid.checkpoint.storage.result_files import check_result_path
 from olmo_hybrid.checkpoint.storage.staging import local_output
 from olmo_hybrid.convert.exporting import read_options
-from olmo_hybrid.convert.hf.files import check_report_path
 from olmo_hybrid.convert.options import (
     DEFAULT_DTYPE,
     DEFAULT_SHARD_SIZE,
@@ -26,7 +28,7 @@ from .release import Release
 from .run.job import Job, Publishing
 from .run.ledger import Ledger
 from .run.record import orphans
-from .run.steps import Step, find_steps, in_training_order
+from .run.steps import Step, candidates_for_last, find_steps, select_steps
 from .run.summary import SUMMARY, SeriesResult, StepResult
 from .run.watch import Watch, unfinished
 from .run.workers import run_here, run_on_cluster
@@ -91,12 +93,15 @@ def series(
         raise Refusal("--idle-timeout needs --watch and a positive number of seconds. Mend that.")
     if folder.exists() and not folder.is_dir():
         raise Refusal(f"{folder} is a file. Choose a folder for the exports.")
-    check_report_path(json)
+    inputs = (run, config, tokenizer, chat_template, card_template, license_file)
+    check_result_path(json, (*inputs, out))
+    _check_summary_path(folder / SUMMARY, inputs)
 
-    publishing = Publishing(push, public, delete_after_push, release) if push is not None else None
+    publishing = None
+    if push is not None:
+        publishing = Publishing(push, public, delete_after_push, release, branch)
     work = Ledger(
         Job(Step(Place(run), 0), folder, chosen, overwrite, publishing, is_watched=watch),
-        branch,
         main,
         partial(run_on_cluster, address=scheduler)
         if scheduler
@@ -104,27 +109,64 @@ def series(
         [path for path in (folder / SUMMARY, json) if path],
         on_step,
     )
-    find = partial(
-        find_steps,
-        run,
-        [steps] if isinstance(steps, str) else steps,
-        stages,
-        config=config,
-        growing=watch,
-    )
+    wanted = [steps] if isinstance(steps, str) else steps
+
+    @cache
+    def warn_once(message: str) -> None:
+        _log.warning("%s", message)
+
+    def find() -> list[Step]:
+        warn = warn_once if watch else None
+        work.run_steps = find_steps(run, wanted, warn)
+        return select_steps(run, work.run_steps, wanted, stages, config, warn)
+
+    def find_usable() -> list[Step]:
+        return work.with_usable_branches(find(), warn_once)
+
     found = find()
     # What would fail at every step is refused now, not when training has saved the first.
+    if watch:
+        # A stray folder such as step200.bak must not keep a watch from starting again.
+        found = [step for step in found if not step.variant]
+        read_options(chosen, Told())
     work.jobs(found or [Step(Place(local_path(run).resolve() / "step0"), 0)])
-    if push and not scheduler:
-        from .client import require_token
-
-        require_token()
-    if not watch:
-        work.run(found, in_training_order(found)[-1])
-        return work.conclude()
-    read_options(chosen, Told())
-    _follow(work, Watch(find, config, idle_timeout or math.inf), Place(run), resume=not steps)
+    if publishing:
+        work.usual = replace(work.usual, publishing=_checked(publishing, bool(scheduler)))
+    if watch:
+        watching = Watch(find_usable, warn_once, config, idle_timeout or math.inf)
+        _follow(work, watching, Place(run), resume=not steps)
+    else:
+        last = next(iter(candidates_for_last(found)), None)
+        if main and last is None:
+            raise Refusal("Only backups of steps were chosen, so none is the last. Drop --main.")
+        work.run(found, last)
     return work.conclude()
+
+
+def _check_summary_path(path: Path, inputs: Sequence[Location | None]) -> None:
+    try:
+        check_result_path(path, inputs)
+    except Refusal:
+        raise Refusal(
+            f"The summary would replace {path}, which is not an earlier summary. "
+            "Move that away, or choose another output folder."
+        ) from None
+
+
+def _checked(publishing: Publishing, on_cluster: bool) -> Publishing:
+    """Have the Hub check the card's options, and add the namespace to the repo's name."""
+    from huggingface_hub import get_token
+
+    from .client import check_card, full_repo_id, require_token
+
+    if on_cluster and "/" in publishing.repo_id and not get_token():
+        # Only the workers are logged in. Each checks the card before it uploads.
+        return publishing
+    require_token()
+    repo_id = full_repo_id(publishing.repo_id)
+    if publishing.release.digest:
+        check_card(repo_id, publishing.release)
+    return replace(publishing, repo_id=repo_id)
 
 
 def _follow(work: Ledger, watch: Watch, run: Place, *, resume: bool) -> None:
@@ -135,8 +177,9 @@ def _follow(work: Ledger, watch: Watch, run: Place, *, resume: bool) -> None:
             work.run(orphans(work.usual.out, local_path(run)), None)
         for batch in watch.batches():
             work.run(batch, newest if (newest := watch.newest) in batch else None)
+            names = {step.name for step in batch}
             for result in work.save().steps:
-                if result.status == "error" and any(step.name == result.name for step in batch):
+                if result.status == "error" and result.name in names:
                     watch.retry_later(result.name)
         if not (work.attempts or run.is_url or local_path(run).exists()):
             raise Refusal(f"{run} never appeared. Check the path.")

@@ -28,6 +28,16 @@ _FLA_RELEASES = ("0.5.", "0.6.")
 _FLA_SOLVER_SWITCH = "SOLVE_TRIL_DOT_PRECISION"
 
 
+def _renew_lock() -> None:
+    """A thread that holds the lock at a fork does not exist in the child, to release it."""
+    global _PATCHING
+    _PATCHING = threading.RLock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_renew_lock)
+
+
 @contextmanager
 def torch_kernels() -> Iterator[None]:
     """Within this block, OLMo-core builds and runs GDN, KDA and MoE layers without Triton."""

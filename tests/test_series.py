@@ -1,3 +1,4 @@
+import multiprocessing
 import os
 import re
 import shutil
@@ -9,8 +10,8 @@ import pytest
 
 from olmo_hybrid.checkpoint import Refusal
 from olmo_hybrid.convert import convert
-from olmo_hybrid.hub import series
-from olmo_hybrid.hub.run.steps import find_steps
+from olmo_hybrid.hub import push, series, verify
+from olmo_hybrid.hub.run.steps import MAX_STEPS, find_steps, select_steps
 from tests.support import cli, contents, editing, editing_weights, read_json
 
 REPO = "lab/run"
@@ -177,6 +178,157 @@ def test_bad_list_or_option_is_refused_before_any_work(text, options, words, tmp
 def test_stage_cannot_lead_out_of_the_output_folder(tmp_path):
     (tmp_path / "list").write_text("Stage,Path\n../../üp here,/a/step1")
     assert find_steps(tmp_path / "list")[0].name == "up-here-step1"
+
+
+def weights_on(hub, branch):
+    return hub.files(REPO, branch)["model.safetensors"]
+
+
+@pytest.mark.parametrize("lost", ["step300", "main", "a file"])
+def test_export_is_pushed_again_before_it_is_deleted(lost, step, out, hub):
+    options = {"push": REPO, "main": True}
+    series(step.parent, out, **options)
+    shutil.rmtree(step)
+    branches = hub.repos[REPO].branches
+    if lost == "step300":
+        del branches["step300"]
+    elif lost == "main":
+        branches["main"] = branches["main"].history()[-1]
+    else:
+        hub.put(REPO, {"tokenizer.json": b"{}"}, "step300")
+    series(step.parent, out, delete_after_push=True, watch=True, idle_timeout=0.1, **options)
+    assert not (out / "step300").exists()
+    assert verify(REPO, revision="step300").passed and verify(REPO).passed
+
+
+@pytest.mark.parametrize(
+    ("deleted", "has_source"), [("parity_receipt.json", True), ("config.json", False)]
+)
+def test_interrupted_deletion_is_finished(deleted, has_source, step, out, hub):
+    series(step.parent, out, push=REPO)
+    (out / "step300" / deleted).unlink()
+    if not has_source:
+        shutil.rmtree(step)
+    result = series(
+        step.parent, out, push=REPO, delete_after_push=True, watch=True, idle_timeout=0.1
+    )
+    assert statuses(result) == {"step300": "skipped"} and not (out / "step300").exists()
+
+
+def test_branch_of_another_step_needs_overwrite(run, out, hub, tmp_path):
+    (listing := run / "list.csv").write_text("Stage,Step,Path\n1,5,step300\n2,5,step1000\n")
+    options = {"push": REPO, "branch": "step{step}", "delete_after_push": True}
+    series(listing, out, stages=["1"], **options)
+    first = weights_on(hub, "step5")
+    for folder in (out, tmp_path / "other"):
+        (refused,) = series(listing, folder, stages=["2"], **options).steps
+        assert "--overwrite" in refused.message and weights_on(hub, "step5") == first
+        assert (folder / "stage2-step5" / "model.safetensors").exists()
+    series(listing, out, stages=["2"], overwrite=True, **options)
+    assert weights_on(hub, "step5") != first
+    series(listing, out, stages=["1"], overwrite=True, **options)
+    assert weights_on(hub, "step5") == first
+
+
+def test_branch_with_a_model_but_no_receipt_needs_overwrite(step, export, out, hub):
+    push(export, REPO, revision="step300", verify=False)
+    assert "holds another model" in cli("series", step.parent, out, "--push", REPO, status=2)
+
+
+def test_same_step_replaces_its_own_branch(step, out, hub, tmp_path):
+    series(step.parent, tmp_path / "other", push=REPO)
+    seen = {weights_on(hub, "step300")}
+    assert series(step.parent, out, push=REPO, dtype="float32").passed
+    seen.add(weights_on(hub, "step300"))
+    for repo in (None, REPO):
+        train_on(step)
+        assert series(step.parent, out, push=repo).passed
+    assert len(seen | {weights_on(hub, "step300")}) == 3
+
+
+def test_main_moves_only_forward_across_stages(run, hub, tmp_path):
+    (listing := run / "list.csv").write_text("Stage,Path\npre,step1000\nmid,step300\n")
+
+    def put_on_main(stage, folder, **options):
+        return series(listing, tmp_path / folder, stages=[stage], push=REPO, main=True, **options)
+
+    put_on_main("pre", "a")
+    put_on_main("mid", "b")
+    result = put_on_main("pre", "a")
+    assert weights_on(hub, "main") == weights_on(hub, "mid-step300")
+    assert result.passed and "main keeps mid-step300" in result.warnings[-1]
+    put_on_main("pre", "a", overwrite=True)
+    assert weights_on(hub, "main") == weights_on(hub, "pre-step1000")
+
+
+def test_main_is_known_by_the_hub_alone(run, hub, tmp_path):
+    def put_on_main(stage, name):
+        (run / "list.csv").write_text(f"Stage,Path\n{stage},{name}\n")
+        return series(run / "list.csv", tmp_path / name, push=REPO, main=True)
+
+    put_on_main(1, "step1000")
+    put_on_main(2, "step300")
+    assert put_on_main(1, "step2000").passed
+    assert weights_on(hub, "main") == weights_on(hub, "stage2-step300")
+
+
+def test_unknown_model_on_main_needs_overwrite(step, out, hub):
+    hub.put(REPO, {"config.json": b"{}", "model.safetensors": b"theirs"})
+    assert "--overwrite" in cli("series", step.parent, out, "--push", REPO, "--main", status=2)
+    assert weights_on(hub, "main") == b"theirs" and verify(REPO, revision="step300").passed
+
+
+@pytest.mark.parametrize("as_list", [False, True])
+@pytest.mark.parametrize(
+    ("other", "last"),
+    [
+        ("step300.bak", "step300"),
+        ("step300-before-restart", "step300"),
+        ("step400_old2", "step300"),
+        ("step400.1", "step300"),
+        ("step400-Copy", "step300"),
+        ("step400-merged", "step400-merged"),
+    ],
+)
+def test_backup_is_never_the_last_step(other, last, as_list, step):
+    shutil.copytree(step, step.with_name(other))
+    run = step.parent
+    if as_list:
+        (run := run / "list").write_text(f"step300\n{other}\n")
+    (found,) = select_steps(run, find_steps(run), ["last"])
+    assert os.fspath(found.source) == str(step.with_name(last))
+
+
+def test_list_over_its_limit_is_refused_before_its_rows_are_read(tmp_path, out):
+    (tmp_path / "list").write_text("no number\n" * (MAX_STEPS + 1))
+    with pytest.raises(Refusal, match="more than 100,000 steps"):
+        series(tmp_path / "list", out)
+
+
+def test_rejected_licence_is_refused_before_any_work(step, out, hub):
+    words = ("series", step.parent, out, "--push", "run", "--license")
+    assert "license" in cli(*words, "apache2", status=2)
+    assert not out.exists() and not hub.repos
+    cli(*words, "mit")
+    assert list(hub.repos) == ["tester/run"]
+
+
+def test_summary_never_replaces_an_input(step, out):
+    out.mkdir()
+    (listing := out / "series.json").write_text(f"{step}\n")
+    assert "not an earlier summary" in cli("series", listing, out, status=2)
+    assert listing.read_text() == f"{step}\n"
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_series_runs_in_a_forked_child(step, out, tmp_path):
+    series(step.parent, tmp_path / "parent")
+    child = multiprocessing.get_context("fork").Process(target=series, args=(step.parent, out))
+    child.start()
+    child.join(120)
+    child.kill()
+    assert read_json(out / "series.json")["passed"]
 
 
 def test_cluster_finishes_when_a_worker_is_killed(run, out, hub):

@@ -11,8 +11,9 @@ import pytest
 
 from olmo_hybrid.hub import series, verify
 from olmo_hybrid.hub.run import job
+from olmo_hybrid.hub.run.steps import find_steps
 from tests.servers.files import FileServer
-from tests.support import CLI, cli, contents, read_json
+from tests.support import CLI, cli, contents, editing_weights, read_json
 from tests.training import train
 
 REPO = "lab/run"
@@ -121,6 +122,78 @@ def test_step_that_was_still_being_copied_is_tried_again(step, out):
 
     assert series(step.parent, out, watch=True, idle_timeout=0.2, on_step=go_on).passed
     assert seen == ["error", "done"]
+
+
+def test_step_overwritten_in_place_is_taken_again(step, out, tmp_path):
+    with editing_weights(shutil.copytree(step, tmp_path / "newer")) as state:
+        state["lm_head.norm.weight"] += 0.125
+    # Both saves then have the same file names, so that overwriting changes no folder.
+    with editing_weights(step):
+        pass
+    seen = []
+
+    def overwrite(result):
+        seen.append(result.weights)
+        if len(seen) == 1:
+            for file in (tmp_path / "newer" / "model_and_optim").iterdir():
+                (step / "model_and_optim" / file.name).write_bytes(file.read_bytes())
+
+    assert series(step.parent, out, watch=True, idle_timeout=0.2, on_step=overwrite).passed
+    assert len(set(seen)) == 2
+
+
+@pytest.mark.parametrize("broken", [b"st", b"step20", b"st\n", b"\xc3"])
+def test_half_written_list_is_waited_for(broken, step, out, monkeypatch, caplog):
+    for name in ("step20", "step2000"):
+        shutil.copytree(step, step.with_name(name))
+    (listing := step.parent / "list").write_text("step300\n")
+    edits = [b"step300\n" + broken] * 5 + [b"step300\nstep2000"]
+
+    def edit_list(seconds):
+        if not edits:
+            raise KeyboardInterrupt
+        listing.write_bytes(edits[0])
+        if len(edits) > 1 or (out / "step2000").exists():
+            edits.pop(0)
+
+    monkeypatch.setattr("olmo_hybrid.hub.run.watch.pause", edit_list)
+    assert statuses(series(listing, out, watch=True)) == {"step300": "done", "step2000": "done"}
+    assert sum(str(listing) in record.message for record in caplog.records) == 1
+
+
+@pytest.mark.parametrize(
+    ("text", "is_taken"),
+    [
+        ("Step,Path\n2000,step2000", True),
+        ("Step,Path\n2000,step20", False),
+        ("Step,Path\n2000,", False),
+        ("Path,Step\nstep2000,20", False),
+        ("Path,Stage\nstep2000", False),
+        ("s3://bucket/step20", False),
+        ("s3://bucket/step20/", True),
+    ],
+)
+def test_last_line_without_a_break_is_taken_only_if_it_is_whole(text, is_taken, tmp_path):
+    for name in ("step20", "step2000"):
+        (tmp_path / name).mkdir()
+    (tmp_path / "list").write_text(text)
+    warnings = []
+    steps = find_steps(tmp_path / "list", warn=warnings.append)
+    assert (len(steps), len(warnings)) == ((1, 0) if is_taken else (0, 1))
+
+
+def test_stray_folders_are_named_once_and_stay_off_main(step, out, hub, caplog):
+    def add_strays(result):
+        for name in ("step0300", "step300.bak", "step400.bak"):
+            if not step.with_name(name).exists():
+                shutil.copytree(step, step.with_name(name))
+
+    options = {"push": REPO, "branch": "step{step}", "main": True, "on_step": add_strays}
+    result = series(step.parent, out, watch=True, idle_timeout=0.2, **options)
+    assert statuses(result) == {"step300": "done", "step400-bak": "done"}
+    assert "| Training step | 300 |" in hub.files(REPO)["README.md"].decode()
+    for words in ("step0300", "step300-bak"):
+        assert sum(words in record.message for record in caplog.records) == 1
 
 
 def test_bad_watch_is_refused(tmp_path, out):

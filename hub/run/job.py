@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from olmo_hybrid.checkpoint.errors import Fatal, Occupied, Refusal, brief
-from olmo_hybrid.checkpoint.native.step import Checkpoint
+from olmo_hybrid.checkpoint.native.saved import CONFIG
+from olmo_hybrid.checkpoint.native.step import Checkpoint, setting
 from olmo_hybrid.checkpoint.parallel import Progress, Turn, delegated
 from olmo_hybrid.checkpoint.storage.documents import to_json
 from olmo_hybrid.checkpoint.storage.folders import free_bytes
@@ -22,8 +23,9 @@ from olmo_hybrid.parity.report.receipt import FileStates, file_states, read_rece
 
 from ..pushing import Upload
 from ..release import Release
-from .record import Record, states
-from .steps import Step, is_finished
+from .branches import branch_name, is_same_save, steps_with_number
+from .record import Record, file_hashes, states
+from .steps import Step, in_training_order, is_finished, stage_number
 from .summary import StepResult
 
 if TYPE_CHECKING:
@@ -32,8 +34,6 @@ if TYPE_CHECKING:
 MAIN = "main"
 STAGES = 3
 """Converting, checking and pushing."""
-# torch gives each thread that calls it a team of its own, and several teams slow each other down.
-_CHECKER = ThreadPoolExecutor(1)
 
 
 @dataclass(frozen=True)
@@ -42,15 +42,13 @@ class Publishing:
     public: bool
     delete_after_push: bool
     release: Release
+    branch: str
+    """The template for the names of the branches."""
 
     def open(self, name: str) -> "Branch":
         from ..client import Branch
 
-        branch = Branch(self.repo_id, name)
-        if "/" not in self.repo_id:
-            # This finds the user's namespace.
-            branch.create_repo(public=self.public)
-        return branch
+        return Branch(self.repo_id, name)
 
 
 @dataclass(frozen=True)
@@ -63,6 +61,8 @@ class Job:
     branches: tuple[str, ...] = ()
     is_watched: bool = False
     """It was seen finished. If it is not any more, its trainer has deleted it."""
+    run_steps: list[Step] = field(default_factory=list, repr=False)
+    """For the step that goes on main: every step of the run, to tell which of them are later."""
 
     @property
     def export(self) -> Path:
@@ -87,11 +87,17 @@ class Attempt(NamedTuple):
     """It was refused for what the user asked, before anything was written."""
 
 
-def run_step(job: Job, progress: Progress | None = None, turn: Turn | None = None) -> Attempt:
+def run_step(
+    job: Job,
+    progress: Progress | None = None,
+    turn: Turn | None = None,
+    checker: ThreadPoolExecutor | None = None,
+) -> Attempt:
+    """Convert, check and push one step. Parity runs on the thread of `checker`, if there is one."""
     record = None
     try:
         record = Record.read(job.out, job.step.name)
-        return Attempt(_Work(job, record, progress, turn or Turn([])).run())
+        return Attempt(_Work(job, record, progress, turn or Turn([]), checker).run())
     except Refusal as refusal:
         untouched = isinstance(refusal, Fatal | Occupied) and not (record and record.saved)
         return Attempt(job.result("error", str(refusal)), isinstance(refusal, Fatal), untouched)
@@ -106,6 +112,7 @@ class _Work:
     record: Record
     progress: Progress | None
     turn: Turn
+    checker: ThreadPoolExecutor | None
     status: str = "skipped"
     notes: list[str] = field(default_factory=list)
     checked: FileStates | None = None
@@ -118,7 +125,8 @@ class _Work:
         except (Refusal, OSError):
             if not job.is_gone():
                 raise
-            if not (record.source == str(job.step.source) and record.vouches_for(export)):
+            has_passed = record.vouches_for(export) or self._is_pushed_and_half_deleted()
+            if not (record.source == str(job.step.source) and has_passed):
                 # Nothing could ever prove it.
                 if states(export) in record.written[:1]:
                     remove_output(export)
@@ -126,15 +134,11 @@ class _Work:
         if not (publishing := job.publishing):
             return job.result(self.status, weights=record.weights, notes=self.notes)
         self.turn.advance(to=2)
-        if branches := self._unpushed():
-            upload = Upload(export, publishing.release, checked=self.checked)
-            for branch in branches:
-                pushed = upload.send(publishing.repo_id, branch, public=publishing.public)
-                record.commits[target := f"{publishing.repo_id}@{branch}"] = pushed.commit
-                record.releases[target], self.status = publishing.release.digest, "done"
-                self.notes += pushed.notes
-                record.save()
-        if publishing.delete_after_push and record.vouches_for(export):
+        self._push(publishing)
+        if publishing.delete_after_push and record.may_delete(export):
+            # A push can take hours, in which a branch that was looked at before it may change.
+            if self.status == "done":
+                self._push(publishing)
             remove_output(export)
         commit = record.commits[f"{publishing.repo_id}@{job.branches[0]}"]
         return job.result(self.status, commit=commit, weights=record.weights, notes=self.notes)
@@ -162,27 +166,126 @@ class _Work:
                 self.turn.advance(to=1)
                 self.status, self.checked = "done", file_states(export)
                 check = partial(check_converted, checkpoint, export, progress)
-                if not (report := delegated(_CHECKER, check)).passed:
+                report = delegated(self.checker, check) if self.checker else check()
+                if not report.passed:
                     return report.verdict
-        record.finish(export, work, stamp, str(job.step.source), _weights(export))
+        record.finish(export, work, stamp, str(job.step.source))
         return None
 
+    def _is_pushed_and_half_deleted(self) -> bool:
+        deletes = self.job.publishing is not None and self.job.publishing.delete_after_push
+        return deletes and self.record.may_delete(self.job.export) and not self._unpushed()
+
+    def _push(self, publishing: Publishing) -> None:
+        """Push the export to each of its branches that lacks it."""
+        job, record = self.job, self.record
+        branches = self._unpushed()
+        if not branches:
+            return
+        upload = Upload(job.export, publishing.release, checked=self.checked)
+        for branch in branches:
+            if not job.overwrite:
+                self._check_replaceable(publishing, branch)
+            pushed = upload.send(publishing.repo_id, branch, public=publishing.public)
+            target = f"{publishing.repo_id}@{branch}"
+            record.commits[target] = pushed.commit
+            record.releases[target] = publishing.release.digest
+            record.hashes = file_hashes(job.export)
+            record.save()
+            self.status = "done"
+            self.notes += pushed.notes
+
     def _unpushed(self) -> list[str]:
-        publishing = self.job.publishing
+        """Return the branches that should have this step, and do not."""
+        job, publishing = self.job, self.job.publishing
         assert publishing is not None
-        repo_id, digest = publishing.repo_id, publishing.release.digest
+        branches = [name for name in job.branches if not self._is_pushed(publishing, name)]
+        if MAIN in job.branches[1:] and MAIN in branches and not job.overwrite:
+            on_main = _step_on_main(job, publishing)
+            if on_main and _is_later(on_main, job):
+                branches.remove(MAIN)
+                note = (
+                    f"main keeps {on_main.name}, which is later than {job.step.name}. "
+                    "Pass --overwrite to put an earlier step there."
+                )
+                if note not in self.notes:
+                    self.notes.append(note)
+        return branches
 
-        def is_pushed(branch: str) -> bool:
-            commit = self.record.commits.get(target := f"{repo_id}@{branch}")
-            if commit is None or digest not in ("", self.record.releases.get(target)):
-                return False
-            if branch != MAIN:
-                return True
-            # Another step may have gone there since.
-            main = publishing.open(MAIN)
-            return main.retried(lambda: main.commit_of(MAIN)) == commit
+    def _is_pushed(self, publishing: Publishing, branch: str) -> bool:
+        record, export, target = self.record, self.job.export, f"{publishing.repo_id}@{branch}"
+        if record.commits.get(target) is None:
+            return False
+        if publishing.release.digest not in ("", record.releases.get(target)):
+            return False
+        will_delete = publishing.delete_after_push and record.may_delete(export)
+        # Main changes hands, and --overwrite asks to take a branch back from another step.
+        if not (will_delete or branch == MAIN or self.job.overwrite):
+            return True
+        hashes = file_hashes(export) if record.vouches_for(export) else record.hashes
+        return hashes is not None and publishing.open(branch).exists_with(hashes)
 
-        return [branch for branch in self.job.branches if not is_pushed(branch)]
+    def _check_replaceable(self, publishing: Publishing, name: str) -> None:
+        """Refuse unless the branch holds no model, this step, or on main an earlier step."""
+        job, branch = self.job, publishing.open(name)
+        receipt = branch.receipt()
+        if receipt is None:
+            files = branch.outdated(())
+            if not any(file == CONFIG or file.endswith((".safetensors", ".bin")) for file in files):
+                return
+        if is_same_save(receipt, read_receipt(job.export)) or self.record.has_exported(receipt):
+            return
+        if name == job.branches[0]:
+            raise Occupied(
+                f"{publishing.repo_id}@{name} holds another model than {job.step.source}. "
+                "Choose other names with --branch, or pass --overwrite to replace it."
+            )
+        on_main = _step_on_main(job, publishing)
+        if on_main is None or _is_later(on_main, job):
+            raise Occupied(
+                f"{job.step.name} is on its own branch, but {publishing.repo_id}@{MAIN} holds a "
+                "model that is not known to be an earlier step of this run. Pass --overwrite to "
+                "replace it, or drop --main."
+            )
+
+
+def _step_on_main(job: Job, publishing: Publishing) -> Step | None:
+    """Return the step of this run that main holds, or None if it holds no known one."""
+    main = publishing.open(MAIN)
+    receipt = main.receipt()
+    number = setting(receipt, "source", "step")
+    if receipt is None or not isinstance(number, int | None):
+        return None
+    branches = main.retried(main.others)
+    candidates = steps_with_number(number, job.step, job.run_steps, branches, publishing.branch)
+    matching = [step for step in candidates if _is_receipt_of(step, receipt, job, publishing)]
+    # Stages that share a branch name cannot be told apart, so a later one counts.
+    later = [step for step in matching if _is_later(step, job)]
+    return next(iter(later or matching), None)
+
+
+def _is_receipt_of(step: Step, receipt: dict[str, Any], job: Job, publishing: Publishing) -> bool:
+    """Compare it with the step's record, branch and source, since any of them may be gone."""
+    if Record.read(job.out, step.name).has_exported(receipt):
+        return True
+    if is_same_save(receipt, publishing.open(branch_name(publishing.branch, step)).receipt()):
+        return True
+    try:
+        identity = open_source(step.source, job.options.config).identity
+    except Refusal:
+        return False
+    return bool(identity == setting(receipt, "source", "identity"))
+
+
+def _is_later(step: Step, job: Job) -> bool:
+    """Whether `step` comes after the job's. One of a stage that cannot be placed may."""
+    if step.name == job.step.name:
+        return False
+    stage, own_stage = stage_number(step.stage), stage_number(job.step.stage)
+    if stage is not None and own_stage is not None and stage != own_stage:
+        return stage > own_stage
+    names = [other.name for other in in_training_order([*job.run_steps, job.step, step])]
+    return names.index(step.name) > names.index(job.step.name)
 
 
 def _export(
@@ -211,9 +314,3 @@ def _work(checkpoint: Checkpoint, plan: Plan) -> str:
     for data in plan.documents.values():
         digest.update(data)
     return digest.hexdigest()
-
-
-def _weights(export: Path) -> str:
-    hashes = (read_receipt(export) or {})["files"]
-    weights = [digest for name, digest in hashes.items() if name.endswith(".safetensors")]
-    return hashlib.sha256(to_json(weights)).hexdigest()

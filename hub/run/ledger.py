@@ -6,15 +6,16 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from olmo_hybrid.checkpoint.errors import Fatal, Refusal, brief
+from olmo_hybrid.checkpoint.errors import Fatal, Refusal
 from olmo_hybrid.checkpoint.storage.documents import to_json
 from olmo_hybrid.checkpoint.storage.places import Location
 from olmo_hybrid.checkpoint.storage.staging import write_file
 
 from ..pushing import check_names
+from .branches import branch_name
 from .index import list_steps_on_main
 from .job import MAIN, Attempt, Job
-from .steps import Step
+from .steps import Step, Warn
 from .summary import Halted, SeriesResult, StepResult
 from .workers import Report
 
@@ -22,7 +23,6 @@ from .workers import Report
 @dataclass
 class Ledger:
     usual: Job
-    branch: str
     main: bool
     workers: Callable[[list[Job], Report], None]
     summaries: list[Location]
@@ -30,6 +30,8 @@ class Ledger:
     notes: list[str] = field(default_factory=list)
     attempts: dict[str, Attempt | None] = field(default_factory=dict)
     """In the order of the steps. None until one has ended."""
+    run_steps: list[Step] = field(default_factory=list)
+    """Every step of the run, whether or not it was asked for."""
 
     def jobs(self, steps: list[Step], last: Step | None = None) -> list[Job]:
         jobs = [replace(self.usual, step=step) for step in steps]
@@ -39,19 +41,36 @@ class Ledger:
             )
         if (publishing := self.usual.publishing) is None:
             return jobs
-        names = [_branch_name(self.branch, step) for step in steps]
+        names = [branch_name(publishing.branch, step) for step in steps]
+        has_number = re.search("{(name|step)}", publishing.branch)
         for name, count in Counter(names).items():
             check_names(publishing.repo_id, name)
-            if count > 1 or (self.usual.is_watched and not re.search("{(name|step)}", self.branch)):
+            if count > 1 or (self.usual.is_watched and not has_number):
                 raise Refusal(
                     f"Several steps would share the branch {name}. Put {{name}} in --branch."
                 )
-        return [
-            replace(
-                job, branches=(name, MAIN)[: 1 + (self.main and job.step == last and name != MAIN)]
-            )
-            for job, name in zip(jobs, names, strict=True)
-        ]
+        for index, name in enumerate(names):
+            job = replace(jobs[index], branches=(name,))
+            if self.main and job.step == last and name != MAIN:
+                job = replace(job, branches=(name, MAIN), run_steps=self.run_steps)
+            jobs[index] = job
+        return jobs
+
+    def with_usable_branches(self, steps: list[Step], warn: Warn) -> list[Step]:
+        """Leave out each step whose branch name is invalid or taken, since a watch must go on."""
+        if (publishing := self.usual.publishing) is None:
+            return steps
+        by_branch: dict[str, Step] = {}
+        for step in steps:
+            name = branch_name(publishing.branch, step)
+            try:
+                check_names(publishing.repo_id, name)
+            except Refusal as refusal:
+                warn(f"{step.source} is not taken. {refusal}")
+                continue
+            if (other := by_branch.setdefault(name, step)) is not step:
+                warn(f"{step.name} is not taken, since {other.name} has the branch {name}.")
+        return list(by_branch.values())
 
     def run(self, steps: list[Step], last: Step | None) -> None:
         jobs = self.jobs(steps, last)
@@ -97,14 +116,3 @@ class Ledger:
             raise Halted(f"Stopped at {result.name}. {result.message}", self.save())
         if self.on_step:
             self.on_step(result)
-
-
-def _branch_name(template: str, step: Step) -> str:
-    values = {"name": step.name, "stage": step.stage, "step": str(step.number)}
-    name = re.sub(r"\{(name|stage|step)\}", lambda found: values[found[1]], template)
-    if re.search("[{}]", name):
-        raise Refusal(
-            f"--branch '{brief(template)}' has an unknown field. Use {{name}}, "
-            f"{{stage}} and {{step}}."
-        )
-    return name.strip("-_/")

@@ -1,17 +1,19 @@
 """What `series` keeps of a step: what it may skip, and which export is its own to replace."""
 
+import hashlib
 import os
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, fields, replace
 from pathlib import Path
+from typing import Any
 
 from olmo_hybrid.checkpoint.errors import Refusal, listed
 from olmo_hybrid.checkpoint.native.step import setting
 from olmo_hybrid.checkpoint.storage.documents import read_versioned, to_json
 from olmo_hybrid.checkpoint.storage.folders import LocalFolder
 from olmo_hybrid.checkpoint.storage.places import Place
-from olmo_hybrid.checkpoint.storage.staging import write_file
-from olmo_hybrid.parity.report.receipt import file_states, read_receipt, receipt_fault
+from olmo_hybrid.checkpoint.storage.staging import MANIFEST, RECEIPT, write_file
+from olmo_hybrid.parity.report.receipt import file_states, read_receipt, receipt_fault, sha256
 
 from .steps import Step, steps_in
 
@@ -26,6 +28,21 @@ def states(export: Path) -> States:
     return {name: list(state[1:]) for name, state in file_states(export).items()}
 
 
+def file_hashes(export: Path) -> dict[str, str]:
+    """Return the SHA-256 of each model file of an export that has passed, and of its receipt."""
+    hashes: dict[str, str] = (read_receipt(export) or {})["files"]
+    return hashes | {RECEIPT: sha256(export / RECEIPT)}
+
+
+def weights_digest(receipt: dict[str, Any] | None) -> str | None:
+    """Return one digest of all the weight files that a receipt lists."""
+    hashes = setting(receipt, "files")
+    if not isinstance(hashes, dict):
+        return None
+    weights = [digest for name, digest in hashes.items() if name.endswith(".safetensors")]
+    return hashlib.sha256(to_json(weights)).hexdigest()
+
+
 @dataclass
 class Record:
     path: Path
@@ -34,6 +51,10 @@ class Record:
     """A digest of the checkpoint's identity and the options, once the export has passed."""
     stamp: str | None = None
     weights: str | None = None
+    earlier_weights: list[str] = field(default_factory=list)
+    """The `weights` of this source's earlier saves and options, which a branch may still hold."""
+    hashes: dict[str, str] | None = None
+    """The files as they were pushed. This outlives the export's receipt."""
     files: States | None = None
     """The export as it passed."""
     written: list[States] = field(default_factory=list)
@@ -60,6 +81,19 @@ class Record:
         except Refusal:
             return False
 
+    def may_delete(self, export: Path) -> bool:
+        """Whether the export is as it passed, or is what an interrupted deletion left of that."""
+        if not (self.files and (export / MANIFEST).exists()):
+            return False
+        is_unedited = all(self.files.get(name) == state for name, state in states(export).items())
+        is_partial = not (export / RECEIPT).exists() or self.files != states(export)
+        return is_unedited and (is_partial or self.vouches_for(export))
+
+    def has_exported(self, receipt: dict[str, Any] | None) -> bool:
+        """Whether a receipt is for weights that this step has had, now or before."""
+        digest = weights_digest(receipt)
+        return digest is not None and digest in (self.weights, *self.earlier_weights)
+
     def objection(self, export: Path, source: str, work: str, identity: str) -> str | None:
         """Why the export, or the branch that it went to, is not ours to replace."""
         present = states(export)
@@ -76,12 +110,17 @@ class Record:
         return None
 
     def claim(self, new: States, replaced: States, source: str) -> None:
+        if self.source not in (None, source):
+            self.weights, self.earlier_weights = None, []
         self.written, self.files, self.stamp, self.source = [new, replaced], None, None, source
         self.save()
 
-    def finish(self, export: Path, work: str, stamp: str | None, source: str, weights: str) -> None:
+    def finish(self, export: Path, work: str, stamp: str | None, source: str) -> None:
+        weights = weights_digest(read_receipt(export))
+        if self.weights and self.weights not in (weights, *self.earlier_weights):
+            self.earlier_weights.append(self.weights)
         if (work, weights) != (self.work, self.weights):
-            self.commits = {}
+            self.commits, self.hashes = {}, None
         self.work, self.stamp, self.source, self.weights = work, stamp, source, weights
         self.files, self.written = states(export), []
         self.save()

@@ -5,13 +5,16 @@ import io
 import os
 import re
 import unicodedata
+from bisect import bisect_left
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import islice
 from pathlib import Path
 
 from olmo_hybrid.checkpoint.errors import Refusal, brief, listed
-from olmo_hybrid.checkpoint.native.saved import CONFIG, Saved
+from olmo_hybrid.checkpoint.formats.dcp_sink import WEIGHTS_FOLDER
+from olmo_hybrid.checkpoint.native.saved import Saved
 from olmo_hybrid.checkpoint.native.step import step_number
 from olmo_hybrid.checkpoint.storage.documents import decode_text, read_file
 from olmo_hybrid.checkpoint.storage.places import Location, Place, local_path
@@ -25,6 +28,12 @@ _TRAINERS_MARKER = ".metadata.json"
 _DELIMITERS = ",;\t"
 _STEP_FOLDER = re.compile(r"step([0-9]{1,12})(?:[-_+.](.+))?")
 _NOT_A_STEP = re.compile(r"[-_.](tmp|hf)$")
+# What people and tools add to the name of a copy, as in step200.bak, step200_old2 or step200.1.
+_BACKUP_WORDS = re.compile(
+    r"^[0-9._-]+$|(?<![a-z])(ba?c?k(u?p)?|backups|copy|copied|cp|dup(licate)?|old(er)?|orig(inal)?"
+    r"|prev(ious)?|saved?|te?mp|bad|broken|corrupt(ed)?|partial|incomplete)(?![a-z])",
+    re.IGNORECASE,
+)
 _STAGE_COLUMNS = ("stage", "ingredient")
 _LOCATION_COLUMNS = ("checkpointdirectory", "checkpoint", "directory", "path", "url", "source")
 
@@ -42,71 +51,145 @@ class Step:
         return "-".join(filter(None, (self.stage, f"step{self.number}", self.variant)))
 
 
-def find_steps(
-    run: Location,
-    wanted: Sequence[int | str] = (),
-    stages: Sequence[str] = (),
-    *,
-    config: Location | None = None,
-    growing: bool = False,
-) -> list[Step]:
-    """`wanted` holds step numbers, ranges such as '1000-5000' and 'last', alone or with commas.
+Warn = Callable[[str], None]
 
-    A `growing` run need not have those steps yet, nor exist.
+
+def find_steps(
+    run: Location, wanted: Sequence[int | str] = (), warn: Warn | None = None
+) -> list[Step]:
+    """Return every step of a run. A remote run cannot be listed, so it has those in `wanted`.
+
+    `warn` is given for a run that is still growing. That need not have steps yet, nor exist, and
+    a last line that may be half-written is reported to `warn` and left out.
     """
-    words = [word.strip() for item in wanted for word in str(item).split(",") if word.strip()]
-    ranges = [_range(word) for word in words if word.lower() not in _LAST]
-    shown, is_folder = str(Place(run)), not Place(run).is_url and local_path(run).is_dir()
+    shown = str(Place(run))
     if Place(run).is_url and not shown.lower().endswith((".csv", ".tsv", ".txt")):
-        steps = _remote_steps(os.fspath(run), ranges if len(ranges) == len(words) else [])
-    elif is_folder:
+        ranges, wants_last = _parse_wanted(wanted)
+        steps = _remote_steps(os.fspath(run), [] if wants_last else ranges)
+    elif _is_folder(run):
         steps = steps_in(local_path(run))
-    elif growing and not (Place(run).is_url or local_path(run).exists()):
+    elif warn and not (Place(run).is_url or local_path(run).exists()):
         steps = []
     else:
-        steps = list(dict.fromkeys(_listed_steps(run)))
+        steps = list(dict.fromkeys(_listed_steps(run, warn)))
         uses = Counter(step.name for step in steps)
         steps = [
             replace(step, variant=_variant(str(step.source))) if uses[step.name] > 1 else step
             for step in steps
         ]
-    if growing and not steps:
-        return []
-    if not 0 < len(steps) <= MAX_STEPS:
-        raise Refusal(
-            f"{shown} has {len(steps):,} steps. Pass a folder of stepN folders, or a list of "
-            f"1 to {MAX_STEPS:,} checkpoints; for a single one, use convert."
-        )
-    steps = _of_stages(steps, stages, shown)
-    for span in ranges:
-        if not (growing or any(step.number in span for step in steps)):
-            text = str(span.start) if len(span) == 1 else f"from {span.start} to {span.stop - 1}"
-            raise Refusal(f"{shown} has no step {text}. Check --steps.")
-    if words:
-        last = None
-        if len(ranges) < len(words):
-            newest_first = in_training_order(steps)[::-1]
-            saved = (step for step in newest_first if not is_folder or is_finished(step, config))
-            last = next(saved, newest_first[0])
-        steps = [s for s in steps if s is last or any(s.number in span for span in ranges)]
-    named: dict[str, Step] = {}
-    for step in steps:
-        if (other := named.setdefault(step.name.lower(), step)) is not step:
-            raise Refusal(
-                f"{other.source} and {step.source} would both be "
-                f"{step.name}. "
-                "Tell them apart in a CSV file with the columns Stage,Step,Checkpoint Directory."
-            )
+    if len(steps) > MAX_STEPS or not (steps or warn):
+        raise _wrong_count(shown, f"{len(steps):,}")
     return steps
 
 
+def select_steps(
+    run: Location,
+    steps: list[Step],
+    wanted: Sequence[int | str] = (),
+    stages: Sequence[str] = (),
+    config: Location | None = None,
+    warn: Warn | None = None,
+) -> list[Step]:
+    """Return those of a run's steps that `--steps` and `--stage` ask for.
+
+    `wanted` holds step numbers, ranges such as '1000-5000' and 'last', alone or with commas.
+    With `warn`, the run need not have those yet, and a step whose name is taken is left out.
+    """
+    shown = str(Place(run))
+    ranges, wants_last = _parse_wanted(wanted)
+    if not steps:
+        return []
+    steps = _of_stages(steps, stages, shown)
+    numbers = sorted({step.number for step in steps})
+    wanted_numbers: set[int] = set()
+    for span in ranges:
+        in_span = numbers[bisect_left(numbers, span.start) : bisect_left(numbers, span.stop)]
+        if not (in_span or warn):
+            text = str(span.start) if len(span) == 1 else f"from {span.start} to {span.stop - 1}"
+            raise Refusal(f"{shown} has no step {text}. Check --steps.")
+        wanted_numbers.update(in_span)
+    if ranges or wants_last:
+        last = None
+        if wants_last:
+            newest_first = candidates_for_last(steps)
+            if not (newest_first or warn):
+                raise Refusal(f"{shown} has only backups of steps. Give a number in --steps.")
+            is_folder = _is_folder(run)
+            saved = (step for step in newest_first if not is_folder or is_finished(step, config))
+            last = next(saved, newest_first[0] if newest_first else None)
+        steps = [step for step in steps if step is last or step.number in wanted_numbers]
+    named: dict[str, Step] = {}
+    for step in steps:
+        other = named.setdefault(step.name.lower(), step)
+        if other is not step:
+            clash = f"{other.source} and {step.source} would both be {step.name}."
+            if not warn:
+                raise Refusal(
+                    f"{clash} Tell them apart in a CSV file with the columns "
+                    "Stage,Step,Checkpoint Directory."
+                )
+            warn(f"{clash} Only the first is taken.")
+    return list(named.values())
+
+
+def _is_folder(run: Location) -> bool:
+    return not Place(run).is_url and local_path(run).is_dir()
+
+
+def _wrong_count(shown: str, count: str) -> Refusal:
+    return Refusal(
+        f"{shown} has {count} steps. Pass a folder of stepN folders, or a list of "
+        f"1 to {MAX_STEPS:,} checkpoints; for a single one, use convert."
+    )
+
+
+def _parse_wanted(wanted: Sequence[int | str]) -> tuple[list[range], bool]:
+    """Return the ranges in `--steps`, and whether it also asks for the last step."""
+    words = [word.strip() for item in wanted for word in str(item).split(",") if word.strip()]
+    ranges = [_range(word) for word in words if word.lower() not in _LAST]
+    return ranges, len(ranges) < len(words)
+
+
+def stage_number(stage: str) -> int | None:
+    """Return the 2 of stage2-midtraining, or None for a stage without a number."""
+    found = re.match(r"(?i)stage-?([0-9]+)", stage)
+    return int(found[1]) if found else None
+
+
 def in_training_order(steps: list[Step]) -> list[Step]:
-    """Stages go as they are listed, unless all are numbered, and steps by their numbers."""
+    """Stages go as they are listed, unless all are numbered, and steps by their numbers.
+
+    A step comes after its variants.
+    """
     stages = list(dict.fromkeys(step.stage for step in steps))
-    if all(found := [re.match(r"(?i)stage-?([0-9]+)", stage) for stage in stages]):
-        numbers = dict(zip(stages, (int(one[1]) for one in found if one), strict=True))
-        stages.sort(key=numbers.__getitem__)
-    return sorted(steps, key=lambda step: (stages.index(step.stage), step.number, step.variant))
+    if all(stage_number(stage) is not None for stage in stages):
+        stages.sort(key=lambda stage: stage_number(stage) or 0)
+    position = {stage: index for index, stage in enumerate(stages)}
+    return sorted(
+        steps, key=lambda step: (position[step.stage], step.number, not step.variant, step.variant)
+    )
+
+
+def candidates_for_last(steps: list[Step]) -> list[Step]:
+    """Return the steps that may count as a run's last, newest first.
+
+    A backup may not. A copy can have any name, so neither may step200-x if there is a step200.
+    """
+    plain = {(step.stage, step.number) for step in steps if not step.variant}
+    candidates = []
+    for step in reversed(in_training_order(steps)):
+        has_original = step.variant and (step.stage, step.number) in plain
+        if not (has_original or _BACKUP_WORDS.search(_variant(str(step.source)))):
+            candidates.append(step)
+    return candidates
+
+
+def number_in_path(source: Place) -> int | None:
+    """Return the step number in the last part of the path that has one."""
+    for part in reversed(re.split(r"[/\\]", str(source))):
+        if (number := step_number(part)) is not None:
+            return number
+    return None
 
 
 def is_finished(step: Step, config: Location | None) -> bool:
@@ -114,8 +197,9 @@ def is_finished(step: Step, config: Location | None) -> bool:
     try:
         saved = Saved.find(step.source)
         is_trainers = (saved.step / "train").has("rank0.pt")
-        needed = [CONFIG] * (config is None) + [_TRAINERS_MARKER] * is_trainers
-        return all(map(saved.step.has, needed))
+        if is_trainers and not saved.step.has(_TRAINERS_MARKER):
+            return False
+        return config is not None or saved.has_config()
     except Refusal:
         return False
 
@@ -128,11 +212,15 @@ def steps_in(folder: Path) -> list[Step]:
         for path, name in found
         if name and path.is_dir() and not _NOT_A_STEP.search(path.name)
     ]
-    return sorted(steps, key=lambda step: (step.number, step.variant))
+    # Of step100 and step0100, the usual spelling comes first.
+    return sorted(
+        steps, key=lambda step: (step.number, step.variant, len(str(step.source)), str(step.source))
+    )
 
 
 def _variant(source: str) -> str:
-    found = _STEP_FOLDER.fullmatch(source.rstrip("/").rpartition("/")[2])
+    folder = source.rstrip("/").removesuffix(f"/{WEIGHTS_FOLDER}")
+    found = _STEP_FOLDER.fullmatch(folder.rpartition("/")[2])
     return _plain(found[2] or "") if found else ""
 
 
@@ -177,33 +265,57 @@ def _remote_steps(url: str, ranges: list[range]) -> list[Step]:
     ]
 
 
-def _listed_steps(location: Location) -> Iterator[Step]:
+def _listed_steps(location: Location, warn: Warn | None) -> Iterator[Step]:
     shown = str(Place(location))
     text = decode_text(read_file(location, _MAX_LIST_BYTES), shown)
     try:
-        rows = list(_rows(text))
+        rows = list(islice(_rows(text), MAX_STEPS + 1))
     except csv.Error as error:
         raise Refusal(f"{shown} is not a readable list: {brief(error)}. Save it as CSV.") from None
+    if len(rows) > MAX_STEPS:
+        raise _wrong_count(shown, f"more than {MAX_STEPS:,}")
+    unended_line = text.count("\n") + 1
     for line, row in rows:
-        where, source = f"Line {line} of {shown}", row["source"]
-        if not source:
-            raise Refusal(f"{where} names no checkpoint. Fill it in, or remove the row.")
-        in_path = next(
-            (
-                n
-                for n in map(step_number, reversed(re.split(r"[/\\]", str(Place(source)))))
-                if n is not None
-            ),
-            None,
+        where = f"Line {line} of {shown}"
+        if warn and line == unended_line and _may_be_cut(row, location):
+            warn(f"{where} may be half-written. It is taken once a line break ends it.")
+        else:
+            yield _listed_step(row, location, where)
+
+
+def _listed_step(row: dict[str, str], location: Location, where: str) -> Step:
+    source = row["source"]
+    if not source:
+        raise Refusal(f"{where} names no checkpoint. Fill it in, or remove the row.")
+    in_path = number_in_path(Place(source))
+    number = _step_cell(row["step"], in_path, where) if row.get("step") else in_path
+    if number is None:
+        raise Refusal(
+            f"{where} has no step number: '{brief(str(Place(source)), 80)}'. "
+            "List stepN folders, or use the columns Stage,Step,Checkpoint Directory."
         )
-        number = _step_cell(row["step"], in_path, where) if row.get("step") else in_path
-        if number is None:
-            raise Refusal(
-                f"{where} has no step number: '{brief(str(Place(source)), 80)}'. "
-                "List stepN folders, or use the columns Stage,Step,Checkpoint Directory."
-            )
-        stage = "-".join(filter(None, (_stage(row, column, where) for column in _STAGE_COLUMNS)))
-        yield Step(Place(_resolved(source, location, where)), number, stage)
+    stage = "-".join(filter(None, (_stage(row, column, where) for column in _STAGE_COLUMNS)))
+    return Step(Place(_resolved(source, location, where)), number, stage)
+
+
+def _may_be_cut(row: dict[str, str], location: Location) -> bool:
+    """Whether more text could make this row another step, as it makes step20 step2000."""
+    try:
+        source = _listed_step(row, location, "").source
+    except Refusal:
+        return True
+    columns = list(row)
+    path_column = next(name for name in _LOCATION_COLUMNS if name in row)
+    if {"step", *_STAGE_COLUMNS} & set(columns[columns.index(path_column) :]):
+        return True
+    if row["source"].endswith("/") and number_in_path(source) is not None:
+        return False
+    if source.is_url:
+        return True
+    path = Path(source)
+    if not os.path.exists(path):
+        return True
+    return any(name.startswith(path.name) and name != path.name for name in os.listdir(path.parent))
 
 
 def _stage(row: dict[str, str], column: str, where: str) -> str:
@@ -225,9 +337,11 @@ def _rows(text: str) -> Iterator[tuple[int, dict[str, str]]]:
         reader = csv.reader(
             io.StringIO(text, newline=None), delimiter=delimiter, skipinitialspace=True
         )
-        for cells in reader:
+        # A list without a header that is longer than this is refused anyway.
+        for cells in islice(filter(None, reader), MAX_STEPS):
             header = _labels(cells)
             if column := next((name for name in _LOCATION_COLUMNS if name in header), None):
+                naming_columns = [n for n in (column, "step", *_STAGE_COLUMNS) if n in header]
                 for cells in reader:
                     if (
                         "".join(cells).strip()
@@ -235,7 +349,9 @@ def _rows(text: str) -> Iterator[tuple[int, dict[str, str]]]:
                         and _labels(cells) != header
                     ):
                         row = dict(zip(header, map(str.strip, cells), strict=False))
-                        yield reader.line_num, row | {"source": row.get(column, "")}
+                        for name in naming_columns:
+                            row.setdefault(name, "")
+                        yield reader.line_num, row | {"source": row[column]}
                 return
     for line, words in enumerate(text.splitlines(), 1):
         source = words.strip().strip(_DELIMITERS).strip().strip('"')

@@ -5,27 +5,29 @@ import math
 import os
 import time
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from dataclasses import dataclass, field
 
-from olmo_hybrid.checkpoint.errors import Unable
+from olmo_hybrid.checkpoint.errors import Refusal, brief
 from olmo_hybrid.checkpoint.formats.dcp_sink import WEIGHTS_FOLDER
 from olmo_hybrid.checkpoint.parallel import pause
 from olmo_hybrid.checkpoint.storage.places import Location, local_path
 
-from .steps import Step, in_training_order, is_finished
+from .steps import Step, Warn, candidates_for_last, is_finished
 
 POLL_SECONDS = 2.0
 REMOTE_POLL_SECONDS = 60.0
 RETRY_SECONDS = 600.0
 _PATIENCE_SECONDS = 120.0
+# A run may have a million shards, so the watch waits this many times as long as a look took.
+_WAIT_PER_LOOK = 10
+_SAVED_SUFFIXES = (".distcp", ".metadata", ".safetensors", ".pt", ".json")
 
 _log = logging.getLogger("olmo_hybrid")
 
 
 @dataclass
 class _Seen:
-    state: tuple[object, object]
+    state: int | None
     since: float
     taken: bool = False
     retry_at: float = math.inf
@@ -35,6 +37,7 @@ class _Seen:
 @dataclass
 class Watch:
     find: Callable[[], list[Step]]
+    warn: Warn
     config: Location | None
     idle_timeout: float
     steps: list[Step] = field(default_factory=list)
@@ -45,9 +48,13 @@ class Watch:
         """Ends once nothing has been saved or exported for the idle time."""
         active = time.monotonic()
         while True:
-            with suppress(Unable):
+            started = time.monotonic()
+            try:
                 self.steps = self.find()
+            except (Refusal, OSError) as error:
+                self.warn(f"Still watching the steps found so far. {brief(error, 500)}")
             fresh, again = self._look(now := time.monotonic())
+            look_seconds = time.monotonic() - started
             if fresh or again:
                 yield again + fresh
             if fresh:
@@ -58,25 +65,26 @@ class Watch:
             if changed < now and now - max(active, changed) >= self.idle_timeout:
                 return
             is_remote = any(step.source.is_url for step in self.steps)
-            pause(min(REMOTE_POLL_SECONDS if is_remote else POLL_SECONDS, self.idle_timeout))
+            poll_seconds = REMOTE_POLL_SECONDS if is_remote else POLL_SECONDS
+            pause(min(max(poll_seconds, _WAIT_PER_LOOK * look_seconds), self.idle_timeout))
 
     def retry_later(self, name: str) -> None:
         if seen := self._seen.get(name):
             seen.retry_at = time.monotonic() + RETRY_SECONDS
 
     @property
-    def newest(self) -> Step:
+    def newest(self) -> Step | None:
         """Of those taken."""
-        return in_training_order([step for step in self.steps if self._seen[step.name].taken])[-1]
+        taken = (step for step in candidates_for_last(self.steps) if self._seen[step.name].taken)
+        return next(taken, None)
 
     def _look(self, now: float) -> tuple[list[Step], list[Step]]:
         """The steps that are new or saved again, and those whose error may have passed."""
         fresh, again = [], []
         for step in self.steps:
             seen = self._seen.get(step.name)
-            is_settled = bool(seen and seen.taken and seen.retry_at == math.inf)
-            state = _state(step, closely=not is_settled)
-            if seen is None or (state[0] != seen.state[0] if is_settled else state != seen.state):
+            state = _state(step)
+            if seen is None or state != seen.state:
                 self._seen[step.name] = _Seen(state, now)
             elif now >= seen.retry_at:
                 seen.retry_at = math.inf
@@ -97,16 +105,22 @@ def unfinished(step: Step) -> str:
     return f"{step.name} is not a finished save with a config.json, so it was not taken."
 
 
-def _state(step: Step, *, closely: bool) -> tuple[object, object]:
-    """What changes when a local step is saved again, and, `closely`, as any file of it grows."""
+def _state(step: Step) -> int | None:
+    """Return a hash that changes whenever a local step's weights or config are written."""
     if step.source.is_url:
-        return None, None
-    path = local_path(step.source)
-    with suppress(OSError):
-        folders = [folder for folder in (path, path / WEIGHTS_FOLDER) if folder.is_dir()]
-        entries = [entry for folder in folders if closely for entry in os.scandir(folder)]
-        return (
-            [(stat.st_ino, stat.st_mtime_ns) for stat in map(os.stat, folders)],
-            {entry.path: (entry.stat().st_size, entry.stat().st_mtime_ns) for entry in entries},
-        )
-    return None, None
+        return None
+    folder = local_path(step.source)
+    try:
+        if folder.name == WEIGHTS_FOLDER or folder.is_file():
+            folder = folder.parent
+        files = [entry for entry in os.scandir(folder) if entry.name.endswith(_SAVED_SUFFIXES)]
+        if (folder / WEIGHTS_FOLDER).is_dir():
+            files += os.scandir(folder / WEIGHTS_FOLDER)
+        states = []
+        for file in files:
+            stat = file.stat()
+            # `cp -p` and rsync set the modification time back, which they cannot do to ctime.
+            states.append((file.path, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns))
+    except OSError:
+        return None
+    return hash(frozenset(states))

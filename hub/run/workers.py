@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 from olmo_hybrid.checkpoint.errors import Refusal, brief
@@ -18,9 +19,11 @@ Report = Callable[[Attempt], None]
 
 def run_here(jobs: list[Job], report: Report, progress: Progress | None) -> None:
     stages = [threading.Lock() for _ in range(STAGES)]
+    # torch gives each thread that calls it a team of its own, and teams slow each other down.
+    checker = ThreadPoolExecutor(1)
 
     def run(job: Job, turn: Turn) -> None:
-        attempt = run_step(job, progress, turn)
+        attempt = run_step(job, progress, turn, checker)
         turn.advance(to=STAGES - 1)
         report(attempt)
         turn.leave()
@@ -30,12 +33,13 @@ def run_here(jobs: list[Job], report: Report, progress: Progress | None) -> None
             (turn := Turn(stages)).advance(to=0)
             yield Task(partial(run, job, turn))
 
-    # A wrong option or a denial shows in the first step that does any work, so that runs alone.
-    for job in (rest := iter(jobs)):
-        report(attempt := run_step(job, progress))
-        if attempt.result.status == "done":
-            break
-    run_tasks(tasks(rest), STAGES)
+    with checker:
+        # A wrong option or a denial shows in the first step that does any work, so that runs alone.
+        for job in (rest := iter(jobs)):
+            report(attempt := run_step(job, progress, checker=checker))
+            if attempt.result.status == "done":
+                break
+        run_tasks(tasks(rest), STAGES)
 
 
 def run_on_cluster(jobs: list[Job], report: Report, address: str) -> None:
