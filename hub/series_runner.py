@@ -174,7 +174,8 @@ def _follow(work: Ledger, watch: Watch, run: Place, *, resume: bool) -> None:
     _log.warning("Watching %s for finished steps.", run)
     with suppress(KeyboardInterrupt):
         if resume and work.usual.publishing and not run.is_url:
-            work.run(orphans(work.usual.out, local_path(run)), None)
+            left = orphans(work.usual.out, local_path(run))
+            work.run(left, next(iter(candidates_for_last(left)), None))
         for batch in watch.batches():
             work.run(batch, newest if (newest := watch.newest) in batch else None)
             names = {step.name for step in batch}

@@ -46,9 +46,8 @@ def test_metadata_template_and_licence_reach_every_branch(run, out, hub, tmp_pat
         )
     assert "# run 1000" in card(hub, "step1000").text
     hub.requests.clear()
-    assert (
-        "2 skipped" in cli("series", run, out, "--push", REPO, *LABELS, *files) and not hub.requests
-    )
+    assert "2 skipped" in cli("series", run, out, "--push", REPO, *LABELS, *files)
+    assert [path for _, path in hub.requests] == ["/api/validate-yaml"]
 
 
 def test_metadata_joins_the_users_own_card_and_stays(export, hub):
@@ -83,8 +82,9 @@ def test_main_lists_the_steps_until_it_gets_the_last(run, out, hub, tmp_path):
     for code, status in ((example, 0), (unguarded, 1)):
         assert subprocess.run([sys.executable, "-c", code], cwd=tmp_path).returncode == status
 
+    options = {"push": REPO, "main": True, "delete_after_push": True}
     for last in (1000, 300, 1000):
-        series(run, out, push=REPO, steps=[f"1-{last}"], main=True, delete_after_push=True)
+        series(run, out, steps=[f"1-{last}"], overwrite=last == 300, **options)
         weights = [
             hub.files(REPO, branch)["model.safetensors"] for branch in ("main", f"step{last}")
         ]

@@ -158,7 +158,8 @@ def test_half_written_list_is_waited_for(broken, step, out, monkeypatch, caplog)
 
     monkeypatch.setattr("olmo_hybrid.hub.run.watch.pause", edit_list)
     assert statuses(series(listing, out, watch=True)) == {"step300": "done", "step2000": "done"}
-    assert sum(str(listing) in record.message for record in caplog.records) == 1
+    started, *problems = (message for message in caplog.messages if str(listing) in message)
+    assert started.startswith("Watching") and len(problems) == 1
 
 
 @pytest.mark.parametrize(

@@ -301,14 +301,17 @@ def _listed_step(row: dict[str, str], location: Location, where: str) -> Step:
 def _may_be_cut(row: dict[str, str], location: Location) -> bool:
     """Whether more text could make this row another step, as it makes step20 step2000."""
     try:
-        source = _listed_step(row, location, "").source
+        step = _listed_step(row, location, "")
     except Refusal:
+        return True
+    source, in_path = step.source, number_in_path(step.source)
+    if step.number != in_path and str(step.number).startswith(str(in_path)):
         return True
     columns = list(row)
     path_column = next(name for name in _LOCATION_COLUMNS if name in row)
     if {"step", *_STAGE_COLUMNS} & set(columns[columns.index(path_column) :]):
         return True
-    if row["source"].endswith("/") and number_in_path(source) is not None:
+    if row["source"].endswith("/") and in_path is not None:
         return False
     if source.is_url:
         return True
