@@ -4,13 +4,14 @@ import json
 import os
 import shutil
 import ssl
+from datetime import UTC, datetime
 
 import boto3
 import pytest
 import trustme
 from moto.server import ThreadedMotoServer
 
-from olmo_hybrid.checkpoint.storage import certificates, remote
+from olmo_hybrid.checkpoint.storage import buckets, certificates, remote
 from olmo_hybrid.convert import convert
 from tests.servers.base import Server
 from tests.servers.files import FileServer
@@ -109,17 +110,19 @@ def test_gs(emulator, hybrid, verified, out, monkeypatch, tmp_path):
 
 
 class TokenService(Server):
+    lifetimes = (3600,)
+
     def answer(self, request):
         request.body()
-        token = {"access_token": "exchanged", "expires_in": 3600, "token_type": "Bearer"}
-        request.reply(200, json.dumps(token).encode())
+        number = min(len(self.requests), len(self.lifetimes)) - 1
+        token = {"access_token": f"token{number}", "expires_in": self.lifetimes[number]}
+        request.reply(200, json.dumps(token | {"token_type": "Bearer"}).encode())
 
 
-@pytest.mark.parametrize("works", [True, False])
-def test_workload_identity(works, bucket, monkeypatch, tmp_path):
+@pytest.fixture
+def token_service(bucket, monkeypatch, tmp_path):
     (tmp_path / "subject").write_text("dummy")
     with TokenService() as service:
-        service.fail(".", *[400] * 9 * (not works))
         identity = {
             "type": "external_account",
             "audience": "dummy",
@@ -131,5 +134,76 @@ def test_workload_identity(works, bucket, monkeypatch, tmp_path):
         monkeypatch.setenv("GOOGLE_APPLICATION_CREDENTIALS", str(tmp_path / "identity.json"))
         monkeypatch.setenv("GOOGLE_BASE_URL", bucket.url)
         monkeypatch.setenv("HTTPS_PROXY", bucket.url)
-        said = cli("inspect", "gs://models/run/step300", status=0 if works else 2)
-    assert bucket.logins == {"Bearer exchanged"} if works else "workload-identity" in said
+        yield service
+
+
+@pytest.mark.parametrize("works", [True, False])
+def test_workload_identity(works, bucket, token_service):
+    token_service.fail(".", *[400] * 9 * (not works))
+    said = cli("inspect", "gs://models/run/step300", status=0 if works else 2)
+    assert bucket.logins == {"Bearer token0"} if works else "workload-identity" in said
+
+
+def test_google_token_is_renewed(bucket, token_service):
+    # The first is fetched only to check the credentials.
+    token_service.lifetimes = (3600, 0, 3600)
+    cli("inspect", "gs://models/run/step300")
+    assert bucket.logins == {"Bearer token1", "Bearer token2"}
+
+
+class Refusing(FileServer):
+    """Answers the first requests with errors in S3's own format."""
+
+    errors = ()
+
+    def answer(self, request):
+        with self.lock:
+            error, self.errors = self.errors[:1], self.errors[1:]
+        if not error:
+            return super().answer(request)
+        status, code = error[0]
+        body = f"<Error><Code>{code}</Code><Message>No.</Message><Token-0>secret</Token-0></Error>"
+        request.reply(status, body.encode(), {"Content-Type": "application/xml"})
+
+
+@pytest.fixture
+def refusing(hybrid, monkeypatch, tmp_path):
+    shutil.copytree(hybrid.parent, tmp_path / "models" / "run")
+    with Refusing(tmp_path) as server:
+        monkeypatch.setenv("AWS_ENDPOINT_URL", server.url)
+        monkeypatch.setenv("STORAGE_EMULATOR_HOST", server.url)
+        yield server
+
+
+@pytest.mark.parametrize("scheme", ["s3", "gs"])
+@pytest.mark.parametrize(
+    "error",
+    [
+        (400, "ExpiredToken"),
+        (403, "InvalidAccessKeyId"),
+        (403, "RequestTimeTooSkewed"),
+        (404, "NoSuchBucket"),
+    ],
+)
+def test_error_code_is_named_at_once(scheme, error, refusing):
+    refusing.errors = [error] * 99
+    said = cli("inspect", f"{scheme}://models/run/step300", status=2)
+    assert error[1] in said and "secret" not in said and len(refusing.requests) == 1
+
+
+def test_codes_that_aws_retries_are_retried(refusing):
+    refusing.errors = [(400, "RequestTimeout"), (503, "SlowDown"), (403, "RequestThrottled")]
+    assert "converts" in cli("inspect", "s3://models/run/step300")
+    refusing.errors = [(400, "RequestTimeout")] * 99
+    assert "RequestTimeout" in cli("inspect", "s3://models/run/step300", status=2)
+
+
+def test_aws_credentials_are_never_kept_past_their_end(monkeypatch):
+    """botocore may hand out credentials that have only this long to live."""
+    from botocore.credentials import RefreshableCredentials
+
+    options = {}
+    monkeypatch.setattr(buckets, "S3Store", lambda bucket, **given: options.update(given))
+    remote.RemoteFolder("s3://models/run")
+    promised = options["credential_provider"]()["expires_at"] - datetime.now(UTC)
+    assert promised.total_seconds() < RefreshableCredentials._mandatory_refresh_timeout

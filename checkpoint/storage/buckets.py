@@ -22,6 +22,9 @@ _STATUSES = {
     exceptions.PermissionDeniedError: 403,
     exceptions.UnauthenticatedError: 401,
 }
+# obstore takes this for the life of what boto3 gives it, and asks again 5 minutes before the end.
+# So it asks every 30 seconds, and boto3, which knows the real expiry, renews them in time.
+_CREDENTIALS_TTL = timedelta(minutes=5, seconds=30)
 _GOOGLE_SCOPE = "https://www.googleapis.com/auth/cloud-platform"
 _GCLOUD_LOGIN = "~/.config/gcloud/application_default_credentials.json"
 
@@ -45,10 +48,13 @@ class Bucket(Transport):
 
 
 def _failure(error: Exception) -> Failure:
+    text = str(error)
+    # Only the code is taken from the answer, since the rest may quote a key or a token.
+    found = re.search(r"<Code>(\w{1,64})</Code>", text)
+    code = found[1] if found else ""
     for kind, status in _STATUSES.items():
         if isinstance(error, kind):
-            return Failure(status)
-    text = str(error)
+            return Failure(status, code=code)
     if re.search("RangeNotSupported|NotPartial", text):
         return Failure(200)
     if "BareRedirect" in text:
@@ -56,7 +62,7 @@ def _failure(error: Exception) -> Failure:
     if "InvalidCertificate" in text:
         return Failure(0, certificates.ADVICE)
     found = re.search(r"status(?: code)?: (\d{3})", text)
-    return Failure(int(found[1]) if found else None)
+    return Failure(int(found[1]) if found else None, code=code)
 
 
 def _options(*bundles: str | None) -> dict[str, Any]:
@@ -94,7 +100,8 @@ def _s3_store(scheme: str, bucket: str) -> Any:
         if session.get_credentials() is None:
             options["skip_signature"] = True
         else:
-            options["credential_provider"] = provider = Boto3CredentialProvider(session)
+            provider = Boto3CredentialProvider(session, ttl=_CREDENTIALS_TTL)
+            options["credential_provider"] = provider
             provider()
     except BotoCoreError as error:
         raise Fatal(

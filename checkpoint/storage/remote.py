@@ -25,12 +25,20 @@ ATTEMPTS = 7
 FIRST_WAIT_SECONDS = 0.2
 _SMALL_FILE_BYTES = 64 << 20
 _NO_RANGES = "the server ignores range requests. Download the checkpoint and pass its path."
+_CODE_ADVICE = {
+    "ExpiredToken": "Your credentials have expired. Renew them, or use a profile that can.",
+    "InvalidToken": "Check your session token.",
+    "InvalidObjectState": "The file is archived. Restore it first.",
+    "NoSuchBucket": "Check the bucket's name and the endpoint.",
+    "RequestTimeTooSkewed": "Set this machine's clock.",
+}
 
 
 class _Unread(Unable):
-    def __init__(self, message: str, status: int | None) -> None:
+    def __init__(self, message: str, failure: Failure) -> None:
         super().__init__(message)
-        self.status = status
+        self.status = failure.status
+        self.may_be_missing_file = failure.may_be_missing_file
 
 
 class RemoteFolder(Folder):
@@ -81,8 +89,7 @@ class RemoteFolder(Folder):
         except _Unread as failure:
             if failure.status == 416:
                 return 0
-            # Without the right to list, object stores answer 403 for a file that is not there.
-            if failure.status in (403, 404):
+            if failure.may_be_missing_file:
                 return None
             raise
 
@@ -152,10 +159,8 @@ class RemoteFolder(Folder):
     def _request(self, file: str, span: range, whole_up_to: int | None) -> Answer:
         def judge(error: Exception) -> Setback:
             assert isinstance(error, Failure)
-            status = error.status
-            failure = _Unread(f"Cannot read {self}/{file}: {self._advice(error)}", status)
-            may_pass = status is None or status >= 500 or status in (408, 429)
-            return Setback(failure, may_pass, error.wait_asked)
+            failure = _Unread(f"Cannot read {self}/{file}: {self._advice(error)}", error)
+            return Setback(failure, error.is_retryable, error.wait_asked)
 
         send = partial(self._transport.get, posixpath.join(self._path, file), span, whole_up_to)
         answer = retried(
@@ -176,8 +181,14 @@ class RemoteFolder(Folder):
             return f"the connection failed {ATTEMPTS} times. Check the address and the network."
         if failure.status in (0, 200):
             return failure.words or _NO_RANGES
-        said = f"HTTP {failure.status}" + f', "{brief(failure.words)}"' * bool(failure.words)
-        if failure.status in (401, 403):
+        said = f"HTTP {failure.status}"
+        if failure.code:
+            said += f", {failure.code}"
+        if failure.words:
+            said += f', "{brief(failure.words)}"'
+        if failure.code in _CODE_ADVICE:
+            return f"the server answered {said}. {_CODE_ADVICE[failure.code]}"
+        if failure.status in (401, 403) and not failure.is_retryable:
             return f"access denied ({said}). {self._transport.credentials_advice}"
         return f"the server answered {said}. Check the URL, or try again later."
 

@@ -7,6 +7,26 @@ from .folders import Version
 
 READ_TIMEOUT_SECONDS = 60
 
+# AWS's own clients retry these whatever the HTTP status, which for some is 400 or 403.
+_RETRYABLE_CODES = (
+    "BandwidthLimitExceeded",
+    "EC2ThrottledException",
+    "LimitExceededException",
+    "PriorRequestNotComplete",
+    "ProvisionedThroughputExceededException",
+    "RequestLimitExceeded",
+    "RequestThrottled",
+    "RequestThrottledException",
+    "RequestTimeout",
+    "RequestTimeoutException",
+    "SlowDown",
+    "ThrottledException",
+    "Throttling",
+    "ThrottlingException",
+    "TooManyRequestsException",
+    "TransactionInProgressException",
+)
+
 
 class Answer(NamedTuple):
     data: Any
@@ -19,9 +39,25 @@ class Answer(NamedTuple):
 class Failure(Exception):
     """It holds no URL, which might be signed."""
 
-    def __init__(self, status: int | None, words: str = "", wait_asked: float = 0) -> None:
-        """`status` is None where no server answered, and 0 where trying again cannot help."""
-        self.status, self.words, self.wait_asked = status, words, wait_asked
+    def __init__(
+        self, status: int | None, words: str = "", wait_asked: float = 0, code: str = ""
+    ) -> None:
+        """`status` is None where no server answered, and 0 where trying again cannot help.
+
+        `code` is an object store's own name for the error, such as ExpiredToken.
+        """
+        self.status, self.words, self.wait_asked, self.code = status, words, wait_asked, code
+
+    @property
+    def is_retryable(self) -> bool:
+        if self.status is None or self.code in _RETRYABLE_CODES:
+            return True
+        return self.status >= 500 or self.status in (408, 429)
+
+    @property
+    def may_be_missing_file(self) -> bool:
+        # Without the right to list, object stores answer 403 for a file that is not there.
+        return self.status in (403, 404) and self.code in ("", "NoSuchKey", "AccessDenied")
 
 
 class Transport(ABC):
