@@ -41,7 +41,12 @@ def diff(
             for row in (changed if tensors else found.layers)
         ]
         show_table(("Weights", "Relative", "Max abs", "" if tensors else "Most changed"), rows)
-    kinds = {"Config:": found.config, "Tokenizer:": found.tokenizer, "Tensor:": found.unpaired}
+    kinds = {
+        "Config:": found.config,
+        "Tokenizer:": found.tokenizer,
+        "File:": found.files,
+        "Tensor:": found.unpaired,
+    }
     for label, lines in kinds.items():
         for line in lines:
             say(line, label=label)

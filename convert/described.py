@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from olmo_hybrid.checkpoint.errors import Refusal, listed
@@ -11,14 +11,16 @@ from olmo_hybrid.checkpoint.formats.tensors import StoredTensor
 from olmo_hybrid.checkpoint.native.saved import CONFIG
 from olmo_hybrid.checkpoint.native.step import in_shapes
 from olmo_hybrid.checkpoint.storage.documents import read_object
+from olmo_hybrid.checkpoint.storage.downloads import is_hub_id, local_or_hub
 from olmo_hybrid.checkpoint.storage.opening import open_folder
 from olmo_hybrid.checkpoint.storage.places import Location, Place
 
 from .architecture import Architecture, differences, summarise
 from .families.family import EMBEDDINGS, HEAD, Family
-from .hf.files import GENERATION
+from .hf.files import ADAPTER, GENERATION
 from .hf.fusion import Fusion
-from .hf.model import open_hf_folder, stored_tensors, text_model
+from .hf.model import HfModel, open_hf_folder, stored_tensors, text_model
+from .hf.runtime_files import ADAPTER_WEIGHTS, content_digest, runtime_files
 from .kinds import is_native
 from .native.opening import open_source
 from .support import assess
@@ -47,6 +49,10 @@ class Described:
     """Of a Hugging Face model."""
     extras: tuple[str, ...] = ()
     """Settings of a native model that no family has."""
+    files: dict[str, str] = field(default_factory=dict)
+    """A digest of each file that a runtime would load with a Hugging Face model, such as code."""
+    known_code: tuple[str, ...] = ()
+    """Those of `files` that are a bundled model as it was released."""
 
     def halves(self, family: Family, vocab: int) -> dict[Span, Half]:
         """Its stored weights, by the place that each has in an untied export of `family`."""
@@ -147,7 +153,13 @@ def _native(location: Location, config: Location | None) -> Described:
 
 def _exported(location: Location) -> Described:
     folder = open_folder(location) if Place(location).is_url else open_hf_folder(location, None)
-    config, family, _ = text_model(read_object(folder, CONFIG))
+    if is_hub_id(location) and folder.has(ADAPTER):
+        # This adds to the snapshot, which is named after its commit.
+        local_or_hub(location, ADAPTER_WEIGHTS, folder.name)
+    config, family, wrapper = text_model(read_object(folder, CONFIG))
+    if wrapper and "quantization_config" in wrapper:
+        config = config | {"quantization_config": wrapper["quantization_config"]}
+    model = HfModel(folder, config, family)  # type: ignore[arg-type]
     arch = family.read(config)
     shapes = target_shapes(family.links(arch, arch.vocab))
     tensors = Fusion.of(family, shapes, len(arch.layers)).recut(stored_tensors(folder, family))
@@ -163,4 +175,6 @@ def _exported(location: Location) -> Described:
         read_object(folder, GENERATION) if folder.has(GENERATION) else {},
         folder.check_unchanged,
         config,
+        files={file: content_digest(folder, file) for file in runtime_files(folder)},
+        known_code=() if model.has_foreign_code else tuple(model.known_code),
     )
