@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from olmo_hybrid.checkpoint.errors import Refusal
+from olmo_hybrid.checkpoint.storage.documents import whole_floats_as_ints
 
 
 class Kind(NamedTuple):
@@ -39,10 +40,13 @@ def optional(kind: Kind) -> Kind:
 
 def checked_record(record: Any, kinds: dict[str, Kind], name: str) -> dict[str, Any]:
     """The fields of one of our own records."""
+    fields = {}
     for key, kind in kinds.items():
-        if not (isinstance(record, dict) and kind.accepts(record.get(key))):
+        value = record.get(key) if isinstance(record, dict) else None
+        fields[key] = value if kind.accepts(value) else whole_floats_as_ints(value)
+        if not (isinstance(record, dict) and kind.accepts(fields[key])):
             raise Refusal(f"{name} is damaged: {key} should be {kind.wanted}. Restore it.")
-    return {key: record.get(key) for key in kinds}
+    return fields
 
 
 def one_of(*names: str) -> Kind:

@@ -7,6 +7,7 @@ known config class, so nothing that a checkpoint names is ever imported.
 import re
 from typing import Any
 
+from ..storage.documents import whole_floats_as_ints
 from .classes import (
     CLASS,
     CLASSES,
@@ -55,7 +56,8 @@ _GPU_SECTIONS = ("ep", "rowwise_fp8")
 
 def current_model_config(stored: Any) -> dict[str, Any]:
     """The config with its layers spelled out: `blocks` lists one block config for each."""
-    model = current_model(fields_of(stored, "model"))
+    # Stored receipts identify a checkpoint by a digest of the result, so 2.0 and 2 must agree.
+    model = current_model(fields_of(whole_floats_as_ints(stored), "model"))
     count = model.get("n_layers")
     if type(count) is not int or not 0 < count <= MAX_LAYERS:
         raise bad_field("model.n_layers", count, f"a whole number from 1 to {MAX_LAYERS}")

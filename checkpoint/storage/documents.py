@@ -41,7 +41,7 @@ def parse_object(data: bytes, name: str) -> dict[str, Any]:
         f"{name} is nested more than {MAX_DEPTH} deep. Check that it is the right file."
     )
     try:
-        document = json.loads(data, parse_float=_number)
+        document = json.loads(data)
     except RecursionError:
         raise too_deep from None
     except ValueError as error:
@@ -61,10 +61,19 @@ def parse_object(data: bytes, name: str) -> dict[str, Any]:
     return document
 
 
-def _number(text: str) -> float:
-    # JSON has one kind of number, and some tools write every one with a point.
-    value = float(text)
-    return int(value) if value.is_integer() and abs(value) < 1 << 53 else value
+def whole_floats_as_ints(value: Any) -> Any:
+    """Return a JSON value with 4096.0 as 4096, since some tools write every number with a point.
+
+    Use it on settings that are interpreted, never on those that are copied to another file:
+    transformers refuses 2 in some places where it takes 2.0.
+    """
+    if isinstance(value, dict):
+        return {key: whole_floats_as_ints(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [whole_floats_as_ints(item) for item in value]
+    if isinstance(value, float) and value.is_integer() and abs(value) < 1 << 53:
+        return int(value)
+    return value
 
 
 def read_object(folder: Folder, file: str) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 from typing import Any
 
 from olmo_hybrid.checkpoint.errors import Refusal, brief
+from olmo_hybrid.checkpoint.storage.documents import whole_floats_as_ints
 
 from .. import values as v
 from ..parts import rope
@@ -24,7 +25,11 @@ class HfConfig:
 
     def get(self, key: str, kind: v.Kind, otherwise: Any = ...) -> Any:
         """`otherwise` stands in for null, and for a key that is absent and has no default."""
-        value = self.stored.get(key, self._defaults.get(key))
+        value = (
+            whole_floats_as_ints(self.stored[key])
+            if key in self.stored
+            else self._defaults.get(key)
+        )
         if value is None and otherwise is not ...:
             return otherwise
         if not kind.accepts(value):

@@ -11,8 +11,10 @@ from typing import Any
 from olmo_hybrid.checkpoint.errors import Fatal, Refusal, brief
 from olmo_hybrid.checkpoint.native.classes import bad_field
 from olmo_hybrid.checkpoint.native.step import Checkpoint, setting
+from olmo_hybrid.checkpoint.storage.documents import whole_floats_as_ints
 
 from ..values import LENGTH, whole
+from .generation import with_required_types
 from .origin import BOS, EOS, ID_KEYS, PAD
 from .tokenizer import SourceTokenizer, token_ids
 from .told import Told
@@ -34,7 +36,7 @@ _TURNS = {
 
 def trained_value(checkpoint: Checkpoint, key: str, most: int) -> int | None:
     """A field of the tokenizer config that the model was trained with."""
-    value, kind = checkpoint.tokenizer_setting(key), whole(most, least=0)
+    value, kind = whole_floats_as_ints(checkpoint.tokenizer_setting(key)), whole(most, least=0)
     if value is not None and not kind.accepts(value):
         raise bad_field(f"tokenizer.{key}", value, kind.wanted)
     return value
@@ -88,7 +90,7 @@ def plan_usage(
     config = ids | config_was | {EOS: _first(stops)}
     if (earlier := _ids(config_was.get(EOS))) and set(earlier) <= set(stops):
         config[EOS] = config_was[EOS]
-    generation = (origin.generation if origin else {}) | ids | generation_was
+    generation = with_required_types(origin.generation if origin else {}) | ids | generation_was
     if set(stops) != set(_ids(generation_was.get(EOS))):
         generation[EOS] = stops[0] if len(stops) == 1 else stops
     elif not stops:
@@ -114,7 +116,7 @@ def _first(ids: list[int]) -> int | None:
 
 def _within(value: Any, vocab: int) -> Any:
     """Configs often keep a class's default ids, which a small vocabulary does not have."""
-    kept = [i for i in token_ids(value) if i < vocab]
+    kept = [i for i in token_ids(whole_floats_as_ints(value)) if i < vocab]
     return kept or None if isinstance(value, list) else _first(kept)
 
 
@@ -122,7 +124,7 @@ def _length(checkpoint: Checkpoint, told: Told) -> int | None:
     if told.max_sequence_length:
         return told.max_sequence_length
     lengths = (setting(checkpoint.experiment, *path) for path in _LENGTH_FIELDS)
-    trained = next((length for length in lengths if length is not None), None)
+    trained = whole_floats_as_ints(next((length for length in lengths if length is not None), None))
     if trained is not None and not LENGTH.accepts(trained):
         raise Refusal(
             f"The sequence length is {brief(trained)}. Pass a positive --max-sequence-length."

@@ -15,6 +15,7 @@ from olmo_hybrid.convert.usage.tokenizer import token_ids
 
 from ..expected import Expected, Maker
 from ..findings import Finding, Note, Outcome, Unchecked
+from .generation_config import check_generation_config
 
 _NO_EFFECT_ON_TEXT = """_commit_hash _from_model_config output_attentions output_hidden_states
 transformers_version use_cache"""
@@ -43,6 +44,7 @@ def _check_all(export: HfFolder, expected: Expected) -> Iterator[Outcome]:
     if file == GENERATION:
         yield from _check_ids(file, generation, expected.usage.generation, expected)
     yield from _check_defaults(file, generation, expected)
+    yield from check_generation_config(export, file)
 
 
 def _check_length(export: HfFolder, expected: Expected) -> Iterator[Outcome]:
