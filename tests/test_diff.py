@@ -37,7 +37,7 @@ def test_modeling_code(out, tmp_path):
 
 @pytest.mark.parametrize(
     "files",
-    [ADAPTER, {"custom_generate/generate.py": "pass"}, {"model-old.safetensors": "weights"}],
+    [ADAPTER, {"custom_generate/generate.py": "pass"}, {"old.safetensors": "weights"}],
     ids=["adapter", "generate", "weights"],
 )
 def test_file_that_only_one_has(files, verified, export):

@@ -3,7 +3,7 @@
 import hashlib
 from typing import Any
 
-from olmo_hybrid.checkpoint.formats.safetensors_files import weight_files
+from olmo_hybrid.checkpoint.formats.safetensors_files import SHARD_INDEX, weight_files
 from olmo_hybrid.checkpoint.native.saved import CONFIG
 from olmo_hybrid.checkpoint.storage.documents import MAX_BYTES, read_object, to_json
 from olmo_hybrid.checkpoint.storage.folders import Folder, LocalFolder
@@ -29,8 +29,9 @@ def runtime_files(folder: Folder) -> list[str]:
         files.update([_CUSTOM_GENERATE], _listed(folder, "custom_generate/*.py"))
     if folder.has(ADAPTER):
         files.update([ADAPTER, *ADAPTER_WEIGHTS])
-    # mlx-lm loads every file of this pattern, whatever the index says.
-    files.update(set(_listed(folder, "model*.safetensors")) - set(weight_files(folder)))
+    # mlx-lm ignores the index, and without one vLLM loads every safetensors file.
+    pattern = "model*.safetensors" if folder.has(SHARD_INDEX) else "*.safetensors"
+    files.update(set(_listed(folder, pattern)) - set(weight_files(folder)))
     return sorted(file for file in files if folder.has(file))
 
 

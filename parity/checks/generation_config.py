@@ -20,7 +20,7 @@ from ..findings import Finding
 
 def check_generation_config(export: HfFolder, file: str) -> Iterator[Finding]:
     """`file` is the one that transformers takes the generation settings from."""
-    vocab_size = export.config.get("vocab_size")
+    vocab_size: Any = export.config.get("vocab_size")
     try:
         with warnings.catch_warnings(action="ignore"), torch.random.fork_rng(devices=[]):
             settings = GenerationConfig.from_pretrained(
