@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from olmo_hybrid.checkpoint.errors import Fatal, Refusal, brief, fatal, listed
-from olmo_hybrid.checkpoint.formats.dtypes import dtype_named
+from olmo_hybrid.checkpoint.formats.dtypes import DTYPES, dtype_named
 from olmo_hybrid.checkpoint.formats.safetensors_files import SafetensorsSink
 from olmo_hybrid.checkpoint.native.platforms import require_olmo_core
 from olmo_hybrid.checkpoint.native.saved import CONFIG
@@ -131,7 +131,13 @@ def plan_export(checkpoint: Checkpoint, options: ConvertOptions) -> Plan:
         notes.append(
             "No end-of-text token is known, so generation will not stop. Pass --eos-token."
         )
-    sink = SafetensorsSink(target_shapes(links), dtype, byte_count(options.max_shard_size))
+    shapes = target_shapes(links)
+    dtypes = dict.fromkeys(shapes, dtype)
+    kept = [name for name in told.origin.float32_tensors if name in shapes] if told.origin else []
+    if kept and dtype.name != "float32":
+        dtypes |= dict.fromkeys(kept, DTYPES["float32"])
+        notes.append(f"Kept in float32, as in the imported model: {listed(kept, 2)}.")
+    sink = SafetensorsSink(shapes, dtypes, byte_count(options.max_shard_size))
     return Plan(
         family.model_type,
         dtype,

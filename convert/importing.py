@@ -7,21 +7,24 @@ from typing import Any
 from olmo_hybrid.checkpoint.errors import Refusal, listed
 from olmo_hybrid.checkpoint.formats.dcp_sink import DcpSink
 from olmo_hybrid.checkpoint.formats.dtypes import dtype_named
+from olmo_hybrid.checkpoint.formats.tensors import StoredTensor, main_dtype
 from olmo_hybrid.checkpoint.native.classes import CLASS
 from olmo_hybrid.checkpoint.native.saved import CONFIG
 from olmo_hybrid.checkpoint.native.step import in_shapes
 from olmo_hybrid.checkpoint.parallel import Progress
 from olmo_hybrid.checkpoint.storage.documents import MAX_BYTES, to_json
-from olmo_hybrid.checkpoint.storage.downloads import is_hub_id
+from olmo_hybrid.checkpoint.storage.downloads import Snapshot
 from olmo_hybrid.checkpoint.storage.places import Location
 from olmo_hybrid.checkpoint.storage.staging import Destination
 
 from . import values as v
 from .families.family import EMBEDDINGS, HEAD
-from .hf.files import GENERATION
+from .families.router_losses import notes_on_missing_weights
+from .hf.files import GENERATION, PROCESSOR_TEMPLATE
 from .hf.fusion import Fusion
-from .hf.model import HfModel, open_hf_folder, read_hf_model, stored_tensors
+from .hf.model import HfModel, download_weights, open_without_weights, read_hf_model, stored_tensors
 from .native.writer import checked_native
+from .parts import Experts
 from .usage import origin as origins
 from .usage import tokenizer as tokenizers
 from .usage.origin import EOS, PAD, Origin
@@ -50,7 +53,7 @@ def import_model(
     if not v.whole(65_536).accepts(pad_vocab):
         raise Refusal(f"--pad-vocab is {pad_vocab}. Give a multiple from 1 to 65,536, such as 128.")
     Destination(out, "import", overwrite=overwrite)  # Refuse before a long download, not after.
-    source = read_hf_model(open_hf_folder(model, revision))
+    source = read_hf_model(open_without_weights(model, revision))
     destination = Destination(out, "import", overwrite=overwrite, inputs=[source.folder.path])
 
     config, notes = source.family.as_meant(
@@ -60,6 +63,15 @@ def import_model(
     arch = replace(original, vocab=-(-original.vocab // pad_vocab) * pad_vocab)
     native, arch = checked_native(arch)
     links = [link.reversed() for link in source.family.links(arch, original.vocab)]
+    if arch.parts(Experts):
+        notes += notes_on_missing_weights(config, source.family.loss_recipe)
+    repo = source.folder.source.repo if isinstance(source.folder, Snapshot) else None
+    origin = origins.origin_of(source.folder, source.config, source.family, original.vocab, repo)
+    tokenizer = tokenizers.read_tokenizer(source.folder) if origin.has_tokenizer else None
+
+    # Every refusal that needs no weights has been raised by now.
+    if isinstance(source.folder, Snapshot):
+        download_weights(source.folder)
     stored = stored_tensors(source.folder, source.family, mended=True)
     if mended := [
         t.name for t in stored.values() if any(re.search(p, t.name) for p in source.family.misnamed)
@@ -76,11 +88,17 @@ def import_model(
         links.append(replace(links[-1], source=replace(links[-1].source, name=HEAD)))
     in_shapes(tensors, source_shapes(links))
 
-    repo = str(model) if is_hub_id(model) else None
-    origin = origins.origin_of(source.folder, source.config, source.family, original.vocab, repo)
-    documents = _documents(source, native, origin)
+    origin = replace(origin, float32_tensors=_float32_exceptions(tensors))
+    documents = _documents(source, native, origin, tokenizer)
     if not origin.has_tokenizer:
         notes.append(f"The model has no {tokenizers.FILE}, so the checkpoint has no tokenizer.")
+    if tokenizer:
+        processors = tokenizers.processor_template(source.folder)
+        if processors not in (None, *tokenizer.templates.values()):
+            notes.append(
+                f"{PROCESSOR_TEMPLATE} holds another chat template than the tokenizer's own. "
+                "Only the tokenizer's is imported."
+            )
     if any(tensor.dtype != wanted for tensor in tensors.values()) and dtype != "float32":
         notes.append(
             f"Weights were rounded to {dtype}, so parity with the original will not be exact."
@@ -115,9 +133,20 @@ def import_model(
     return plan
 
 
-def _documents(source: HfModel, native: dict[str, Any], origin: Origin) -> dict[str, bytes]:
+def _float32_exceptions(tensors: dict[str, StoredTensor]) -> list[str]:
+    """Return the names of the tensors that a 16-bit model keeps in float32."""
+    if main_dtype(tensors) == "float32":
+        return []
+    return sorted(name for name, tensor in tensors.items() if tensor.dtype.name == "float32")
+
+
+def _documents(
+    source: HfModel,
+    native: dict[str, Any],
+    origin: Origin,
+    tokenizer: tokenizers.SourceTokenizer | None,
+) -> dict[str, bytes]:
     files = {name: source.folder.read_whole(name, MAX_BYTES) for name in origin.licence_files}
-    tokenizer = tokenizers.read_tokenizer(source.folder) if origin.has_tokenizer else None
     if tokenizer:
         files |= tokenizer.files(origin.length)
         if tokenizer.stop_ids:
@@ -133,10 +162,12 @@ def _documents(source: HfModel, native: dict[str, Any], origin: Origin) -> dict[
     found = {EOS: ids(EOS), PAD: ids(PAD) + ids(EOS)}
     trained: dict[str, Any] = {key: every[0] for key, every in found.items() if every}
     trained |= {CLASS: "olmo_core.data.tokenizer.TokenizerConfig", "vocab_size": origin.vocab}
+    if origin.repo and not origin.subfolder:
+        trained["identifier"] = origin.repo
     experiment = {
         "model": native,
         "train_module": {"max_sequence_length": origin.length},
-        "dataset": {"tokenizer": trained | ({"identifier": origin.repo} if origin.repo else {})},
+        "dataset": {"tokenizer": trained},
         origins.KEY: origin.to_record(),
     }
     documents = {f"tokenizer/{name}": data for name, data in files.items()}

@@ -12,6 +12,8 @@ from olmo_hybrid.checkpoint.storage.downloads import is_hub_id
 from olmo_hybrid.checkpoint.storage.opening import open_folder
 from olmo_hybrid.checkpoint.storage.places import Location
 
+from .hf.files import ADAPTER
+
 
 def is_native(location: Location, *, otherwise: bool) -> bool:
     """`otherwise` is for what is neither, so that the likelier reader says what is wrong."""
@@ -21,6 +23,8 @@ def is_native(location: Location, *, otherwise: bool) -> bool:
     folder = open_folder(location)
     if (folder / WEIGHTS_FOLDER).has(dcp.INDEX) or folder.has(dcp.INDEX):
         return True
+    if folder.has(ADAPTER):
+        return False
     with suppress(Refusal):
         config = read_object(folder, CONFIG)
         if config.keys() & {"model_type", "model", "d_model"}:

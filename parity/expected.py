@@ -64,6 +64,11 @@ def expect(
             checkpoint, replace(lineage, origin=told.origin), ask_hub=export.has_tokenizer
         )
         tokenizer = found and found.with_template(told.chat_template)
+    ignored_processor = maker is Maker.FORGETFUL_CONVERT
+    if remembered:
+        ignored_processor = not remembered.reads_processor_template
+    if tokenizer and tokenizer.template_is_processors and ignored_processor:
+        tokenizer = replace(tokenizer, templates={}, template_is_processors=False)
     without = told.no_tokenizer and not export.has_tokenizer
     is_whole = tokenizer is not None or without
     # Only a tokenizer can say which ids the remembered words have.

@@ -7,7 +7,7 @@ from typing import Any
 
 from olmo_hybrid.checkpoint.errors import Refusal
 from olmo_hybrid.checkpoint.parallel import Progress
-from olmo_hybrid.checkpoint.storage.downloads import is_hub_id
+from olmo_hybrid.checkpoint.storage.downloads import Snapshot
 from olmo_hybrid.checkpoint.storage.places import Location, Place
 from olmo_hybrid.checkpoint.storage.staging import read_manifest
 from olmo_hybrid.convert.hf.model import HfFolder, HfModel
@@ -59,7 +59,7 @@ class Run:
 
             runtime_python(self.options)
         path, name = model.folder.path, str(Place(location))
-        if is_hub_id(location) or not isinstance(source, NativeSource):
+        if isinstance(model.folder, Snapshot) or not isinstance(source, NativeSource):
             return self._in(self.options.runtime, model, name, source)
         # Started first, so that it uses the core that importing torch leaves idle.
         with Hashing(path) as hashing:

@@ -66,9 +66,9 @@ def test_any_chain_of_transforms_streams_as_it_applies(seed, tmp_path, monkeypat
     wanted = chain.apply(values)
     link = Link(Span.whole("x", 36, 12), Span.whole("y", *wanted.shape), chain, None)
     (tmp_path / "out").mkdir()
-    sink = SafetensorsSink({"y": wanted.shape}, values.dtype, 1 << 30)
+    sink = SafetensorsSink({"y": wanted.shape}, {"y": values.dtype}, 1 << 30)
     sink.create(tmp_path / "out")
-    stream([link], read_model_files(LocalFolder(tmp_path)), sink, values.dtype, None)
+    stream([link], read_model_files(LocalFolder(tmp_path)), sink, None)
     assert np.array_equal(load_file(tmp_path / "out" / "model.safetensors")["y"], wanted)
     assert np.array_equal(chain.inverse().apply(wanted), values)
 

@@ -17,6 +17,11 @@ SOURCES = {
 }
 
 
+def without_loss_weights(config):
+    """That release did not export them."""
+    return {key: value for key, value in config.items() if not key.endswith("_loss_coef")}
+
+
 def restored(name, tmp_path):
     shutil.copytree(RELEASED, tmp_path / "stored")
     convert(fixture(SOURCES[name]), tmp_path / "fresh", custom_code=True)
@@ -38,10 +43,13 @@ def test_export_pushes_by_its_receipt_passes_and_can_be_replaced(name, tmp_path,
 
 
 @pytest.mark.parametrize("name", ["custom-code", "series/step300"])
-def test_exports_are_still_the_same_bytes(name, tmp_path):
+def test_exports_are_still_the_same_but_for_the_loss_weights(name, tmp_path):
     for path in restored(name, tmp_path).iterdir():
-        if path.name not in ("olmo_hybrid_manifest.json", "parity_receipt.json"):
-            assert path.read_bytes() == (tmp_path / "fresh" / path.name).read_bytes()
+        fresh = tmp_path / "fresh" / path.name
+        if path.name == "config.json":
+            assert read_json(path) == without_loss_weights(read_json(fresh))
+        elif path.name not in ("olmo_hybrid_manifest.json", "parity_receipt.json"):
+            assert path.read_bytes() == fresh.read_bytes()
 
 
 def test_receipt_does_not_vouch_for_what_that_release_overlooked(tmp_path):
@@ -68,7 +76,10 @@ def test_series_goes_on_from_its_records(options, tmp_path):
         for file, state in record["files"].items():
             state[1] = (export / file).stat().st_mtime_ns
     (step,) = series(FIXTURES / "moe-dropless", export.parent, **options).steps
-    assert step.status == ("done" if options else "skipped")
+    # The export is replaced, because its config lacks the experts' loss weights.
+    assert step.status == "done" and "router_aux_loss_coef" in read_json(export / "config.json")
+    (step,) = series(FIXTURES / "moe-dropless", export.parent, **options).steps
+    assert step.status == "skipped"
 
 
 def test_import_gives_back_its_length_and_vocabulary(tmp_path, out):
@@ -81,4 +92,6 @@ def test_import_gives_back_its_length_and_vocabulary(tmp_path, out):
     with editing(step / "config.json") as config:
         config.update(train_module={"max_sequence_length": 16}, trainer={"load_path": "native"})
     cli("convert", step, out, "--parity")
-    assert read_json(out / "config.json") == read_json(RELEASED / "series/step300/config.json")
+    assert without_loss_weights(read_json(out / "config.json")) == read_json(
+        RELEASED / "series/step300/config.json"
+    )

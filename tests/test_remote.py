@@ -128,10 +128,13 @@ def test_bucket_is_asked_once_for_each_file_and_alone_gets_the_token(
     assert (hub.logins, hub.storage.logins) == ({f"Bearer {TOKEN}"}, {None})
 
 
-def test_hub_repo_as_a_place(hybrid, verified, out, monkeypatch):
-    with Resolver(hybrid.parent, "/lab/runs/resolve/v1%2Fa") as hub:
+@pytest.mark.parametrize(
+    ("written", "sent"), [("v1%2Fa", "v1%2Fa"), ("refs/pr/12", "refs%2Fpr%2F12")]
+)
+def test_hub_repo_as_a_place(written, sent, hybrid, verified, out, monkeypatch):
+    with Resolver(hybrid.parent, f"/lab/runs/resolve/{sent}") as hub:
         monkeypatch.setenv("HF_ENDPOINT", hub.url)
-        convert("hf://lab/runs@v1%2Fa/step300", out)
+        convert(f"hf://lab/runs@{written}/step300", out)
     assert_same_export(out, verified)
 
 

@@ -44,6 +44,7 @@ class _Slot:
 class DcpSink(Sink):
     def __init__(self, shapes: dict[str, Shape], dtype: np.dtype) -> None:
         self._shapes, self._dtype = shapes, dtype
+        self.dtypes = dict.fromkeys(shapes, dtype)
         self._slots: dict[str, list[_Slot]] = {name: [] for name in shapes}
         self._file_sizes: dict[str, int] = {}
         number = size = 0

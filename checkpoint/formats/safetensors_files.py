@@ -1,4 +1,4 @@
-"""Read the tensors of safetensors files, and lay out new files to be filled in any order."""
+"""Read a Hugging Face model's weight files, and lay out new ones to be filled in any order."""
 
 import json
 import math
@@ -18,9 +18,12 @@ from .blobs import Blob, View, dense_strides
 from .dtypes import DTYPES, SAFETENSORS_NAMES
 from .pickles import MALFORMED
 from .tensors import Shape, StoredTensor, whole_tensor
+from .torch_files import read_torch_file
 
 SINGLE = "model.safetensors"
 SHARD_INDEX = "model.safetensors.index.json"
+TORCH_SINGLE = "pytorch_model.bin"
+TORCH_SHARD_INDEX = "pytorch_model.bin.index.json"
 
 _MAX_HEADER_BYTES = 64 << 20
 _DTYPES = {stored: DTYPES[name] for name, stored in SAFETENSORS_NAMES.items()}
@@ -62,12 +65,21 @@ def read_safetensors(folder: Folder, file: str) -> dict[str, StoredTensor]:
     return tensors
 
 
+def weight_listing(folder: Folder) -> str | None:
+    """Return the weight file or the index that transformers would load, if there is one."""
+    for file in (SINGLE, SHARD_INDEX, TORCH_SINGLE, TORCH_SHARD_INDEX):
+        if folder.has(file):
+            return file
+    return None
+
+
 def weight_files(folder: Folder) -> list[str]:
     """One file or the indexed shards, chosen as transformers chooses."""
-    if folder.has(SINGLE) or not folder.has(SHARD_INDEX):
-        return [SINGLE]
-    where = f"{folder}/{SHARD_INDEX}"
-    files = read_object(folder, SHARD_INDEX).get("weight_map")
+    listing = weight_listing(folder) or SINGLE
+    if listing in (SINGLE, TORCH_SINGLE):
+        return [listing]
+    where = f"{folder}/{listing}"
+    files = read_object(folder, listing).get("weight_map")
     if not isinstance(files, dict) or not all(isinstance(file, str) for file in files.values()):
         raise Refusal(f"{where} has no usable weight_map. Copy it again.")
     shards = sorted(set(files.values()))
@@ -78,8 +90,9 @@ def weight_files(folder: Folder) -> list[str]:
 
 def read_model_files(folder: Folder) -> dict[str, StoredTensor]:
     tensors: dict[str, StoredTensor] = {}
+    is_torch = weight_listing(folder) in (TORCH_SINGLE, TORCH_SHARD_INDEX)
     for file in weight_files(folder):
-        shard = read_safetensors(folder, file)
+        shard = read_torch_file(folder, file) if is_torch else read_safetensors(folder, file)
         if repeated := shard.keys() & tensors.keys():
             raise Refusal(f"{min(repeated)} is in two shards of {folder}. Copy the model again.")
         tensors |= shard
@@ -87,9 +100,13 @@ def read_model_files(folder: Folder) -> dict[str, StoredTensor]:
 
 
 class SafetensorsSink(Sink):
-    def __init__(self, shapes: dict[str, Shape], dtype: np.dtype, max_shard_bytes: int) -> None:
-        self._shapes, self._dtype = shapes, dtype
-        self._sizes = {name: math.prod(shape) * dtype.itemsize for name, shape in shapes.items()}
+    def __init__(
+        self, shapes: dict[str, Shape], dtypes: dict[str, np.dtype], max_shard_bytes: int
+    ) -> None:
+        self._shapes, self.dtypes = shapes, dtypes
+        self._sizes = {
+            name: math.prod(shape) * dtypes[name].itemsize for name, shape in shapes.items()
+        }
         self.nbytes = sum(self._sizes.values())
         shards: list[list[str]] = [[]]
         filled = 0
@@ -111,9 +128,10 @@ class SafetensorsSink(Sink):
         for file, names in self._shards.items():
             header: dict = {"__metadata__": {"format": "pt"}}
             size = 0
-            for name in names:
+            # The widest dtype comes first, so that every tensor is aligned.
+            for name in sorted(names, key=lambda name: -self.dtypes[name].itemsize):
                 header[name] = {
-                    "dtype": SAFETENSORS_NAMES[self._dtype.name],
+                    "dtype": SAFETENSORS_NAMES[self.dtypes[name].name],
                     "shape": self._shapes[name],
                     "data_offsets": [size, size := size + self._sizes[name]],
                 }
@@ -127,7 +145,7 @@ class SafetensorsSink(Sink):
         if len(self._shards) > 1:
             totals = {
                 "total_size": self.nbytes,
-                "total_parameters": self.nbytes // self._dtype.itemsize,
+                "total_parameters": sum(math.prod(shape) for shape in self._shapes.values()),
             }
             files = {name: path.name for name, (path, _) in self._places.items()}
             (folder / SHARD_INDEX).write_bytes(to_json({"metadata": totals, "weight_map": files}))
@@ -147,8 +165,9 @@ class Differs(Exception):
 class ComparingSink(Sink):
     """Writes nothing, but holds what it is given to the tensors that a folder already has."""
 
-    def __init__(self, shapes: dict[str, Shape], dtype: np.dtype) -> None:
-        self._wanted = {name: (shape, dtype) for name, shape in shapes.items()}
+    def __init__(self, shapes: dict[str, Shape], dtypes: dict[str, np.dtype]) -> None:
+        self.dtypes = dtypes
+        self._wanted = {name: (shape, dtypes[name]) for name, shape in shapes.items()}
 
     def create(self, folder: Path) -> None:
         try:

@@ -191,6 +191,12 @@ def splice(name: str, shape: Shape, parts: list[StoredTensor], skip: int = 0) ->
     row, chunks, filled = math.prod(shape[1:]), [], 0
     for part in parts:
         view, count = part.locate(part.chunks[0]), math.prod(part.shape)
+        axes = zip(view.shape, view.strides, dense_strides(view.shape), strict=True)
+        if any(size > 1 and stride != dense for size, stride, dense in axes):
+            raise Refusal(
+                f"{part.name} in {part.folder} is both fused and not contiguous. "
+                "Load the model with transformers, and save it as safetensors."
+            )
         rows = min(max(count - skip, 0) // row, shape[0] - filled)
         box = (rows, *shape[1:])
         view = replace(view, shape=box, offset=view.offset + skip, strides=dense_strides(box))
@@ -208,6 +214,20 @@ def locate_large_chunks(tensors: list[StoredTensor]) -> None:
         if chunk.view is None and chunk.length > tensor.folder.piece_bytes
     )
     run_tasks(tasks, workers_for(tensors))
+
+
+def verify_all(tensors: Iterable[StoredTensor], workers: int) -> None:
+    """Check the CRC of every opened chunk, only once where several tensors share a storage."""
+    blobs = (chunk.view.blob for tensor in tensors for chunk in tensor.chunks if chunk.view)
+    run_tasks((Task(blob.verify) for blob in dict.fromkeys(blobs)), workers)
+
+
+def main_dtype(tensors: dict[str, StoredTensor]) -> str:
+    """Return the name of the dtype that holds the most values."""
+    sizes: Counter[str] = Counter()
+    for tensor in tensors.values():
+        sizes[tensor.dtype.name] += tensor.nbytes // tensor.dtype.itemsize
+    return max(sizes, key=lambda name: sizes[name], default="float32")
 
 
 def workers_for(tensors: list[StoredTensor]) -> int:

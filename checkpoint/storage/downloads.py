@@ -1,11 +1,14 @@
-"""Turn a folder or a Hub id into a local folder."""
+"""Turn a folder, a Hub id or an hf:// URL into a local folder."""
 
+import glob
 import os
+from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
 
 from ..errors import Refusal, brief
 from ..parallel import interruptible
-from .folders import LocalFolder
+from .folders import LocalFolder, check_relative
 from .hub_session import prepare_hub_client
 from .places import Location, Place, local_path
 
@@ -31,28 +34,75 @@ def is_hub_id(location: Location) -> bool:
     )
 
 
+@dataclass(frozen=True)
+class HubFolder:
+    """The root of a model repo on the Hub, or a folder in it."""
+
+    repo: str
+    revision: str | None = None
+    subfolder: str = ""
+
+    def download(self, patterns: list[str]) -> "Snapshot":
+        """Fetch the files that match `patterns` into the Hugging Face cache."""
+        from httpx import HTTPError
+        from huggingface_hub import snapshot_download
+
+        if self.subfolder:
+            check_relative(self.subfolder, f"The path in {brief(self.repo)}")
+            patterns = [f"{glob.escape(self.subfolder)}/{pattern}" for pattern in patterns]
+        prepare_hub_client()
+        fetch = partial(
+            snapshot_download, self.repo, revision=self.revision, allow_patterns=patterns
+        )
+        try:
+            root = Path(str(interruptible(fetch)))
+        except (OSError, ValueError, HTTPError) as error:
+            status = getattr(getattr(error, "response", None), "status_code", None)
+            raise Refusal(
+                f"'{brief(self.repo)}' is not a folder here and could not be fetched from the Hub "
+                f"({f'HTTP {status}' if status else type(error).__name__}). Check the name, the "
+                "revision, your login and the network, or pass a local folder."
+            ) from None
+        # The cache names a snapshot after its commit.
+        return Snapshot(root / self.subfolder, replace(self, revision=root.name))
+
+
+class Snapshot(LocalFolder):
+    """Downloaded files. `source` names their commit, so further downloads join them."""
+
+    def __init__(self, path: Path, source: HubFolder) -> None:
+        super().__init__(path)
+        self.source = source
+
+
 def local_or_hub(
     location: Location, patterns: list[str], revision: str | None = None
 ) -> LocalFolder:
     """A Hub repo's files that match `patterns` are fetched into the Hugging Face cache."""
-    if not is_hub_id(location):
-        if revision is not None:
-            raise Refusal(f"--revision is for Hub ids, not for {Place(location)}. Leave it out.")
-        if not local_path(location).is_dir():
-            raise Refusal(f"{Place(location)} is not a folder. Pass a folder or a Hub id.")
-        return LocalFolder(location)
+    if is_hub_id(location):
+        return HubFolder(str(location), revision).download(patterns)
+    if isinstance(location, str) and location.startswith("hf://"):
+        return _parse_url(location, revision).download(patterns)
+    if revision is not None:
+        raise Refusal(f"--revision is for Hub ids, not for {Place(location)}. Leave it out.")
+    if not local_path(location).is_dir():
+        raise Refusal(f"{Place(location)} is not a folder. Pass a folder or a Hub id.")
+    return LocalFolder(location)
 
-    from httpx import HTTPError
-    from huggingface_hub import snapshot_download
 
-    prepare_hub_client()
-    download = partial(snapshot_download, str(location), revision=revision, allow_patterns=patterns)
+def _parse_url(url: str, revision: str | None) -> HubFolder:
+    from huggingface_hub.utils import parse_hf_uri
+
+    refusal = Refusal(
+        f"{Place(url)} is not in a model repo. Write hf://OWNER/REPO[@REVISION][/FOLDER], "
+        "or download the model and pass its folder."
+    )
     try:
-        return LocalFolder(str(interruptible(download)))
-    except (OSError, ValueError, HTTPError) as error:
-        status = getattr(getattr(error, "response", None), "status_code", None)
-        raise Refusal(
-            f"'{brief(location)}' is not a folder here and could not be fetched from the Hub "
-            f"({f'HTTP {status}' if status else type(error).__name__}). Check the name, the "
-            "revision, your login and the network, or pass a local folder."
-        ) from None
+        uri = parse_hf_uri(url.rstrip("/"))
+    except ValueError:
+        raise refusal from None
+    if uri.type != "model":
+        raise refusal
+    if uri.revision and revision:
+        raise Refusal(f"{Place(url)} already names a revision. Leave out --revision.")
+    return HubFolder(uri.id, uri.revision or revision, uri.path_in_repo)

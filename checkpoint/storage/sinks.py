@@ -4,10 +4,14 @@ import os
 from abc import ABC, abstractmethod
 from pathlib import Path
 
+import numpy as np
+
 
 class Sink(ABC):
     files: list[str]
     nbytes: int
+    dtypes: dict[str, np.dtype]
+    """The dtype that each tensor is stored in."""
 
     @abstractmethod
     def create(self, folder: Path) -> None: ...

@@ -27,7 +27,9 @@ _MAX_ERROR_BYTES = 4096
 _EXPIRED = (400, 401, 403, 404, 410)
 _CONTENT_RANGE = re.compile(r"bytes ([0-9]+)-([0-9]+)/([0-9]+)")
 _BUCKET = re.compile(r"(/buckets/[^/]+/[^/]+)(/.+)")
-_REPO = re.compile(r"((?:/datasets)?/[^/]+/[^/@]+)(?:@([^/]+))?(/.+)")
+# As in huggingface_hub, only these two kinds of ref may have unescaped slashes.
+_REVISION = r"refs/pr/[0-9]+|refs/convert/[\w.-]+|[^/]+"
+_REPO = re.compile(rf"((?:/datasets)?/[^/]+/[^/@]+)(?:@({_REVISION}))?(/.+)")
 
 
 def hub_endpoint() -> str:

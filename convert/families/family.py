@@ -11,13 +11,15 @@ from .. import values as v
 from ..architecture import FIELD_PREFIXES, Architecture, Layer, Objection, differences
 from ..custom_code import Bundle
 from ..hf.config import HfConfig
-from ..parts import Attention
+from ..parts import Attention, Experts
+from ..parts.experts import RouterLosses
 from ..weights.layout import Layout
 from ..weights.links import Link, Span
 from ..weights.rules import Rule
 from ..weights.transforms import Chain
 from .keys import Config
 from .modules import Module
+from .router_losses import OLMOE_RECIPE, write_router_losses
 
 EMBEDDINGS = "model.embed_tokens.weight"
 HEAD = "lm_head.weight"
@@ -58,12 +60,14 @@ class Family(ABC):
     """The same for names that OLMo-core 3.0.0's converter wrote and transformers does not load."""
     unused_tensors: ClassVar[tuple[str, ...]] = ()
     """Prefixes of stored tensors that are no part of the language model."""
+    loss_recipe: ClassVar[RouterLosses] = OLMOE_RECIPE
+    """For a model with experts, the loss weights that OLMo-core trains it with."""
 
     @abstractmethod
     def write(self, arch: Architecture) -> Config:
         """The config. Every key is explicit, because runtimes disagree on the defaults."""
         attention = arch.parts(Attention)[0]
-        return {
+        config = {
             "model_type": self.model_type,
             "architectures": [self.class_name],
             "vocab_size": arch.vocab,
@@ -77,7 +81,12 @@ class Family(ABC):
             "attention_bias": attention.bias,
             "attention_dropout": 0.0,
             "use_cache": True,
-        } | ({"auto_map": self.bundle.auto_map} if self.bundle else {})
+        }
+        if self.bundle:
+            config["auto_map"] = self.bundle.auto_map
+        if arch.parts(Experts):
+            config |= write_router_losses(arch, self.loss_recipe)
+        return config
 
     @abstractmethod
     def read_layers(self, config: HfConfig, count: int) -> list[Layer]:

@@ -30,4 +30,5 @@ class FlexOlmo(Family):
 
     def read_layers(self, config: HfConfig, count: int) -> list[Layer]:
         mixer = keys.read_attention(config, "over all heads")
-        return [keys.make_layer(config, mixer, keys.read_experts(config), "post")] * count
+        experts = keys.read_experts(config, self.loss_recipe)
+        return [keys.make_layer(config, mixer, experts, "post")] * count

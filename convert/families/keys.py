@@ -7,7 +7,9 @@ from .. import values as v
 from ..architecture import Architecture, Layer
 from ..hf.config import HfConfig
 from ..parts import Attention, DeltaNet, Experts, Mlp, Part
+from ..parts.experts import RouterLosses
 from ..parts.rope import Rope
+from .router_losses import read_router_losses
 
 Config = dict[str, Any]
 ReadRope = Callable[[HfConfig, int, bool], Rope | None]
@@ -136,7 +138,9 @@ def write_experts(experts: Experts, width_key: str = "intermediate_size") -> Con
     }
 
 
-def read_experts(config: HfConfig, width_key: str = "intermediate_size") -> Experts:
+def read_experts(
+    config: HfConfig, loss_recipe: RouterLosses, width_key: str = "intermediate_size"
+) -> Experts:
     alias = config.get("num_local_experts", v.EXPERTS, None)
     return Experts(
         config.get(width_key, v.SIZE),
@@ -144,4 +148,5 @@ def read_experts(config: HfConfig, width_key: str = "intermediate_size") -> Expe
         config.get("num_experts_per_tok", v.EXPERTS),
         normalize=1.0 if config.get("norm_topk_prob", v.FLAG) else None,
         activation=config.activation(),
+        losses=read_router_losses(config, loss_recipe),
     )

@@ -16,6 +16,7 @@ from . import keys
 from .family import Family
 from .keys import FULL, LINEAR, SLIDING, Config
 from .modules import CONVOLUTIONS, EXPERTS, MLP, POST_NORMS, Module, attention
+from .router_losses import OLMO_3_5_RECIPE, read_router_losses
 
 _PLAIN_ATTENTION = attention(windows=True)
 _ATTENTION = replace(
@@ -93,6 +94,7 @@ class Olmo3Moe(Family):
     optional = (Kda.kind, Mlp.kind, Experts.kind)
     norms: ClassVar = {"peri": _FOUR_NORMS, "post": POST_NORMS}
     embed_norm = "model.embed_norm"
+    loss_recipe = OLMO_3_5_RECIPE
     eps_attributes: ClassVar = {"output_norm_eps": "eps"}
     bundle = Bundle(
         "modeling_olmo3moe",
@@ -255,6 +257,7 @@ def _read_experts(config: HfConfig) -> FusedExperts:
         original_top_k=config.get("original_num_experts_per_tok", v.EXPERTS, None),
         shared_width=config.get("shared_expert_intermediate_size", v.SIZE, None),
         latent=latent,
+        losses=read_router_losses(config, OLMO_3_5_RECIPE),
         # transformers routes over all the experts, whatever the evaluation pool says.
         emo=None if None in emo[:3] else Emo(emo[0], emo[1], emo[2], count),
         balances_globally=config.get("global_load_balancing", v.FLAG, False),

@@ -34,7 +34,8 @@ class Olmoe(Family):
         # OLMo-core clips before the QK norm, and transformers after it.
         config.get("clip_qkv", v.UNSET, None)
         mixer = keys.read_attention(config, "over all heads")
-        return [keys.make_layer(config, mixer, keys.read_experts(config), "pre")] * count
+        experts = keys.read_experts(config, self.loss_recipe)
+        return [keys.make_layer(config, mixer, experts, "pre")] * count
 
     def limits(self, arch: Architecture) -> Iterator[str]:
         mixer = arch.parts(Attention)[0]

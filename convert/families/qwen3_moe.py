@@ -10,6 +10,7 @@ from . import keys
 from .family import Family
 from .keys import FULL, SLIDING, Config
 from .modules import EXPERTS, MLP, PRE_NORMS, attention
+from .router_losses import QWEN_RECIPE
 
 _EXPERT_WIDTH = "moe_intermediate_size"
 
@@ -36,6 +37,7 @@ class Qwen3Moe(Family):
     }
     optional = (Mlp.kind,)
     norms: ClassVar = {"pre": PRE_NORMS}
+    loss_recipe = QWEN_RECIPE
 
     def write(self, arch: Architecture) -> Config:
         experts, dense = arch.parts(Experts)[0], arch.parts(Mlp)
@@ -58,7 +60,7 @@ class Qwen3Moe(Family):
         dense = config.get("mlp_only_layers", v.any_number_of(v.TOKEN_ID), [])
         step, experts = (
             config.get("decoder_sparse_step", v.SIZE),
-            keys.read_experts(config, _EXPERT_WIDTH),
+            keys.read_experts(config, self.loss_recipe, _EXPERT_WIDTH),
         )
         mlps = (
             keys.read_mlp(config) if n in dense or (n + 1) % step else experts for n in range(count)

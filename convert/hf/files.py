@@ -5,7 +5,7 @@ from contextlib import suppress
 from fnmatch import fnmatchcase
 
 from olmo_hybrid.checkpoint.errors import Refusal
-from olmo_hybrid.checkpoint.formats.safetensors_files import weight_files
+from olmo_hybrid.checkpoint.formats.safetensors_files import weight_files, weight_listing
 from olmo_hybrid.checkpoint.storage.documents import MAX_BYTES, read_object
 from olmo_hybrid.checkpoint.storage.folders import LocalFolder
 from olmo_hybrid.checkpoint.storage.places import Location
@@ -14,6 +14,7 @@ from olmo_hybrid.checkpoint.storage.staging import RECEIPT, local_output
 CARD = "README.md"
 GENERATION = "generation_config.json"
 ADAPTER = "adapter_config.json"
+PROCESSOR_TEMPLATE = "chat_template.json"
 
 _READ_BY_US = [
     "tokenizer.json",
@@ -21,24 +22,27 @@ _READ_BY_US = [
     "special_tokens_map.json",
     "added_tokens.json",
     "chat_template.jinja",
+    PROCESSOR_TEMPLATE,
     "additional_chat_templates/*.jinja",
 ]
 TOKENIZER_PATTERNS = [*_READ_BY_US, GENERATION]
 """What to download of a tokenizer."""
 TOKENIZER_FILES = [
     *_READ_BY_US,
-    "chat_template.json",
     "merges.txt",
     "tokenizer.model",
     "vocab.json",
 ]
 CODE_PATTERNS = ["modeling_*.py", "configuration_*.py", "tokenization_*.py"]
-MODEL_PATTERNS = [
-    "config.json",
-    GENERATION,
+SAFETENSORS_PATTERNS = [
     "model.safetensors",
     "model*-of-*.safetensors",
     "model.safetensors.index.json",
+]
+MODEL_PATTERNS = [
+    "config.json",
+    GENERATION,
+    *SAFETENSORS_PATTERNS,
     *TOKENIZER_FILES,
     *CODE_PATTERNS,
 ]
@@ -75,6 +79,8 @@ def model_files(folder: LocalFolder) -> list[str]:
     paths = (*folder.path.glob("*"), *folder.path.glob("*/*"))
     names = (path.relative_to(folder.path).as_posix() for path in paths if path.is_file())
     files = {name for name in names if matches(name, MODEL_PATTERNS)}
+    if listing := weight_listing(folder):
+        files.add(listing)
     # An index may give its shards any names. A damaged one is for loading to report.
     with suppress(Refusal):
         files.update(filter(folder.has, weight_files(folder)))

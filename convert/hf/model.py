@@ -1,5 +1,6 @@
 """Open a Hugging Face model's files, whichever way transformers happened to save them."""
 
+import glob
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,11 +9,18 @@ from typing import Any
 from olmo_hybrid.checkpoint.errors import Refusal
 from olmo_hybrid.checkpoint.formats import dcp
 from olmo_hybrid.checkpoint.formats.dcp_sink import WEIGHTS_FOLDER
-from olmo_hybrid.checkpoint.formats.safetensors_files import SHARD_INDEX, SINGLE, read_model_files
+from olmo_hybrid.checkpoint.formats.safetensors_files import (
+    SINGLE,
+    TORCH_SHARD_INDEX,
+    TORCH_SINGLE,
+    read_model_files,
+    weight_files,
+    weight_listing,
+)
 from olmo_hybrid.checkpoint.formats.tensors import StoredTensor
 from olmo_hybrid.checkpoint.native.saved import CONFIG
 from olmo_hybrid.checkpoint.storage.documents import MAX_BYTES, read_object
-from olmo_hybrid.checkpoint.storage.downloads import is_hub_id, local_or_hub
+from olmo_hybrid.checkpoint.storage.downloads import Snapshot, is_hub_id, local_or_hub
 from olmo_hybrid.checkpoint.storage.folders import Folder, LocalFolder
 from olmo_hybrid.checkpoint.storage.places import Location
 
@@ -23,15 +31,20 @@ from ..values import OBJECT
 from .files import (
     ADAPTER,
     CARD,
+    GENERATION,
     LICENCE_PATTERNS,
-    MODEL_PATTERNS,
     RECEIPT,
+    SAFETENSORS_PATTERNS,
     TOKENIZER_FILES,
     matches,
     model_files,
 )
+from .layouts import lone_adapter_error, refuse_mlx_quantization, refuse_other_layouts
 
 _SET_BY_WRAPPER = ("bos_token_id", "eos_token_id", "pad_token_id", "tie_word_embeddings")
+_SMALL_FILES = [CONFIG, GENERATION, ADAPTER, CARD, RECEIPT, "*.py", *TOKENIZER_FILES]
+# A model saved without its head lacks "model." in its names, and transformers adds that back.
+_WITHOUT_PREFIX = {r"^(embed_tokens|embed_norm|layers|norm)\.": r"model.\1."}
 
 
 @dataclass(frozen=True)
@@ -106,11 +119,16 @@ def stored_tensors(
 
     With `mended`, known wrong names are put right, though transformers would not.
     """
-    if not (folder.has(SINGLE) or folder.has(SHARD_INDEX)):
-        raise Refusal(f"{folder} has no {SINGLE} or {SHARD_INDEX}. Save the model as safetensors.")
+    if weight_listing(folder) is None:
+        raise Refusal(
+            f"{folder} has no {SINGLE} or {TORCH_SINGLE}, whole or in shards with an index. "
+            "Save the model with save_pretrained."
+        )
+    stored = read_model_files(folder)
+    refuse_other_layouts(folder, stored)
     tensors: dict[str, StoredTensor] = {}
-    renamed = family.renamed | (family.misnamed if mended else {})
-    for name, tensor in read_model_files(folder).items():
+    renamed = _WITHOUT_PREFIX | family.renamed | (family.misnamed if mended else {})
+    for name, tensor in stored.items():
         for pattern, replacement in renamed.items():
             name = re.sub(pattern, replacement, name)
         if name in tensors:
@@ -127,16 +145,37 @@ def layer_of(name: str) -> int | None:
 
 
 def open_hf_folder(location: Location, revision: str | None) -> LocalFolder:
+    """Return a model's folder. A Hub model is downloaded, unless its type is not supported."""
+    folder = open_without_weights(location, revision)
+    if isinstance(folder, Snapshot):
+        _read_model_type(folder, read_object(folder, CONFIG))
+        download_weights(folder)
+    return folder
+
+
+def download_weights(folder: Snapshot) -> None:
+    """Fetch the weights that transformers would load: safetensors, or else .bin files."""
+    folder.source.download(SAFETENSORS_PATTERNS)
+    if weight_listing(folder) is None:
+        folder.source.download([TORCH_SINGLE, TORCH_SHARD_INDEX])
+    # An index may give its shards any names.
+    missing = [glob.escape(file) for file in weight_files(folder) if not folder.has(file)]
+    if missing:
+        folder.source.download(missing)
+
+
+def open_without_weights(location: Location, revision: str | None) -> LocalFolder:
+    """Return a model's folder. Of a Hub model, only the small files are downloaded."""
     # Every supported model has a namespace, so a bare name is a path, perhaps mistyped.
     place = location if "/" in str(location) or not is_hub_id(location) else Path(location)
-    folder = local_or_hub(
-        place, [*MODEL_PATTERNS, "*.py", *LICENCE_PATTERNS, ADAPTER, CARD, RECEIPT], revision
-    )
+    folder = local_or_hub(place, [*_SMALL_FILES, *LICENCE_PATTERNS], revision)
     if folder.has(dcp.INDEX) or (folder / WEIGHTS_FOLDER).has(dcp.INDEX):
         raise Refusal(
             f"{folder} is an OLMo-core checkpoint, where a Hugging Face model should be. "
             f"Check the order of the arguments, or run: olmo-hybrid convert {folder} OUT"
         )
+    if folder.has(ADAPTER) and not folder.has(CONFIG):
+        raise lone_adapter_error(folder)
     if not folder.has(CONFIG):
         raise Refusal(f"{folder} has no {CONFIG}. Pass the folder of a Hugging Face model.")
     return folder
@@ -150,12 +189,19 @@ def read_hf_model(folder: LocalFolder) -> HfModel:
 def read_any_model(folder: LocalFolder) -> HfFolder:
     """One of no family must bring its own code."""
     config = read_object(folder, CONFIG)
+    refuse_mlx_quantization(folder, config)
     # Each would have transformers load other files or code than those that we read.
     for key in ("quantization_config", "transformers_weights", "configuration_files"):
         if config.get(key):
             raise Refusal(f"{folder}/{CONFIG} sets {key}. Use the plain, unquantised model.")
     if folder.has(ADAPTER):
-        raise Refusal(f"{folder} holds an adapter. Merge it into the model, or move it away.")
+        raise Refusal(
+            f"{folder} holds a LoRA or other adapter. Merge it into the model, or move it away."
+        )
+    return _read_model_type(folder, config)
+
+
+def _read_model_type(folder: LocalFolder, config: dict[str, Any]) -> HfFolder:
     if config.get("auto_map") and not is_known_type(config.get("model_type")):
         return HfFolder(folder, config)
     return HfModel(folder, *text_model(config))

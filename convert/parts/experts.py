@@ -1,6 +1,6 @@
 """A mixture of experts, dropless or with a capacity."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple, Self
 
 from olmo_hybrid.checkpoint.native.classes import bad_field
@@ -23,6 +23,8 @@ from ..weights.layout import Layout, Piece
 from ..weights.transforms import Chain, Transpose
 from .part import Part
 
+LOSS_WEIGHT = v.number("a number, 0 or more", lambda value: 0 <= value < 1e30)
+
 _TABLES: Tables = {
     "MoE": {
         "name": Only(("default", "dropless"), "default"),
@@ -33,7 +35,10 @@ _TABLES: Tables = {
         "latent_moe": ABSENT,
         # Dropping tokens over capacity depends on the batch; parity reports its extent.
         **inert("capacity_factor"),
-        **inert("lb_loss_weight lb_loss_granularity z_loss_weight scale_loss_by_num_layers dtype"),
+        "lb_loss_weight": Read(LOSS_WEIGHT, 0.01),
+        "z_loss_weight": Read(LOSS_WEIGHT, None),
+        "scale_loss_by_num_layers": Read(v.FLAG, True),
+        **inert("lb_loss_granularity dtype"),
     },
     "MoERouter": {
         "top_k": Read(v.EXPERTS, 1),
@@ -57,6 +62,15 @@ class Latent(NamedTuple):
     """Of the norm on the way out of it, if there is one."""
 
 
+class RouterLosses(NamedTuple):
+    """The weights of the router's auxiliary losses, which act only in training. Zero is off."""
+
+    load_balancing: float = 0.0
+    z_loss: float = 0.0
+    divided_by_num_layers: bool = True
+    """Whether each layer's loss gets the weight divided by the number of layers, or all of it."""
+
+
 @dataclass(frozen=True)
 class Experts(Part):
     kind = "feed_forward_moe"
@@ -76,6 +90,7 @@ class Experts(Part):
     shared_width: int | None = None
     latent: Latent | None = None
     has_capacity: bool = False
+    losses: RouterLosses = field(default_factory=RouterLosses)
 
     @classmethod
     def read(cls, block: Section, reader: Reader) -> Self:
@@ -89,12 +104,27 @@ class Experts(Part):
             router["top_k"],
             router["normalize_expert_weights"],
             has_capacity=fields["name"] == "default",
+            losses=RouterLosses(
+                fields["lb_loss_weight"] or 0.0,
+                fields["z_loss_weight"] or 0.0,
+                divided_by_num_layers=bool(fields["scale_loss_by_num_layers"]),
+            ),
         )
 
     def write(self, width: int) -> Section:
         router = section("MoERouter", top_k=self.top_k, normalize_expert_weights=self.normalize)
-        sizes = {"num_experts": self.count, "hidden_size": self.width}
-        return {"feed_forward_moe": section("MoE", name="dropless", router=router, **sizes)}
+        experts = section(
+            "MoE",
+            name="dropless",
+            router=router,
+            num_experts=self.count,
+            hidden_size=self.width,
+            # A zero is written out, because OLMo-core reads an absent weight as 0.01.
+            lb_loss_weight=self.losses.load_balancing,
+            z_loss_weight=self.losses.z_loss or None,
+            scale_loss_by_num_layers=self.losses.divided_by_num_layers,
+        )
+        return {"feed_forward_moe": experts}
 
     def lay_out(self, layout: Layout) -> None:
         router = layout.stored("router.weight", self.count * layout.width)

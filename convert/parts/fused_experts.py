@@ -21,7 +21,7 @@ from ..native.fields import (
     section,
 )
 from ..weights.layout import Layout, Piece
-from .experts import Experts, Latent
+from .experts import LOSS_WEIGHT, Experts, Latent, RouterLosses
 from .fused_mlp import SWIGLU, TRANSPOSED, FusedMlp, check_width
 
 _ROUTER = "routed_experts_router"
@@ -57,7 +57,9 @@ _TABLES: Tables = {
         "n_group": ABSENT,
         "topk_group": ABSENT,
         **inert("jitter_eps dtype record_routing_batch_size use_recompute_fp32_cast"),
-        **inert("lb_loss_weight lb_loss_granularity z_loss_weight orth_loss_weight"),
+        "lb_loss_weight": Read(LOSS_WEIGHT, None),
+        "z_loss_weight": Read(LOSS_WEIGHT, None),
+        **inert("lb_loss_granularity orth_loss_weight"),
     },
     "EmoRouter": {
         "eos_token_id": Read(v.TOKEN_ID),
@@ -122,6 +124,11 @@ class FusedExperts(Experts):
             original_top_k=router["original_top_k"],
             shared_width=block[FusedMlp.key] and FusedMlp.read(block, reader).width,
             latent=latent,
+            losses=RouterLosses(
+                router["lb_loss_weight"] or 0.0,
+                router["z_loss_weight"] or 0.0,
+                divided_by_num_layers=False,
+            ),
             emo=_emo(router, reader),
             balances_globally=router["global_load_balancing"],
         )
@@ -137,6 +144,8 @@ class FusedExperts(Experts):
             restore_weight_scale=self.restores_scale,
             original_top_k=self.original_top_k,
             global_load_balancing=self.balances_globally,
+            lb_loss_weight=self.losses.load_balancing or None,
+            z_loss_weight=self.losses.z_loss or None,
             emo=self.emo and section("EmoRouter", **self.emo._asdict()),
         )
         inner = self.routed_width(width)

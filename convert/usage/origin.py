@@ -15,7 +15,7 @@ from olmo_hybrid.checkpoint.formats.dcp_sink import WEIGHTS_FOLDER
 from olmo_hybrid.checkpoint.native.saved import CONFIG
 from olmo_hybrid.checkpoint.native.step import Checkpoint, setting
 from olmo_hybrid.checkpoint.storage.documents import MAX_BYTES, check_version, read_object
-from olmo_hybrid.checkpoint.storage.downloads import local_or_hub
+from olmo_hybrid.checkpoint.storage.downloads import HubFolder, Snapshot
 from olmo_hybrid.checkpoint.storage.folders import Folder, LocalFolder
 from olmo_hybrid.checkpoint.storage.places import Place, local_path
 from olmo_hybrid.checkpoint.storage.staging import read_manifest
@@ -48,6 +48,10 @@ class Origin:
     has_tokenizer: bool = True
     repo: str | None = None
     commit: str | None = None
+    subfolder: str = ""
+    """Of the repo, where the model is not at its root."""
+    float32_tensors: list[str] = field(default_factory=list)
+    """The tensors that a 16-bit model stores in float32, by their Hugging Face names."""
 
     def to_record(self) -> dict[str, Any]:
         return {"version": VERSION, **asdict(self)}
@@ -56,6 +60,7 @@ class Origin:
     def from_record(cls, record: Any, where: str) -> "Origin":
         if isinstance(record, dict):
             check_version(record, VERSION, f"{KEY} in {where}")
+            record = {"subfolder": "", "float32_tensors": []} | record
         return cls(**v.checked_record(record, _KINDS, f"{KEY} in {where}"))
 
 
@@ -69,6 +74,8 @@ _KINDS = {
     "has_tokenizer": v.FLAG,
     "repo": v.optional(v.TEXT),
     "commit": v.optional(v.TEXT),
+    "subfolder": v.TEXT,
+    "float32_tensors": v.any_number_of(v.TEXT),
 }
 
 
@@ -91,8 +98,8 @@ def origin_of(
         licence_files=sorted(p.name for p in paths if is_licence(p.name) and p.is_file()),
         has_tokenizer=folder.has("tokenizer.json"),
         repo=repo,
-        # The Hub's cache names a snapshot after its commit.
-        commit=folder.name if repo else None,
+        commit=folder.source.revision if isinstance(folder, Snapshot) else None,
+        subfolder=folder.source.subfolder if isinstance(folder, Snapshot) else "",
     )
 
 
@@ -123,8 +130,8 @@ class Lineage:
         if self.folder:
             return self.folder
         if self.origin and self.origin.repo:
-            patterns = [*TOKENIZER_PATTERNS, *LICENCE_PATTERNS]
-            return local_or_hub(self.origin.repo, patterns, self.origin.commit)
+            source = HubFolder(self.origin.repo, self.origin.commit, self.origin.subfolder)
+            return source.download([*TOKENIZER_PATTERNS, *LICENCE_PATTERNS])
         raise Refusal("the import that it was trained from is not at its trainer.load_path")
 
 

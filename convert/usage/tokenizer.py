@@ -24,12 +24,20 @@ from olmo_hybrid.checkpoint.storage.folders import Folder, LocalFolder
 from olmo_hybrid.checkpoint.storage.opening import open_folder
 from olmo_hybrid.checkpoint.storage.places import Location, Place, local_path
 
-from ..hf.files import GENERATION, TOKENIZER_PATTERNS
+from ..hf.files import GENERATION, PROCESSOR_TEMPLATE, TOKENIZER_PATTERNS
 from .origin import Lineage
+from .tokenizer_stages import STAGES, model_settings, stage_steps
 
 FILE = "tokenizer.json"
 TEMPLATE = "chat_template.jinja"
 NAMED_TEMPLATES = "additional_chat_templates"
+DEFAULT_SETTINGS = {
+    "clean_up_tokenization_spaces": False,
+    "padding_side": "right",
+    "truncation_side": "right",
+    "split_special_tokens": False,
+}
+"""What transformers assumes where tokenizer_config.json is silent."""
 
 _MAX_FILE_BYTES = 64 << 20
 _KEPT_SETTINGS = ("clean_up_tokenization_spaces", "padding_side", "truncation_side")
@@ -49,6 +57,8 @@ class SourceTokenizer:
     stop_ids: list[int] = field(default_factory=list)
     """From a `generation_config.json` beside the tokenizer."""
     place: str = ""
+    template_is_processors: bool = False
+    """Whether its only chat template is from chat_template.json, which `AutoTokenizer` ignores."""
 
     @property
     def digest(self) -> str:
@@ -64,23 +74,41 @@ class SourceTokenizer:
         """In what they do, however their files spell it."""
         if self.digest == other.digest:
             return []
-        ours, theirs = (
-            json.loads(one.backend.to_str())
-            | {"vocabulary": one.backend.get_vocab(), "chat template": one.templates}
-            | one.special
-            | one.settings
-            | {"added_tokens_decoder": None}
-            for one in (self, other)
-        )
-        for parts in (ours, theirs):
-            parts["merges"] = parts.pop("model") | {"vocab": None}
+        ours, theirs = self._behaviour(), other._behaviour()
         return [
             f"{key} differs" for key in sorted(ours | theirs) if ours.get(key) != theirs.get(key)
         ]
 
+    def _behaviour(self) -> dict[str, Any]:
+        """Return all that decides its ids and text, with one spelling for each setting."""
+        added = added_tokens(self.backend)
+        for token in added.values():
+            # transformers marks the named tokens as special when it loads them.
+            token["special"] = token["special"] or token["content"] in self.named_tokens
+        model = model_settings(self.backend)
+        # A Unigram model's vocabulary is a list, which also has each token's score.
+        if isinstance(model["vocab"], dict):
+            del model["vocab"]
+        settings = DEFAULT_SETTINGS | self.settings
+        settings.pop("added_tokens_decoder", None)
+        settings["additional_special_tokens"] = set(settings.get("additional_special_tokens", []))
+        return {
+            **{stage: stage_steps(self.backend, stage) for stage in STAGES},
+            **self.special,
+            **settings,
+            "vocabulary": self.backend.get_vocab(),
+            "merges": model,
+            "added_tokens": added,
+            "padding": self.backend.padding,
+            "truncation": self.backend.truncation,
+            "chat template": {name: text for name, text in self.templates.items() if text},
+        }
+
     def with_template(self, template: str | None) -> "SourceTokenizer":
-        changed = {} if template is None else {"default": template}
-        return replace(self, templates=self.templates | changed)
+        if template is None:
+            return self
+        templates = self.templates | {"default": template}
+        return replace(self, templates=templates, template_is_processors=False)
 
     @cached_property
     def size(self) -> int:
@@ -209,15 +237,27 @@ def read_tokenizer(folder: Folder) -> SourceTokenizer:
         key: known(token) for key, token in named.items() if token and isinstance(token, str | dict)
     }
     templates = _templates(folder, config.get("chat_template"))
+    fallback = None if templates else processor_template(folder)
     return SourceTokenizer(
         data,
         backend,
         special,
         settings,
-        templates,
+        {"default": fallback} if fallback else templates,
         token_ids(generation.get("eos_token_id")),
         str(folder),
+        template_is_processors=fallback is not None,
     )
+
+
+def processor_template(folder: Folder) -> str | None:
+    """Return the chat template that a multimodal model's processor saved, if there is one."""
+    if not folder.has(PROCESSOR_TEMPLATE):
+        return None
+    template = read_object(folder, PROCESSOR_TEMPLATE).get("chat_template")
+    if not isinstance(template, str | None):
+        raise Refusal(f"The chat_template in {folder}/{PROCESSOR_TEMPLATE} is not text. Fix it.")
+    return template or None
 
 
 @lru_cache(maxsize=1)

@@ -24,6 +24,8 @@ class Told:
     eos_tokens: list[str] = field(default_factory=list)
     max_sequence_length: int | None = None
     origin: Origin | None = None
+    reads_processor_template: bool = True
+    """False for an export of a release that ignored the tokenizer's chat_template.json."""
 
     def to_record(self) -> dict[str, Any]:
         return asdict(self) | {"origin": self.origin and self.origin.to_record()}
@@ -38,6 +40,7 @@ _KINDS = {
     "eos_tokens": v.any_number_of(v.TEXT),
     "max_sequence_length": v.optional(v.LENGTH),
     "origin": v.optional(v.OBJECT),
+    "reads_processor_template": v.FLAG,
 }
 
 
@@ -48,6 +51,8 @@ def read_told(export: Folder) -> Told | None:
         file, record = RECEIPT, read_object(export, RECEIPT).get(KEY)
     if record is None:
         return None
+    if isinstance(record, dict):
+        record = {"reads_processor_template": False} | record
     fields = v.checked_record(record, _KINDS, f"{export}/{file}")
     origin = fields.pop("origin")
     return Told(**fields, origin=origin and Origin.from_record(origin, f"{export}/{file}"))

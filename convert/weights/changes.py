@@ -13,6 +13,7 @@ from olmo_hybrid.checkpoint.formats.tensors import (
     StoredTensor,
     locate_large_chunks,
     reshaped,
+    verify_all,
     workers_for,
 )
 from olmo_hybrid.checkpoint.parallel import Progress, Task, run_tasks
@@ -83,7 +84,7 @@ def measure_changes(
     ]
     total, workers = sum(task.nbytes for task in tasks), max(map(workers_for, sides))
     run_tasks(tasks, workers, progress and (lambda done: progress("Comparing", done, total)))
-    run_tasks((Task(tensor.verify) for tensors in sides for tensor in tensors), workers)
+    verify_all((tensor for tensors in sides for tensor in tensors), workers)
     return changes
 
 

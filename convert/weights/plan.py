@@ -92,7 +92,7 @@ class Plan:
         ):
             return False
         try:
-            self._fill(ComparingSink(self.tensors, self.dtype), folder, progress)
+            self._fill(ComparingSink(self.tensors, self.sink.dtypes), folder, progress)
         except Differs:
             return False
         return True
@@ -100,5 +100,5 @@ class Plan:
     def _fill(self, sink: Sink, folder: Path, progress: Progress | None) -> None:
         self.check_source()
         sink.create(folder)
-        stream(self.links, self.sources, sink, self.dtype, progress)
+        stream(self.links, self.sources, sink, progress)
         self.check_source()

@@ -11,6 +11,7 @@ from olmo_hybrid.checkpoint.formats.tensors import (
     StoredTensor,
     locate_large_chunks,
     reshaped,
+    verify_all,
     workers_for,
 )
 from olmo_hybrid.checkpoint.parallel import Progress, Task, run_tasks
@@ -26,14 +27,13 @@ def stream(
     links: list[Link],
     tensors: dict[str, StoredTensor],
     sink: Sink,
-    dtype: np.dtype,
     progress: Progress | None,
 ) -> None:
     # Two links to one target are a tied weight that was stored twice.
     sources: dict[Span, list[Link]] = {}
     for link in links:
         sources.setdefault(link.target, []).append(link)
-    moves = [_Move(group, tensors, sink, dtype) for group in sources.values()]
+    moves = [_Move(group, tensors, sink) for group in sources.values()]
     total = sum(move.nbytes for move in moves)
     stored = list(tensors.values())
     workers = workers_for(stored)
@@ -41,15 +41,14 @@ def stream(
     locate_large_chunks(stored)
     on_done = None if progress is None else lambda done: progress("Converting", done, total)
     run_tasks((task for move in moves for task in move.tasks()), workers, on_done)
-    run_tasks((Task(tensor.verify) for tensor in stored), workers)
+    verify_all(stored, workers)
     sink.finish()
 
 
 class _Move:
-    def __init__(
-        self, links: list[Link], tensors: dict[str, StoredTensor], sink: Sink, dtype: np.dtype
-    ) -> None:
-        self._link, self._sink, self._dtype = links[0], sink, dtype
+    def __init__(self, links: list[Link], tensors: dict[str, StoredTensor], sink: Sink) -> None:
+        self._link, self._sink = links[0], sink
+        self._dtype = sink.dtypes[self._link.target.name]
         self._tensor, *self._twins = (
             reshaped(tensors[link.source.name], link.source.shape) for link in links
         )

@@ -10,7 +10,12 @@ import numpy as np
 from olmo_hybrid.checkpoint.errors import Refusal
 from olmo_hybrid.checkpoint.formats.dcp_sink import DcpSink
 from olmo_hybrid.checkpoint.formats.dtypes import DTYPES, checked_cast
-from olmo_hybrid.checkpoint.formats.tensors import StoredTensor, locate_large_chunks, workers_for
+from olmo_hybrid.checkpoint.formats.tensors import (
+    StoredTensor,
+    locate_large_chunks,
+    verify_all,
+    workers_for,
+)
 from olmo_hybrid.checkpoint.parallel import Task, run_tasks
 
 FLOAT32 = DTYPES["float32"]
@@ -69,4 +74,4 @@ def add_terms(
             tasks.append(Task(partial(add, name, start, stop), size * (stop - start)))
     nbytes, workers = sum(task.nbytes for task in tasks), max(map(workers_for, stored))
     run_tasks(tasks, workers, on_done and (lambda done: on_done(done / nbytes)))
-    run_tasks((Task(tensor.verify) for tensors in stored for tensor in tensors), workers)
+    verify_all((tensor for tensors in stored for tensor in tensors), workers)

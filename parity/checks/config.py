@@ -26,7 +26,7 @@ INERT = {
     "draft models": "chain_hidden_post_norm mtp_hidden_states_first",
     "OLMo-core's training": "attention_gate_full_precision dense_layers_use_shared_expert "
     "global_load_balancing emo_eos_token_id emo_min_document_expert_pool "
-    "emo_max_document_expert_pool emo_eval_document_expert_pool",
+    "emo_max_document_expert_pool emo_eval_document_expert_pool router_z_loss_coef",
     "bookkeeping": "_name_or_path model_name transformers_version",
 }
 """Keys that transformers reads but that change no logit and no generated token, by what they do."""

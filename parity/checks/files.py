@@ -6,9 +6,9 @@ from contextlib import suppress
 from olmo_hybrid.checkpoint.errors import Refusal, brief, listed
 from olmo_hybrid.checkpoint.formats.safetensors_files import (
     SHARD_INDEX,
-    SINGLE,
     read_model_files,
     weight_files,
+    weight_listing,
 )
 from olmo_hybrid.checkpoint.native.saved import CONFIG
 from olmo_hybrid.checkpoint.storage.documents import read_object
@@ -52,8 +52,7 @@ def check_files(export: HfFolder, *, trusted: bool = False) -> Iterator[Outcome]
 
     # Likewise loading, for weights that cannot be read.
     with suppress(Refusal):
-        loaded = weight_files(folder)
-        loaded += [SHARD_INDEX] * (loaded != [SINGLE] or not folder.has(SINGLE))
+        loaded = [*weight_files(folder), weight_listing(folder)]
         for file in files:
             if file.endswith((".safetensors", SHARD_INDEX)) and file not in loaded:
                 yield _fault(file, f"transformers passes over {file}, but other runtimes load it")

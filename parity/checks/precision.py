@@ -1,21 +1,13 @@
 """Is every tensor stored at least as exactly as the export says?"""
 
-from collections import Counter
 from collections.abc import Iterator
 
 from olmo_hybrid.checkpoint.errors import brief
-from olmo_hybrid.checkpoint.formats.tensors import StoredTensor
+from olmo_hybrid.checkpoint.formats.tensors import StoredTensor, main_dtype
 from olmo_hybrid.checkpoint.native.saved import CONFIG
 from olmo_hybrid.convert.hf.model import HfFolder, layer_of
 
 from ..findings import CONVERT_AGAIN, Diagnosis, Finding, Outcome
-
-
-def main_dtype(tensors: dict[str, StoredTensor]) -> str:
-    sizes: Counter[str] = Counter()
-    for tensor in tensors.values():
-        sizes[tensor.dtype.name] += tensor.nbytes // tensor.dtype.itemsize
-    return max(sizes, key=lambda name: sizes[name], default="float32")
 
 
 def check_precision(export: HfFolder, tensors: dict[str, StoredTensor]) -> Iterator[Outcome]:

@@ -12,7 +12,14 @@ from olmo_hybrid.checkpoint.errors import Refusal, brief
 from olmo_hybrid.checkpoint.storage.documents import MAX_BYTES, decode_text, read_object
 from olmo_hybrid.checkpoint.storage.folders import Folder
 from olmo_hybrid.convert.hf.model import HfFolder
-from olmo_hybrid.convert.usage.tokenizer import FILE, SourceTokenizer, added_tokens, read_tokenizer
+from olmo_hybrid.convert.usage.tokenizer import (
+    DEFAULT_SETTINGS,
+    FILE,
+    SourceTokenizer,
+    added_tokens,
+    processor_template,
+    read_tokenizer,
+)
 
 from ..expected import Expected, Maker
 from ..failures import ExportFailure, blaming_export
@@ -26,13 +33,7 @@ _PROBES = (
     " naïve café, Ελληνικά, русский, 中文, 日本語, العربية, 🙂👍🏽",
     '(https://example.com/a_b?c=1) -the .end "quoted" 10th 0x1F 1,000,000',
 )
-_SETTINGS = {
-    "clean_up_tokenization_spaces": False,
-    "padding_side": "right",
-    "truncation_side": "right",
-    "split_special_tokens": False,
-    "model_input_names": ["input_ids", "attention_mask"],
-}
+_SETTINGS = DEFAULT_SETTINGS | {"model_input_names": ["input_ids", "attention_mask"]}
 _FIX = (
     "Convert again. If the export differs on purpose, say how with --tokenizer or --chat-template."
 )
@@ -53,6 +54,11 @@ def check_tokenizer(export: HfFolder, expected: Expected) -> Iterator[Outcome]:
             additions = list(_additions(loaded, source, export, expected))
         with blaming_export("its files cannot be read"):
             in_files = list(_file_faults(export.folder, source))
+            template = loaded.chat_template
+            # A published model may leave its template to the processor, but an export may not.
+            is_published = expected.is_import or source.template_is_processors
+            if not template and is_published and expected.maker is Maker.OTHER:
+                template = processor_template(export.folder)
     except ExportFailure as failure:
         yield Finding("tokenizer", None, "tokenizer", str(failure))
         return
@@ -65,7 +71,7 @@ def check_tokenizer(export: HfFolder, expected: Expected) -> Iterator[Outcome]:
             same_ids = all(loaded(text)["input_ids"] == source.encode(text) for text in _PROBES)
             yield (Note if same_ids else Unchecked)(f"{faults[0]}. The import follows {FILE}.")
             faults = []
-    templates = list(_template_faults(loaded.chat_template, source.templates))
+    templates = list(_template_faults(template, source.templates))
     # Only a difference that the source or `convert` speaks against is a fault.
     if expected.maker is Maker.CONVERT or (expected.maker is Maker.OTHER and source.templates):
         faults += templates
@@ -176,6 +182,8 @@ def _file_faults(folder: Folder, source: SourceTokenizer) -> Iterator[str]:
         if config.get(f"add_{role}_token") and place != [source.special_id(role)]:
             yield f"add_{role}_token is set, but the source's tokenizer adds no such token"
     jinja = own.templates if own else {}
+    if own and own.template_is_processors:
+        jinja = source.templates
     for file in ("tokenizer_config.json", "chat_template.json"):
         text = document(file).get("chat_template")
         if isinstance(text, str) and text not in jinja.values():

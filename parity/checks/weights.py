@@ -9,7 +9,7 @@ from torch import Tensor
 
 from olmo_hybrid.checkpoint.errors import listed
 from olmo_hybrid.checkpoint.formats.dtypes import DTYPES
-from olmo_hybrid.checkpoint.formats.tensors import StoredTensor
+from olmo_hybrid.checkpoint.formats.tensors import StoredTensor, main_dtype
 from olmo_hybrid.checkpoint.parallel import Task, run_tasks
 from olmo_hybrid.checkpoint.storage.folders import cores
 from olmo_hybrid.convert.hf.model import layer_of
@@ -19,7 +19,6 @@ from olmo_hybrid_ref.reference import Rounding
 
 from ..findings import CONVERT_AGAIN, Diagnosis, Finding, Outcome
 from ..sides.side import Weights
-from .precision import main_dtype
 
 
 def roundings(

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from olmo_hybrid.checkpoint.errors import Refusal
-from olmo_hybrid.checkpoint.formats.tensors import StoredTensor
+from olmo_hybrid.checkpoint.formats.tensors import StoredTensor, main_dtype
 from olmo_hybrid.checkpoint.native.saved import CONFIG
 from olmo_hybrid.checkpoint.parallel import Progress
 from olmo_hybrid.checkpoint.storage.places import Location
@@ -22,7 +22,7 @@ from ..checks.config import check_config
 from ..checks.files import check_files
 from ..checks.generation import generation_runs
 from ..checks.outputs import Judge
-from ..checks.precision import check_precision, main_dtype
+from ..checks.precision import check_precision
 from ..checks.rounding import rounding_cost
 from ..checks.tokenizer import check_tokenizer
 from ..checks.usage import check_usage
@@ -112,6 +112,11 @@ class _Stored:
         self.tensors = self._fusion.recut(tensors)
         yield from (Measured("dtype", main_dtype(tensors)), Ran("precision"))
         yield from check_precision(self._export, tensors)
+        if any(name == f"model.{tensor.name}" for name, tensor in tensors.items()):
+            yield Note(
+                'The tensor names lack the prefix "model.". transformers adds it as it loads '
+                "them, but other runtimes may not."
+            )
         if any("conv1d" in n and tensors.get(n) is not t for n, t in self.tensors.items()):
             yield Note(
                 "The convolutions are fused or cut in equal thirds, a known bug of "

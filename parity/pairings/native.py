@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from olmo_hybrid.checkpoint.formats.dtypes import DTYPES
+from olmo_hybrid.checkpoint.formats.tensors import main_dtype
 from olmo_hybrid.checkpoint.native.saved import CONFIG
 from olmo_hybrid.checkpoint.parallel import Progress
 from olmo_hybrid.convert.architecture import differences, summarise
@@ -15,7 +16,6 @@ from olmo_hybrid.convert.weights.links import Link
 from olmo_hybrid_ref import Reference
 
 from ..checks.outputs import Judge
-from ..checks.precision import main_dtype
 from ..checks.weights import check_all_placed, expected_weight, roundings
 from ..comparison import Comparison
 from ..examination import Examination

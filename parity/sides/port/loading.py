@@ -6,10 +6,9 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from olmo_hybrid.checkpoint.errors import Refusal, brief
-from olmo_hybrid.checkpoint.formats.tensors import StoredTensor
+from olmo_hybrid.checkpoint.formats.tensors import StoredTensor, main_dtype
 from olmo_hybrid.convert.hf.model import HfFolder
 
-from ...checks.precision import main_dtype
 from ...failures import blaming_export
 from ...findings import Outcome, Ran
 from ..transformers.loading import key_faults

@@ -14,13 +14,12 @@ import torch
 import transformers
 
 from olmo_hybrid.checkpoint.errors import Refusal
-from olmo_hybrid.checkpoint.formats.tensors import StoredTensor
+from olmo_hybrid.checkpoint.formats.tensors import StoredTensor, main_dtype
 from olmo_hybrid.checkpoint.storage.documents import MAX_BYTES
 from olmo_hybrid.convert import custom_code
 from olmo_hybrid.convert.hf.fusion import Fusion
 from olmo_hybrid.convert.hf.model import HfModel, layer_of
 
-from ...checks.precision import main_dtype
 from ...failures import ExportFailure, blaming_export, out_of_memory
 from ...findings import Finding, Note, Outcome, Ran
 from . import patches
@@ -62,7 +61,7 @@ def load_export(
                 export.folder.path,
                 config=config,
                 dtype=getattr(torch, main_dtype(stored)),
-                use_safetensors=True,
+                weights_only=True,
                 local_files_only=True,
                 ignore_mismatched_sizes=True,
                 output_loading_info=True,

@@ -1,0 +1,61 @@
+"""The weights of the router's auxiliary losses in a Hugging Face config.
+
+Each function takes a family's `recipe`: the weights that OLMo-core trains such a model with.
+The recipe also says whether that family's keys weight the mean over the layers, or each layer.
+"""
+
+from statistics import fmean
+from typing import Any
+
+from ..architecture import Architecture
+from ..hf.config import HfConfig
+from ..parts.experts import LOSS_WEIGHT, Experts, RouterLosses
+
+LOAD_BALANCING_KEY = "router_aux_loss_coef"
+Z_LOSS_KEY = "router_z_loss_coef"
+
+# From TransformerConfig.olmoe_1B_7B, nn/moe/v2/qwen.py and the OLMo 3.5 training scripts.
+OLMOE_RECIPE = RouterLosses(load_balancing=0.01, z_loss=0.001)
+QWEN_RECIPE = RouterLosses(load_balancing=0.001, z_loss=0.0)
+OLMO_3_5_RECIPE = RouterLosses(load_balancing=0.01, z_loss=0.0, divided_by_num_layers=False)
+
+
+def write_router_losses(arch: Architecture, recipe: RouterLosses) -> dict[str, float]:
+    """Return the config keys. Layers with different weights are given their mean."""
+    load_balancing, z_loss = [], []
+    for experts in arch.parts(Experts):
+        scale = 1.0
+        if experts.losses.divided_by_num_layers:
+            scale /= len(arch.layers)
+        if recipe.divided_by_num_layers:
+            scale *= len(arch.layers)
+        load_balancing.append(experts.losses.load_balancing * scale)
+        z_loss.append(experts.losses.z_loss * scale)
+    # Rounding keeps 0.01 from turning into 0.010000000000000002.
+    return {
+        LOAD_BALANCING_KEY: float(f"{fmean(load_balancing):.12g}"),
+        Z_LOSS_KEY: float(f"{fmean(z_loss):.12g}"),
+    }
+
+
+def read_router_losses(config: HfConfig, recipe: RouterLosses) -> RouterLosses:
+    """Return the config's weights, with the recipe's in place of any that it lacks."""
+    return recipe._replace(
+        load_balancing=config.get(LOAD_BALANCING_KEY, LOSS_WEIGHT, recipe.load_balancing),
+        z_loss=config.get(Z_LOSS_KEY, LOSS_WEIGHT, recipe.z_loss),
+    )
+
+
+def notes_on_missing_weights(config: dict[str, Any], recipe: RouterLosses) -> list[str]:
+    """Return a note for each weight that `read_router_losses` takes from the recipe."""
+    notes = []
+    for key, loss, weight in (
+        (LOAD_BALANCING_KEY, "load-balancing loss", recipe.load_balancing),
+        (Z_LOSS_KEY, "z-loss", recipe.z_loss),
+    ):
+        if config.get(key) is None:
+            notes.append(
+                f"The model's config has no {key}, so the experts' {loss} has the weight of "
+                f"OLMo-core's recipe, {weight:g}."
+            )
+    return notes
