@@ -86,7 +86,11 @@ def test_layouts_that_save_pretrained_leaves(name, original_format, tmp_path):
     report = parity(native, saved)
     assert report.passed, report.verdict
     convert(native, again, no_tokenizer=True, custom_code=True)
-    assert_same_tensors(weights(again), weights(ours))
+    # transformers saves a hybrid's A_log in float32, and the import keeps it so.
+    expected, stored = weights(ours), weights(saved)
+    for key in expected.keys() & stored.keys():
+        expected[key] = expected[key].to(stored[key].dtype)
+    assert_same_tensors(weights(again), expected)
 
 
 def test_language_model_of_a_multimodal_qwen(tmp_path, out):

@@ -89,7 +89,7 @@ class SourceTokenizer:
         # A Unigram model's vocabulary is a list, which also has each token's score.
         if isinstance(model["vocab"], dict):
             del model["vocab"]
-        settings = DEFAULT_SETTINGS | self.settings
+        settings: dict[str, Any] = DEFAULT_SETTINGS | self.settings
         settings.pop("added_tokens_decoder", None)
         settings["additional_special_tokens"] = set(settings.get("additional_special_tokens", []))
         return {
