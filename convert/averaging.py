@@ -18,12 +18,13 @@ from olmo_hybrid.checkpoint.storage.staging import Destination, write_documents
 from .exporting import licence_files
 from .hf.files import GENERATION
 from .native.ingredients import Ingredient
-from .native.opening import open_source
+from .native.opening import BORROWED_KEY, open_source
 from .native.writer import arranged
 from .usage import origin as origins
 from .usage.settings import plan_usage
 from .usage.told import Told
 from .weights.links import source_shapes
+from .weights.similarity import RelatednessCheck
 from .weights.sums import FLOAT32, Term, add_terms
 
 # The steps of one pass have their indexes in memory together. A pass costs one more write.
@@ -61,12 +62,13 @@ def average(
     first = Ingredient(open_source(steps[0], config))
     shapes, tied = source_shapes(first.links), first.support.architecture.tied
     places, inputs = [str(first.checkpoint.step)], first.checkpoint.local_paths
+    notes = list(first.checkpoint.notes)
     for step in steps[1:]:
         (other := Ingredient(open_source(step, config))).require_like(first)
         places.append(str(other.checkpoint.step))
         inputs += other.checkpoint.local_paths
+        notes += [note for note in other.checkpoint.notes if note not in notes]
     destination = Destination(out, "average", overwrite=overwrite, inputs=inputs)
-    notes = list(first.checkpoint.notes)
     documents, sink = _documents(first, notes), DcpSink(shapes, FLOAT32)
     del first, other
 
@@ -78,6 +80,7 @@ def average(
     with destination.staged(files, nbytes, {"ingredients": ingredients}) as folder:
         sink.create(folder)
         used = [index for index, scale in enumerate(scales) if scale]
+        relatedness = RelatednessCheck()
 
         def add_some(done: int) -> int:
             """One pass. Gives how many steps it added."""
@@ -98,6 +101,9 @@ def average(
 
             divisor = sum(scales) if done + len(terms) == len(used) else 1
             add_terms(terms, sink, is_first=not done, divisor=divisor, on_done=show)
+            for index, term in zip(used[done:], terms, strict=False):
+                name, identity = ingredients[index]["name"], ingredients[index]["identity"]
+                notes.extend(relatedness.warnings(name, identity, term.tensors))
             for checkpoint in opened:
                 checkpoint.check_files()
             return len(terms)
@@ -139,7 +145,7 @@ def _term(checkpoint: Checkpoint, weight: float, shapes: dict[str, Shape], *, ti
 
 
 def _short_names(places: list[str]) -> list[str]:
-    """They are published, so they have no more of their paths than tells them apart."""
+    """Return as much of each path as tells them apart. A receipt keeps only the last part."""
     paths = [place.replace("\\", "/").split("/") for place in places]
     depth = 1
     while len({tuple(path[-depth:]) for path in paths}) < len(set(map(tuple, paths))):
@@ -156,6 +162,11 @@ def _documents(first: Ingredient, notes: list[str]) -> dict[str, bytes]:
     experiment = checkpoint.experiment | {"model": model}
     if origin:
         experiment[origins.KEY] = origin.to_record()
+    if checkpoint.base:
+        experiment[BORROWED_KEY] = {
+            "preset": checkpoint.base.preset,
+            "base_tokenizer": checkpoint.has_base_tokenizer,
+        }
     files = licence_files(first.lineage, notes)
     if tokenizer := first.tokenizer:
         files |= tokenizer.files(

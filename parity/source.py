@@ -3,10 +3,12 @@
 from abc import ABC, abstractmethod
 from contextlib import suppress
 from dataclasses import replace
+from typing import Any
 
 from olmo_hybrid.checkpoint.errors import Refusal
 from olmo_hybrid.checkpoint.formats.tensors import StoredTensor
 from olmo_hybrid.checkpoint.native.step import Checkpoint
+from olmo_hybrid.checkpoint.storage.staging import read_manifest
 from olmo_hybrid.convert.architecture import Architecture, Objection
 from olmo_hybrid.convert.exporting import read_options
 from olmo_hybrid.convert.families.family import Family
@@ -52,11 +54,9 @@ class NativeSource(Source):
         self, checkpoint: Checkpoint, options: ParityOptions, export: HfFolder | None = None
     ) -> None:
         checkpoint.check_files()
-        self.checkpoint, self.name, self.notes = (
-            checkpoint,
-            str(checkpoint.step),
-            checkpoint.notes[:1],
-        )
+        self.checkpoint, self.name = checkpoint, str(checkpoint.step)
+        # Only where the architecture came from. The other notes are advice for `convert`.
+        self.notes = checkpoint.saved.notes + (checkpoint.base.notes[:1] if checkpoint.base else [])
         support, self.tensors = assess(checkpoint.model), checkpoint.tensors
         self.architecture, self.unplaceable = support.architecture, support.unplaceable
         self.family, vocab = support.nearest, support.architecture.vocab
@@ -75,6 +75,24 @@ class NativeSource(Source):
         self.tokenizer = tokenizer
         self.used_vocab = used_vocab(checkpoint, vocab, tokenizer) or vocab
         self.input_ids = choose_input(options, self.used_vocab, tokenizer)
+
+    def provenance(self) -> dict[str, Any]:
+        """Return what an export's receipt says of this checkpoint."""
+        checkpoint, base = self.checkpoint, self.checkpoint.base
+        record: dict[str, Any] = {
+            "identity": checkpoint.identity,
+            "step": checkpoint.step_number,
+            "borrowed": base is not None,
+        }
+        if base and base.preset:
+            record["preset"] = base.preset
+        told, tokenizer = self.expected.told, self.expected.tokenizer
+        is_chosen = told.chat_template or told.tokenizer_digest or told.no_tokenizer
+        if tokenizer and tokenizer.templates and not is_chosen and checkpoint.has_base_tokenizer:
+            record["base_chat_template"] = True
+        if ingredients := read_manifest(checkpoint.step).get("ingredients"):
+            record["ingredients"] = ingredients
+        return record
 
     def links(self, family: Family) -> list[Link]:
         return family.links(self.architecture, self.architecture.vocab)

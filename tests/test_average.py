@@ -46,8 +46,8 @@ def test_soup_of_two_schemas_and_places_reaches_the_trainer_and_the_hub(step, tm
     assert convert(out, tmp_path / "export", parity=True).report.passed
     push(tmp_path / "export", "lab/soup")
     files = hub.files("lab/soup")
-    assert b"| hybrid-fla/step300 | 0.5 |" in files["README.md"]
-    assert not any(b"hush" in data or b"fixtures" in data for data in files.values())
+    assert b"| step300 | 0.5 |" in files["README.md"]
+    assert not any(b"hush" in data or b"hybrid-fla" in data for data in files.values())
 
 
 def test_flat_steps_and_an_imports_settings(tmp_path, out):
@@ -116,3 +116,39 @@ def test_forgotten_output_replaces_no_step(hybrid, step):
     cli("average", hybrid, step, "--overwrite", status=2)
     cli("average", hybrid, hybrid, step, "--overwrite", status=2)
     assert contents(step) == before
+
+
+def test_parent_folders_are_not_published(hybrid, tmp_path, out, hub):
+    runs = [shutil.copytree(hybrid.parent, tmp_path / f"client-{n}" / "run") for n in "ab"]
+    mean = average([run / hybrid.name for run in runs], out)
+    # The manifest keeps the longer names, as it did in release 0.1.0.
+    assert mean.ingredients[0]["name"] == "client-a/run/step300"
+    convert(out, export := tmp_path / "export", parity=True)
+    push(export, "lab/soup")
+    assert not any(b"client-" in data for data in hub.files("lab/soup").values())
+
+
+@pytest.mark.parametrize("has_record", [True, False])
+def test_average_remembers_a_borrowed_architecture(has_record, hybrid, step, export, tmp_path, out):
+    average([hybrid, step], out, config=export)
+    if not has_record:
+        with editing(out / "config.json") as config:
+            del config["olmo_hybrid_borrowed"]
+    assert "borrowed" in convert(out, tmp_path / "soup", parity=True).notes[0]
+    assert read_json(tmp_path / "soup" / "parity_receipt.json")["source"]["borrowed"]
+
+
+@pytest.mark.parametrize("at_once", [1, 16])
+def test_warns_of_repeated_and_unrelated_steps(at_once, hybrid, step, tmp_path, monkeypatch):
+    monkeypatch.setattr("olmo_hybrid.convert.averaging._STEPS_IN_A_PASS", at_once)
+    (repeated,) = average([hybrid, step], tmp_path / "twice").notes
+    assert "given twice" in repeated
+
+    with editing_weights(step) as state:
+        for value in state.values():
+            value += value.square().mean().sqrt() * torch.randn_like(value)
+    assert average([hybrid, step], tmp_path / "related").notes == []
+
+    seeds = [a.save(a.hybrid(), tmp_path / f"seed{seed}", seed) for seed in (1, 2)]
+    (unrelated,) = average(seeds, tmp_path / "unrelated").notes
+    assert "seed1/step1 and seed2/step1 look unrelated" in unrelated

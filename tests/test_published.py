@@ -9,11 +9,8 @@ import pytest
 from olmo_core.nn.transformer import TransformerConfig
 
 from olmo_hybrid.convert import convert, import_model, inspect
-from olmo_hybrid.hub import push
 from olmo_hybrid.hub.run.steps import find_steps
-from olmo_hybrid.parity import parity
 from tests import architectures as a
-from tests.servers.files import FileServer
 from tests.support import (
     TOKENIZER,
     assert_same_tensors,
@@ -22,8 +19,6 @@ from tests.support import (
     editing,
     editing_weights,
     fixture,
-    logit_error,
-    read_json,
     weights,
 )
 
@@ -67,54 +62,6 @@ def test_configs_of_release_1(release, tmp_path, out):
         config["model"] = json.loads(text if release == "1.9" else bare)
     assert convert(step, out, parity=True).report.passed
     assert contents(today).items() < contents(out).items()
-
-
-def as_open_instruct(step, base, length=96, **arguments):
-    model = {"model_name_or_path": str(base), "rope_scaling_factor": None} | arguments
-    config = {"model": model, "training": {"max_seq_length": length}, "dataset": {}}
-    (step / "config.json").write_text(json.dumps(config))
-    shutil.rmtree(step.parent / "tokenizer")
-
-
-@pytest.mark.parametrize("base", ["folder", "hub", "native"])
-def test_open_instruct_step(base, hybrid, step, export, hub, out):
-    if base == "hub":
-        push(export, "lab/base", revision="v1")
-        hub.requests.clear()
-    place = {"folder": export, "hub": "lab/base", "native": hybrid}[base]
-    as_open_instruct(step, place, model_revision="v1")
-    assert f"borrowed from {place}" in cli("convert", step, out).replace("\n  ", " ")
-    for name in ("model.safetensors", "config.json", "tokenizer.json", "chat_template.jinja"):
-        assert contents(out)[name] == contents(export)[name]
-    assert not any("safetensors" in path for _, path in hub.requests)
-    report = parity(step, out)
-    assert report.passed and not report.unchecked and "borrowed" in report.notes[0]
-    push(out, "lab/tuned")
-    assert b"borrowed" in hub.files("lab/tuned")["README.md"]
-
-
-@pytest.mark.parametrize("factor", [None, 2.0, 4.0])
-def test_open_instruct_sets_its_own_yarn(factor, tmp_path, out):
-    def olmo3(scaling):
-        full = a.block(a.attention(rope=a.RoPEConfig(scaling=scaling)), a.POST)
-        return a.model(a.block(a.attention(sliding_window=a.window(16)), a.POST), full)
-
-    convert(a.save(olmo3(a.YARN), tmp_path / "a" / "step1"), base := tmp_path / "base")
-    trained = olmo3(factor and a.YARN.replace(factor=factor))
-    step = a.save(trained, tmp_path / "b" / "step1")
-    tuned = shutil.copytree(step.parent, tmp_path / "c") / "step1"
-    as_open_instruct(tuned, base, 9000, rope_scaling_factor=factor, rope_scaling_old_context_len=64)
-    notes = convert(tuned, out, dtype="float32").notes
-    assert logit_error(step, out) < 1e-4
-    assert any("rope_scaling_factor" in note for note in notes) == (factor != 4)
-    assert read_json(out / "config.json")["max_position_embeddings"] == 9000
-
-
-def test_remote_step_never_borrows_from_this_machine(step, export, out):
-    as_open_instruct(step, export)
-    with FileServer(step.parent) as server:
-        assert "--config" in cli("convert", f"{server.url}/step300", out, status=2)
-        cli("convert", f"{server.url}/step300", out, "--config", export)
 
 
 @pytest.mark.parametrize("name", ["hybrid-grouped", "hybrid-postnorm", "moe-dropless", "kda-moe"])

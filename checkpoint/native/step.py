@@ -20,12 +20,15 @@ from .schema import current_model_config
 
 
 class Base(NamedTuple):
-    """The model that a step's architecture is borrowed from, since its own config has none."""
+    """What a step borrows from a preset or a base model, since its config has no architecture."""
 
-    name: str
     files: Folder | None
-    """Where its tokenizer and licence are."""
+    """Where the base model's tokenizer and licence are."""
     notes: list[str]
+    """The first one says where the architecture came from."""
+    preset: str | None = None
+    has_copied_tokenizer: bool = False
+    """The step is an average, and its own `tokenizer` folder is a copy of the base model's."""
 
 
 @dataclass
@@ -52,6 +55,15 @@ class Checkpoint:
     @property
     def notes(self) -> list[str]:
         return self.saved.notes + (self.base.notes if self.base else [])
+
+    @property
+    def has_base_tokenizer(self) -> bool:
+        """Whether its tokenizer is only the base model's, since the run saved none."""
+        if self.base is None:
+            return False
+        folders = (self.step / "tokenizer", self.step.parent / "tokenizer")
+        has_own = any(folder.has("tokenizer.json") for folder in folders)
+        return self.base.has_copied_tokenizer or not has_own
 
     def check_files(self) -> None:
         self.saved.check_files()

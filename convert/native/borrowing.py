@@ -1,104 +1,153 @@
-"""An experiment config for a step that has none, from the model that it was trained from."""
+"""Build the experiment config of a step that has none, from a preset or its base model."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from olmo_hybrid.checkpoint.errors import Refusal
+from olmo_hybrid.checkpoint.errors import Refusal, listed
 from olmo_hybrid.checkpoint.formats.tensors import StoredTensor
-from olmo_hybrid.checkpoint.native.classes import CLASS, CLASSES
+from olmo_hybrid.checkpoint.native.classes import CLASS, CLASSES, fields_of
+from olmo_hybrid.checkpoint.native.schema import current_model_config
 from olmo_hybrid.checkpoint.storage.folders import Folder
 
-from ..architecture import Architecture
+from ..architecture import Architecture, differences, summarise
 from ..hf.model import text_model
 from ..parts import Experts
 from ..usage import origin as origins
-from .fields import Section, section
+from ..usage.settings import trained_length
+from ..values import SIZE
+from .fields import Section
+from .open_instruct import RunArguments, with_yarn
+from .reader import read_native
 from .writer import checked_native
 
 _EMBEDDINGS, _HEAD = "embeddings.weight", "lm_head.w_out.weight"
-_YARN_ARGUMENTS = {"factor": None, "beta_fast": 32, "beta_slow": 1, "old_context_len": 8192}
 _ROWS_COMPARED = 64
 
 Tensors = dict[str, StoredTensor]
 
 
-class Lender(NamedTuple):
+class ConfigSource(NamedTuple):
+    """An OLMo-core or Hugging Face config, and where it was found."""
+
     config: dict[str, Any]
     folder: Folder | None
-    """Where its other files are."""
-    place: str = ""
+    """Where the model's other files are."""
+    name: str
     repo: str | None = None
 
+    @property
+    def is_hugging_face(self) -> bool:
+        return "model_type" in self.config
 
-def borrowed(
-    lender: Lender, tensors: Tensors, run: dict[str, Any] | None
+    @property
+    def experiment(self) -> dict[str, Any]:
+        """An OLMo-core config, which may have been given as only its `model` section."""
+        return {"model": self.config} if "d_model" in self.config else dict(self.config)
+
+
+def borrowed_experiment(base: ConfigSource, tensors: Tensors) -> dict[str, Any]:
+    """Return an experiment config with the architecture of a Hugging Face model."""
+    model = _native_model(_architecture(base, is_open_instruct=False), tensors)
+    return {"model": model, origins.KEY: _origin(base).to_record()}
+
+
+def fine_tuned_experiment(
+    run: RunArguments, trained: ConfigSource, base: ConfigSource, tensors: Tensors
 ) -> tuple[dict[str, Any], list[str]]:
-    """The experiment config, and notes. `run` holds open-instruct's arguments, if it trained."""
-    if "model_type" in lender.config:
-        experiment = _from_hugging_face(lender, tensors, is_open_instruct=run is not None)
-    else:
-        experiment = dict(lender.config)
-    if run is None:
-        return experiment, []
-    notes = [
-        "open-instruct does not save its tokenizer. If the run had another one or another chat "
-        "template than the base model, pass --tokenizer or --chat-template."
-    ]
-    if run.get("max_seq_length"):
-        experiment["training"] = {"max_seq_length": run["max_seq_length"]}
-    if "model_type" not in lender.config and run.get("rope_scaling_factor"):
-        raise Refusal(
-            "The run added RoPE scaling to a native base model. Pass an export of that model, "
-            "with this scaling in its config, as --config."
-        )
-    if (
-        "model_type" in lender.config
-        and "rope_scaling_factor" in run
-        and _set_yarn(experiment["model"], run)
-    ):
+    """Return the experiment config of an open-instruct run, and notes for the user.
+
+    `trained` is an OLMo-core config. `base` gives the tokenizer and generation settings.
+    """
+    model = fields_of(trained.experiment.get("model"), "model")
+    model |= _stored_embeddings(tensors, tied=bool(model.get("tie_word_embeddings")))
+    if run.yarn:
+        model = with_yarn(model, run.yarn)
+
+    architecture, _ = read_native(current_model_config(model))
+    changes, notes = [], []
+    # Nothing needs the base model's architecture, so it may be one that cannot be read.
+    with suppress(Refusal):
+        original = _architecture(base, is_open_instruct=True)
+        changes = summarise(differences(architecture, original, "the base model"))
+    if changes:
         notes.append(
-            "The run's rope_scaling_factor gives another RoPE scaling than the base model's. "
-            "The run's is used; --config BASE gives the base model's."
+            "The run's preset and rope_scaling_factor give another model than its base, and "
+            f"the run's is used: {listed(changes, 3)}."
         )
-    return experiment, notes
+
+    # Fine-tuning on short texts does not shorten a model, unless it also changed the model.
+    length = run.max_seq_length
+    if base.is_hugging_face:
+        origin = _origin(base)
+        if changes and length:
+            origin = replace(origin, length=length)
+        experiment = {origins.KEY: origin.to_record()}
+    else:
+        experiment = base.experiment
+        if length and not changes:
+            length = max(length, trained_length(experiment) or 0)
+    if length:
+        experiment["train_module"] = {"max_sequence_length": length}
+    return experiment | {"model": model}, notes
 
 
-def _from_hugging_face(
-    lender: Lender, tensors: Tensors, *, is_open_instruct: bool
-) -> dict[str, Any]:
-    config, family, _ = text_model(lender.config)
+def without_yarn(base: ConfigSource, tensors: Tensors) -> ConfigSource:
+    """Return the base model as a preset would have it, since YaRN comes only from the run."""
+    if base.is_hugging_face:
+        experiment = {"model": _native_model(_architecture(base, is_open_instruct=True), tensors)}
+    else:
+        experiment = base.experiment
+    model = with_yarn(experiment.get("model", {}), None)
+    return base._replace(config=experiment | {"model": model})
+
+
+def _architecture(source: ConfigSource, *, is_open_instruct: bool) -> Architecture:
+    if not source.is_hugging_face:
+        return read_native(current_model_config(source.experiment.get("model")))[0]
+    config, family, _ = text_model(source.config)
     try:
         meant, _ = family.as_meant(config, None)
     except Refusal:
         if not is_open_instruct:
             raise Refusal(
-                f"{lender.place} does not say whether the model has RoPE. Pass a copy of its "
+                f"{source.name} does not say whether the model has RoPE. Pass a copy of its "
                 'config with "rope_parameters": {"rope_theta": null} for none, or with the theta.'
             ) from None
         # open-instruct builds every hybrid without RoPE.
         meant, _ = family.as_meant(config, "none")
-    base = family.read(meant)
-    native, _ = checked_native(_as_stored(base, tensors))
+    return family.read(meant)
+
+
+def _origin(base: ConfigSource) -> origins.Origin:
+    config, family, _ = text_model(base.config)
+    vocab_size = family.view(config).get("vocab_size", SIZE)
+    return origins.origin_of(base.folder, config, family, vocab_size, base.repo)
+
+
+def _native_model(architecture: Architecture, tensors: Tensors) -> Section:
+    """Write a Hugging Face model's architecture in the layout that the tensors have."""
+    stored = _stored_embeddings(tensors, tied=architecture.tied)
+    native, _ = checked_native(architecture)
     for mixer in _sections(native, "Attention"):
         mixer |= {"name": "fused_v2"} if any(".w_qkv." in name for name in tensors) else {}
     for experts in _sections(native, "MoE"):
-        experts["name"] = _kind_of_experts(base, tensors)
-    origin = origins.origin_of(lender.folder, config, family, base.vocab, lender.repo)
-    return {"model": native, origins.KEY: origin.to_record()}
+        experts["name"] = _kind_of_experts(architecture, tensors)
+    return native | stored
 
 
-def _as_stored(arch: Architecture, tensors: Tensors) -> Architecture:
+def _stored_embeddings(tensors: Tensors, *, tied: bool) -> Section:
     """A trainer pads the vocabulary as it likes, and may give a tied model a head of its own."""
-    table, head = tensors.get(_EMBEDDINGS), tensors.get(_HEAD)
-    if table is None or len(table.shape) != 2:
-        return arch
-    tied, rows = arch.tied, min(_ROWS_COMPARED, table.shape[0])
-    if tied and head and head.shape == table.shape:
-        tied = np.array_equal(head.read(0, rows), table.read(0, rows))
-    return replace(arch, vocab=table.shape[0], tied=tied)
+    embeddings, head = tensors.get(_EMBEDDINGS), tensors.get(_HEAD)
+    if embeddings is None or len(embeddings.shape) != 2:
+        return {}
+    if tied and head and head.shape == embeddings.shape:
+        rows = min(_ROWS_COMPARED, embeddings.shape[0])
+        tied = np.array_equal(head.read(0, rows), embeddings.read(0, rows))
+    return {"vocab_size": embeddings.shape[0], "tie_word_embeddings": tied}
 
 
 def _kind_of_experts(arch: Architecture, tensors: Tensors) -> str:
@@ -110,23 +159,6 @@ def _kind_of_experts(arch: Architecture, tensors: Tensors) -> str:
         )
     widths = {t.shape[-1] for name, t in tensors.items() if name.endswith("experts.mlp.w1")}
     return "dropless" if widths == {arch.width} else "default"
-
-
-def _set_yarn(model: Any, run: dict[str, Any]) -> bool:
-    """open-instruct starts from a model without YaRN, and adds its own to the full layers."""
-    given = {key: run.get(f"rope_scaling_{key}", usual) for key, usual in _YARN_ARGUMENTS.items()}
-    yarn = section("YaRNRoPEScaling", **given) if given["factor"] else None
-    changed = False
-    for mixer in _sections(model, "Attention"):
-        rope = mixer.get("rope")
-        if not isinstance(rope, dict):
-            continue
-        had = rope.get("scaling")
-        wanted = None if "sliding_window" in mixer else yarn
-        if wanted or any(_sections(had, "YaRNRoPEScaling")):
-            changed |= had != wanted
-            rope["scaling"] = wanted
-    return changed
 
 
 def _sections(value: Any, kind: str) -> Iterator[Section]:

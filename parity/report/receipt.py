@@ -133,7 +133,24 @@ def write_receipt(
         receipt[KEY] = replace(told, tokenizer_place=None).to_record()
     if (earlier := current_receipt(folder, files, source)) and "runtimes" in earlier:
         receipt["runtimes"] = earlier["runtimes"]
-    write_file(folder / RECEIPT, to_json(receipt), follow_link=False)
+    write_file(folder / RECEIPT, to_json(without_parent_folders(receipt)), follow_link=False)
+
+
+def without_parent_folders(receipt: dict[str, Any]) -> dict[str, Any]:
+    """Return the receipt with only the last part of each ingredient's path.
+
+    An average names its steps with the parent folders that tell them apart, which may be private.
+    """
+    ingredients = setting(receipt, "source", "ingredients")
+    if not isinstance(ingredients, list):
+        return receipt
+    public = []
+    for ingredient in ingredients:
+        name = setting(ingredient, "name")
+        if isinstance(name, str):
+            ingredient = ingredient | {"name": name.rpartition("/")[2]}
+        public.append(ingredient)
+    return receipt | {"source": receipt["source"] | {"ingredients": public}}
 
 
 def add_runtime(folder: Path, report: Report, files: dict[str, str]) -> None:
