@@ -72,7 +72,7 @@ def average(
     documents, sink = _documents(first, notes), DcpSink(shapes, FLOAT32)
     del first, other
 
-    ingredients = [
+    ingredients: list[dict[str, Any]] = [
         {"name": name, "weight": scale / sum(scales)}
         for name, scale in zip(_short_names(places), scales, strict=True)
     ]

@@ -146,6 +146,7 @@ class Branch(Repo):
     def publish(self, contents: Contents) -> Published:
         """Commit the contents, and delete what is left of any earlier model."""
         heads, documents = [], dict(contents.documents)
+        kept = {*contents.files, *contents.documents}
 
         def attempt() -> tuple[str, list[str]]:
             head = self._head()
@@ -159,7 +160,7 @@ class Branch(Repo):
                 present = self.files(head)
             heads.append(head)
             # A card alone never takes a model's place.
-            stale = _outdated(present, contents.files) if contents.files else []
+            stale = _outdated(present, kept) if contents.files else []
             additions = [CommitOperationAdd(name, data) for name, data in documents.items()]
             additions += [
                 CommitOperationAdd(name, path) for name, (path, _) in contents.files.items()
@@ -173,7 +174,7 @@ class Branch(Repo):
 
         commit, stale = self.retried(attempt)
         arrived = self.retried(lambda: self.files(commit))
-        wrong = _outdated(arrived, contents.files) if contents.files else []
+        wrong = _outdated(arrived, kept) if contents.files else []
         for name, (path, digest) in contents.files.items():
             wrong += [] if _holds(arrived.get(name), digest, path.read_bytes) else [name]
         for name, data in documents.items():

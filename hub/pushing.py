@@ -23,6 +23,7 @@ from olmo_hybrid.parity.report.receipt import (
     FileStates,
     Hashing,
     file_states,
+    published_receipt,
     read_receipt,
     receipt_fault,
     require_states,
@@ -114,25 +115,29 @@ class Upload:
         extras = [
             path.name for path in folder.iterdir() if path.is_file() and is_licence(path.name)
         ]
-        digests |= {name: sha256(folder / name) for name in [*extras, *[RECEIPT] * verify]}
+        digests |= {name: sha256(folder / name) for name in extras}
+        self._documents = dict(release.files)
+        if verify:
+            self._documents[RECEIPT] = published_receipt(folder)
         self._files = {n: (folder / n, d) for n, d in digests.items() if n not in release.files}
         self._own_card = read_file(folder / CARD) if (folder / CARD).is_file() else None
 
     def planned(self, repo_id: str, branch: str, *, naming: bool) -> Pushed:
         """A dry run is read for what would leave the machine, so it is not `naming` the rest."""
-        folder, documents = self._folder, self._release.files
+        folder = self._folder
         try:
             self._card(repo_id, branch, None)
         except (KeyError, TypeError, ValueError, AttributeError):
             raise _unverified(folder, "its parity receipt is damaged") from None
-        files = sorted([*self._files, *documents, CARD])
+        files = sorted([*self._files, *self._documents, CARD])
         nbytes = sum(path.stat().st_size for path, _ in self._files.values())
+        nbytes += sum(map(len, self._documents.values()))
         result = Pushed(repo_id, branch, files, nbytes, self._receipt is not None)
         known = {MANIFEST, RECEIPT, *(name.partition("/")[0] for name in files)}
         if others := sorted({path.name for path in folder.iterdir()} - known):
             names = listed(others) if naming else f"{len(others)} more in the folder"
             result.notes.append(f"Not part of the model, so not uploaded: {names}.")
-        for name, data in documents.items():
+        for name, data in self._release.files.items():
             if (folder / name).is_file() and read_file(folder / name) != data:
                 result.notes.append(f"--license-file takes the place of the export's own {name}.")
         return result
@@ -151,7 +156,7 @@ class Upload:
         result.repo_id, result.url = branch.repo_id, branch.url
         contents = Contents(
             partial(self._card, branch.repo_id, name),
-            self._release.files,
+            self._documents,
             self._files,
             partial(require_states, self._folder, self._states),
         )

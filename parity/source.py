@@ -55,8 +55,7 @@ class NativeSource(Source):
     ) -> None:
         checkpoint.check_files()
         self.checkpoint, self.name = checkpoint, str(checkpoint.step)
-        # Only where the architecture came from. The other notes are advice for `convert`.
-        self.notes = checkpoint.saved.notes + (checkpoint.base.notes[:1] if checkpoint.base else [])
+        self.notes = checkpoint.config_notes
         support, self.tensors = assess(checkpoint.model), checkpoint.tensors
         self.architecture, self.unplaceable = support.architecture, support.unplaceable
         self.family, vocab = support.nearest, support.architecture.vocab

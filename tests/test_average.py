@@ -118,12 +118,17 @@ def test_forgotten_output_replaces_no_step(hybrid, step):
     assert contents(step) == before
 
 
-def test_parent_folders_are_not_published(hybrid, tmp_path, out, hub):
+@pytest.mark.parametrize("is_old_receipt", [False, True])
+def test_parent_folders_are_not_published(is_old_receipt, hybrid, tmp_path, out, hub):
     runs = [shutil.copytree(hybrid.parent, tmp_path / f"client-{n}" / "run") for n in "ab"]
     mean = average([run / hybrid.name for run in runs], out)
     # The manifest keeps the longer names, as it did in release 0.1.0.
     assert mean.ingredients[0]["name"] == "client-a/run/step300"
     convert(out, export := tmp_path / "export", parity=True)
+    with editing(export / "parity_receipt.json") as receipt:
+        assert "client-" not in str(receipt)
+        if is_old_receipt:
+            receipt["source"]["ingredients"] = mean.ingredients
     push(export, "lab/soup")
     assert not any(b"client-" in data for data in hub.files("lab/soup").values())
 

@@ -9,7 +9,7 @@ import pytest
 from olmo_core.nn.transformer import TransformerConfig
 
 from olmo_hybrid.convert import convert, import_model, inspect
-from olmo_hybrid.hub.run.steps import find_steps
+from olmo_hybrid.hub.run.steps import find_steps, select_steps
 from tests import architectures as a
 from tests.support import (
     TOKENIZER,
@@ -110,12 +110,14 @@ def test_list_with_ingredients_and_stages(tmp_path):
     (listing := tmp_path / "list.csv").write_text("\n".join(rows))
     names = ["ingredient1-step7", "ingredient2-step7", "soup-step7"]
     assert [step.name for step in find_steps(listing)] == names
-    assert [step.name for step in find_steps(listing, stages=["2,soup"])] == names[1:]
+    chosen = select_steps(listing, find_steps(listing), stages=["2,soup"])
+    assert [step.name for step in chosen] == names[1:]
 
     stages = ["stage1_pre", "stage2_mid_ingredient1", "stage_3_long", "stage10"]
     listing.write_text("\n".join(["Stage,Path", *(f"{stage},{stage}/step1" for stage in stages)]))
     for asked, found in {"1": 0, "stage1": 0, "MID": 1, "stage3": 2, "stage10": 3}.items():
-        assert [step.stage for step in find_steps(listing, stages=[asked])] == [stages[found]]
+        chosen = select_steps(listing, find_steps(listing), stages=[asked])
+        assert [step.stage for step in chosen] == [stages[found]]
     assert "stage_3_long" in cli("series", listing, tmp_path / "out", "--stage", "4", status=2)
 
 

@@ -57,6 +57,11 @@ class Checkpoint:
         return self.saved.notes + (self.base.notes if self.base else [])
 
     @property
+    def config_notes(self) -> list[str]:
+        """Only the notes that say where the architecture came from."""
+        return self.saved.notes + (self.base.notes[:1] if self.base else [])
+
+    @property
     def has_base_tokenizer(self) -> bool:
         """Whether its tokenizer is only the base model's, since the run saved none."""
         if self.base is None:

@@ -12,6 +12,7 @@ from typing import Any
 from olmo_hybrid.checkpoint.native.classes import CLASS, CLASSES, bad_field
 from olmo_hybrid.checkpoint.native.schema import current_model_config
 from olmo_hybrid.checkpoint.native.step import setting
+from olmo_hybrid.checkpoint.storage.documents import whole_floats_as_ints
 
 from ..parts import Attention
 from ..values import LENGTH
@@ -59,6 +60,7 @@ class RunArguments:
         if "model_type" in config or "d_model" in model or "model_name_or_path" not in model:
             return None
         length = model.get("max_seq_length") or setting(config, "training", "max_seq_length")
+        length = whole_floats_as_ints(length)
         if length is not None and not LENGTH.accepts(length):
             raise bad_field("max_seq_length", length, LENGTH.wanted)
         yarn = {key: model.get(f"rope_scaling_{key}", v) for key, v in _YARN_DEFAULTS.items()}

@@ -14,7 +14,7 @@ from typing import Any
 from olmo_hybrid.checkpoint.errors import Refusal, listed
 from olmo_hybrid.checkpoint.native.step import setting
 from olmo_hybrid.checkpoint.parallel import interruptible
-from olmo_hybrid.checkpoint.storage.documents import read_versioned, to_json
+from olmo_hybrid.checkpoint.storage.documents import read_file, read_versioned, to_json
 from olmo_hybrid.checkpoint.storage.folders import LocalFolder, cores, unreadable
 from olmo_hybrid.checkpoint.storage.staging import write_file
 from olmo_hybrid.convert.hf.files import RECEIPT, TOKENIZER_FILES, matches, model_files
@@ -183,6 +183,13 @@ def current_receipt(
 
 def read_receipt(folder: Path) -> dict[str, Any] | None:
     return read_versioned(LocalFolder(folder), RECEIPT, RECEIPT_VERSION)
+
+
+def published_receipt(folder: Path) -> bytes:
+    """Return the receipt to upload. Release 0.1.0 wrote an average's parent folders into it."""
+    receipt = read_receipt(folder) or {}
+    public = without_parent_folders(receipt)
+    return read_file(folder / RECEIPT) if public == receipt else to_json(public)
 
 
 def receipt_fault(receipt: dict[str, Any] | None) -> str | None:
