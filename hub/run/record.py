@@ -13,7 +13,12 @@ from olmo_hybrid.checkpoint.storage.documents import read_versioned, to_json
 from olmo_hybrid.checkpoint.storage.folders import LocalFolder
 from olmo_hybrid.checkpoint.storage.places import Place
 from olmo_hybrid.checkpoint.storage.staging import MANIFEST, RECEIPT, write_file
-from olmo_hybrid.parity.report.receipt import file_states, read_receipt, receipt_fault, sha256
+from olmo_hybrid.parity.report.receipt import (
+    file_states,
+    published_receipt,
+    read_receipt,
+    receipt_fault,
+)
 
 from .steps import Step, steps_in
 
@@ -31,7 +36,7 @@ def states(export: Path) -> States:
 def file_hashes(export: Path) -> dict[str, str]:
     """Return the SHA-256 of each model file of an export that has passed, and of its receipt."""
     hashes: dict[str, str] = (read_receipt(export) or {})["files"]
-    return hashes | {RECEIPT: sha256(export / RECEIPT)}
+    return hashes | {RECEIPT: hashlib.sha256(published_receipt(export)).hexdigest()}
 
 
 def weights_digest(receipt: dict[str, Any] | None) -> str | None:
