@@ -315,7 +315,7 @@ def test_trace_checks_both_default_dtypes_without_the_source(step, export, out, 
 def test_record_replaces_only_a_trace(hybrid, export, out):
     record(hybrid, out, length=4)
     for target, overwrite in ((out, False), (export / "model.safetensors", True)):
-        with pytest.raises(Refusal, match="exists|own files"):
+        with pytest.raises(Refusal, match=r"exists|own files"):
             record(hybrid, target, overwrite=overwrite)
     assert load_file(record(hybrid, out, length=6, overwrite=True))["input_ids"].shape == (1, 6)
 

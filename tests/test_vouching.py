@@ -12,9 +12,9 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from olmo_hybrid.convert import convert
 from olmo_hybrid.convert.families import FAMILIES
+from olmo_hybrid.convert.hf.config_keys import INERT, NEUTRAL
 from olmo_hybrid.hub import push
 from olmo_hybrid.parity import parity, record
-from olmo_hybrid.parity.checks.config import INERT, NEUTRAL
 from tests import architectures as a
 from tests.file_faults import FILE_FAULTS, config, setting, writing
 from tests.support import ROOT, TOKENIZER, cli, contents, editing, editing_weights, read_json

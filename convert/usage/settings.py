@@ -116,7 +116,7 @@ def _first(ids: list[int]) -> int | None:
 
 def _within(value: Any, vocab: int) -> Any:
     """Configs often keep a class's default ids, which a small vocabulary does not have."""
-    kept = [i for i in token_ids(whole_floats_as_ints(value)) if i < vocab]
+    kept = [i for i in token_ids(value) if i < vocab]
     return kept or None if isinstance(value, list) else _first(kept)
 
 

@@ -18,6 +18,7 @@ from olmo_hybrid.checkpoint.storage.documents import (
     read_file,
     read_object,
     to_json,
+    whole_floats_as_ints,
 )
 from olmo_hybrid.checkpoint.storage.downloads import local_or_hub
 from olmo_hybrid.checkpoint.storage.folders import Folder, LocalFolder
@@ -291,7 +292,7 @@ def _with_listed_tokens(
     backend, own, listed = shared, added_tokens(shared), config.get("added_tokens_decoder")
     try:
         if listed is None and folder.has("added_tokens.json"):
-            ids = read_object(folder, "added_tokens.json").items()
+            ids = whole_floats_as_ints(read_object(folder, "added_tokens.json")).items()
             listed = {str(i): {"content": text} for text, i in ids if str(i) not in own}
         for token_id, token in sorted((listed or {}).items(), key=lambda item: int(item[0])):
             if not token.items() <= own.get(token_id, {}).items():
@@ -313,7 +314,7 @@ def token_ids(value: Any) -> list[int]:
     """The ids in a config value that may be one id, a list of them, or null."""
     return [
         item
-        for item in (value if isinstance(value, list) else [value])
+        for item in whole_floats_as_ints(value if isinstance(value, list) else [value])
         if type(item) is int and item >= 0
     ]
 

@@ -11,50 +11,10 @@ from olmo_hybrid.checkpoint.errors import Refusal, brief
 from olmo_hybrid.checkpoint.native.saved import CONFIG
 from olmo_hybrid.convert.architecture import Architecture, differences, summarise
 from olmo_hybrid.convert.families.keys import Config
+from olmo_hybrid.convert.hf.config_keys import INERT, neutral_values
 from olmo_hybrid.convert.hf.model import HfModel
 
 from ..findings import Finding, Note, Outcome
-
-INERT = {
-    "training": "attention_dropout gradient_checkpointing init_std initializer_factor "
-    "initializer_range router_aux_loss_coef",
-    "other heads": "classifier_dropout hidden_dropout id2label label2id num_labels problem_type "
-    "token_classification_bias",
-    "what a call also returns": "output_attentions output_hidden_states output_router_logits "
-    "tie_last_hidden_states",
-    "speed": "chunk_size_feed_forward use_cache",
-    "draft models": "chain_hidden_post_norm mtp_hidden_states_first",
-    "OLMo-core's training": "attention_gate_full_precision dense_layers_use_shared_expert "
-    "global_load_balancing emo_eos_token_id emo_min_document_expert_pool "
-    "emo_max_document_expert_pool emo_eval_document_expert_pool router_z_loss_coef",
-    "bookkeeping": "_name_or_path model_name transformers_version",
-}
-"""Keys that transformers reads but that change no logit and no generated token, by what they do."""
-
-_UNSET = """attention_chunk_size attention_head_dim attribute_map block_configs clip_qkv
-compression_config decoder distributed_config dual_chunk_attention_config encoder_config extra_files
-extra_config_files final_logit_softcapping fusion_config generator head_dtype kv_lora_rank
-kv_sharing_modes logits_mup_width_multiplier qk_head_dim
-quantization rotary_emb_base rotary_emb_fraction
-rotary_pct sep_token_id sliding_window text_config text_encoder tokenizer_class
-unpadded_vocab_size vision_config"""
-_OFF = """bias is_encoder_decoder mlp_bias multi_query qkv_bias quantize_activations
-rope_traditional use_bidirectional_attention"""
-_LENGTHS = """max_seq_len max_seq_length max_sequence_length max_target_positions model_max_length
-n_positions seq_len seq_length"""
-NEUTRAL: dict[str, tuple[Any, ...]] = {
-    **dict.fromkeys(_UNSET.split(), ()),
-    **dict.fromkeys(_OFF.split(), (False,)),
-    **dict.fromkeys(("attn_output_gate", "return_dict"), (True,)),
-    **dict.fromkeys(("logit_scale", "number_of_conv_states", "partial_rotary_factor"), (1,)),
-    # Others need a GPU, or name code on the Hub.
-    **dict.fromkeys(("attn_implementation", "_attn_implementation"), ("sdpa", "eager")),
-    **dict.fromkeys(
-        ("experts_implementation", "_experts_implementation"), ("eager", "batched_mm", "grouped_mm")
-    ),
-    "layer_norm_epsilon": (1e-5,),
-}
-"""Keys that some runtime acts on, with the values besides null at which they do nothing."""
 
 _OTHER_DEFAULTS = {
     "linear_allow_neg_eigval": ("vLLM", False),
@@ -89,14 +49,7 @@ def check_config(export: HfModel, source: Architecture | None) -> Iterator[Outco
 
 def _check_keys(export: HfModel, written: Config) -> Iterator[Outcome]:
     config, inert = export.config, " ".join(INERT.values()).split()
-    allowed = NEUTRAL | dict.fromkeys(_LENGTHS.split(), (config.get("max_position_embeddings"),))
-    allowed["layer_types"] = (["full_attention"] * written["num_hidden_layers"],)
-    allowed |= {key: (value,) for key, value in written.items()}
-    if config.get("use_sliding_window") is False:
-        del allowed["sliding_window"]
-    elif written.get("sliding_window", 0) is None and "use_sliding_window" not in written:
-        # For layers that there are none of, transformers writes its default, and OLMo-core this.
-        allowed["sliding_window"] += (export.family.defaults["sliding_window"], written["head_dim"])
+    allowed = neutral_values(config, written, export.family)
     for key, value in config.items():
         if key in allowed and key not in (*inert, *_SPELLED_MANY_WAYS, *export.family.free_keys):
             right = allowed[key]
