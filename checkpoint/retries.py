@@ -2,6 +2,7 @@
 
 import logging
 import math
+import os
 import re
 import threading
 import time
@@ -61,6 +62,9 @@ class Gate:
 
 
 gate_for = cache(Gate)
+if hasattr(os, "register_at_fork"):
+    # A gate's lock may be held by a thread that a forked child does not have.
+    os.register_at_fork(after_in_child=gate_for.cache_clear)
 
 
 def retried(

@@ -106,10 +106,6 @@ class Branch(Repo):
         self.repo_id = info.id
         return not info.private
 
-    def create_repo(self, *, public: bool) -> bool:
-        self.repo_id = full_repo_id(self.repo_id)
-        return self.ensure_repo(b"", public=public)
-
     def exists_with(self, files: dict[str, str]) -> bool:
         """Ask the Hub whether the branch holds these files, given as name to SHA-256.
 

@@ -22,6 +22,16 @@ _LARGE_WEIGHT = 1 << 18
 _COARSER = ("ONEDNN_DEFAULT_FPMATH_MODE", "DNNL_DEFAULT_FPMATH_MODE")
 
 
+def _renew_lock() -> None:
+    """A thread that holds the lock at a fork does not exist in the child, to release it."""
+    global _ONE_RUN
+    _ONE_RUN = threading.RLock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_renew_lock)
+
+
 @contextmanager
 def exact_arithmetic(device: str) -> Iterator[None]:
     """IEEE float32 with no gradients, and no chatter from transformers."""

@@ -8,8 +8,7 @@ from olmo_hybrid.checkpoint.errors import Refusal
 from olmo_hybrid.checkpoint.formats.safetensors_files import weight_files, weight_listing
 from olmo_hybrid.checkpoint.storage.documents import MAX_BYTES, read_object
 from olmo_hybrid.checkpoint.storage.folders import LocalFolder
-from olmo_hybrid.checkpoint.storage.places import Location
-from olmo_hybrid.checkpoint.storage.staging import RECEIPT, local_output
+from olmo_hybrid.checkpoint.storage.staging import RECEIPT
 
 CARD = "README.md"
 GENERATION = "generation_config.json"
@@ -106,16 +105,6 @@ def code_files(folder: LocalFolder) -> list[str]:
 def goes_with_model(file: str) -> bool:
     """Whether a file would be stale once the model beside it is replaced."""
     return matches(file, [*MODEL_PATTERNS, *_RIVAL_PATTERNS, RECEIPT])
-
-
-def check_report_path(location: Location | None) -> None:
-    if location is not None:
-        path = local_output(location)
-        if path.is_dir() or (path.exists() and goes_with_model(path.name)):
-            raise Refusal(
-                f"{path} is a folder or one of a model's own files. "
-                "Choose another name for the report."
-            )
 
 
 def matches(file: str, patterns: list[str]) -> bool:

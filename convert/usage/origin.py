@@ -29,6 +29,7 @@ VERSION = 1
 BOS, EOS, PAD = ID_KEYS = ("bos_token_id", "eos_token_id", "pad_token_id")
 
 _LICENCE_FIELDS = ("license", "license_name", "license_link")
+_YAML_NULLS = ("", "~", "null", "Null", "NULL")
 _BOOKKEEPING = ("transformers_version", "_from_model_config", "_commit_hash")
 _MAX_STAGES = 16
 _SIZES = ("d_model", "n_layers", "vocab_size")
@@ -108,15 +109,23 @@ def _card_licence(folder: Folder) -> dict[str, str]:
     if not folder.has(CARD):
         return {}
 
-    from huggingface_hub import RepoCard
-    from yaml import YAMLError
+    import yaml
 
-    text = folder.read_whole(CARD, MAX_BYTES).decode("utf-8-sig", errors="replace")
-    try:
-        fields: Any = RepoCard(text).data if text.lstrip().startswith("---") else {}
-    except (YAMLError, ValueError, TypeError, RecursionError):
+    text = folder.read_whole(CARD, MAX_BYTES).decode("utf-8-sig", errors="replace").lstrip()
+    if not text.startswith("---"):
         return {}
-    return {key: fields[key] for key in _LICENCE_FIELDS if isinstance(fields.get(key), str)}
+    try:
+        # This loader expands no merge keys, which a small file can make grow exponentially.
+        fields = yaml.load(text.partition("\n---")[0], yaml.BaseLoader)
+    except (yaml.YAMLError, RecursionError):
+        return {}
+    if not isinstance(fields, dict):
+        return {}
+    return {
+        key: fields[key]
+        for key in _LICENCE_FIELDS
+        if isinstance(fields.get(key), str) and fields[key] not in _YAML_NULLS
+    }
 
 
 @dataclass(frozen=True)
