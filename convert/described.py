@@ -49,6 +49,7 @@ class Described:
     """Of a Hugging Face model."""
     extras: tuple[str, ...] = ()
     """Settings of a native model that no family has."""
+    notes: tuple[str, ...] = ()
     files: dict[str, str] = field(default_factory=dict)
     """A digest of each file that a runtime would load with a Hugging Face model, such as code."""
     known_code: tuple[str, ...] = ()
@@ -148,6 +149,7 @@ def _native(location: Location, config: Location | None) -> Described:
         usage.generation,
         checkpoint.check_files,
         extras=tuple(summarise(support.unplaceable)),
+        notes=tuple(checkpoint.config_notes),
     )
 
 

@@ -79,7 +79,7 @@ def diff(
     groups: dict[str, Change] = defaultdict(Change)
     for name, change in changes.items():
         groups[name if layer_of(name) is None else f"layers.{layer_of(name)}"].include(change)
-    tokenizer, notes = [], []
+    tokenizer, notes = [], list(dict.fromkeys(first.notes + second.notes))
     if first.tokenizer and second.tokenizer:
         tokenizer = first.tokenizer.differences(second.tokenizer)
     elif first.tokenizer or second.tokenizer:

@@ -9,7 +9,6 @@ from olmo_hybrid.checkpoint.errors import Refusal
 from olmo_hybrid.checkpoint.parallel import Progress
 from olmo_hybrid.checkpoint.storage.downloads import Snapshot
 from olmo_hybrid.checkpoint.storage.places import Location, Place
-from olmo_hybrid.checkpoint.storage.staging import read_manifest
 from olmo_hybrid.convert.hf.model import HfFolder, HfModel
 
 from .failures import blaming_machine
@@ -63,11 +62,7 @@ class Run:
             return self._in(self.options.runtime, model, name, source)
         # Started first, so that it uses the core that importing torch leaves idle.
         with Hashing(path) as hashing:
-            checkpoint = source.checkpoint
-            origin = {"identity": checkpoint.identity, "step": checkpoint.step_number}
-            origin["borrowed"] = checkpoint.base is not None
-            if ingredients := read_manifest(checkpoint.step).get("ingredients"):
-                origin["ingredients"] = ingredients
+            origin = source.provenance()
             if not (self.options.runtime and current_receipt(path, hashing.result(), origin)):
                 report = self._pacing(hashing)._in(None, model, name, source)
                 files = hashing.result() if report.passed else {}

@@ -11,14 +11,14 @@ from olmo_hybrid.checkpoint.errors import Refusal, listed
 from olmo_hybrid.checkpoint.formats.tensors import StoredTensor
 from olmo_hybrid.checkpoint.native.classes import CLASS, CLASSES, fields_of
 from olmo_hybrid.checkpoint.native.schema import current_model_config
-from olmo_hybrid.checkpoint.native.step import setting
 from olmo_hybrid.checkpoint.storage.folders import Folder
 
 from ..architecture import Architecture, differences, summarise
 from ..hf.model import text_model
 from ..parts import Experts
 from ..usage import origin as origins
-from ..values import LENGTH, SIZE
+from ..usage.settings import trained_length
+from ..values import SIZE
 from .fields import Section
 from .open_instruct import RunArguments, with_yarn
 from .reader import read_native
@@ -88,9 +88,8 @@ def fine_tuned_experiment(
         experiment = {origins.KEY: origin.to_record()}
     else:
         experiment = base.experiment
-        for path in (("train_module", "max_sequence_length"), ("dataset", "sequence_length")):
-            if length and not changes and LENGTH.accepts(setting(experiment, *path)):
-                length = max(length, setting(experiment, *path))
+        if length and not changes:
+            length = max(length, trained_length(experiment) or 0)
     if length:
         experiment["train_module"] = {"max_sequence_length": length}
     return experiment | {"model": model}, notes

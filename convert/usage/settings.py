@@ -120,15 +120,21 @@ def _within(value: Any, vocab: int) -> Any:
     return kept or None if isinstance(value, list) else _first(kept)
 
 
-def _length(checkpoint: Checkpoint, told: Told) -> int | None:
-    if told.max_sequence_length:
-        return told.max_sequence_length
-    lengths = (setting(checkpoint.experiment, *path) for path in _LENGTH_FIELDS)
+def trained_length(experiment: dict[str, Any]) -> int | None:
+    """Return the sequence length in an experiment config, if it has one."""
+    lengths = (setting(experiment, *path) for path in _LENGTH_FIELDS)
     trained = whole_floats_as_ints(next((length for length in lengths if length is not None), None))
     if trained is not None and not LENGTH.accepts(trained):
         raise Refusal(
             f"The sequence length is {brief(trained)}. Pass a positive --max-sequence-length."
         )
+    return trained
+
+
+def _length(checkpoint: Checkpoint, told: Told) -> int | None:
+    if told.max_sequence_length:
+        return told.max_sequence_length
+    trained = trained_length(checkpoint.experiment)
     # Fine-tuning on short texts does not shorten what the model learned before.
     return max(trained or 0, told.origin.length if told.origin else 0) or None
 
