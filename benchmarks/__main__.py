@@ -5,11 +5,10 @@ import platform
 import tempfile
 from pathlib import Path
 
+from benchmarks import targets
+from benchmarks.bench import Bench, row
+from benchmarks.commands import every_command
 from olmo_hybrid.checkpoint.storage.folders import cores
-
-from . import targets
-from .bench import Bench, row
-from .commands import every_command
 
 SCENARIOS = {
     "peer": targets.peer,

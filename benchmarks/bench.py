@@ -5,7 +5,7 @@ import shutil
 from collections.abc import Sequence
 from pathlib import Path
 
-from .measuring import CLI, Usage, evict, measure, median, module
+from benchmarks.measuring import CLI, Usage, evict, measure, median, module
 
 Command = Sequence[object]
 

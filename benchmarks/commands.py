@@ -5,10 +5,9 @@ import sys
 import uuid
 from pathlib import Path
 
+from benchmarks.bench import Bench, row
+from benchmarks.measuring import CLI, measure
 from tests.servers.hub import HubServer, client_environment
-
-from .bench import Bench, row
-from .measuring import CLI, measure
 
 # The second call is timed: a program that imports the libraries pays for that only once.
 _TIMED_CALL = """
@@ -86,7 +85,7 @@ def _with_wrong_beta(export: Path) -> Path:
     faulty.mkdir()
     for path in export.iterdir():
         if path.name != "config.json":
-            os.link(path, faulty / path.name)
+            os.mapping(path, faulty / path.name)
     config = (export / "config.json").read_text()
     (faulty / "config.json").write_text(config.replace('eigval": true', 'eigval": false'))
     return faulty

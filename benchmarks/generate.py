@@ -14,11 +14,10 @@ import torch
 from olmo_core.distributed.checkpoint.filesystem import _StorageInfo
 from torch.distributed.checkpoint import metadata as dcp
 
+from benchmarks.shapes import SHAPES
 from olmo_hybrid.checkpoint.native.schema import current_model_config
 from olmo_hybrid.parity.example import write_tokenizer
 from olmo_hybrid_ref.model import build_model
-
-from .shapes import SHAPES
 
 _FILES_PER_RANK = 4
 _POOL = 1 << 25

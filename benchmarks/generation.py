@@ -11,7 +11,7 @@ import torch
 from olmo_core.nn.moe.v2.hf.modeling_olmo3moe import Olmo3MoeForCausalLM
 from transformers import AutoModelForCausalLM
 
-from olmo_hybrid.parity.sides.transformers.patches import upstream_on_cpu
+from olmo_hybrid.parity.runners.transformers.patches import upstream_on_cpu
 
 
 def cached(export: str, length: int) -> float:

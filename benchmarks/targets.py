@@ -4,13 +4,12 @@ import math
 import sys
 from pathlib import Path
 
+from benchmarks.bench import Bench, row, verdict
+from benchmarks.measuring import CLI, measure, module, size_of
 from olmo_hybrid.convert import average, inspect
 from olmo_hybrid.parity.options import DEFAULT_LENGTH
 from tests.servers.files import FileServer
 from tests.servers.hub import HubServer, client_environment
-
-from .bench import Bench, row, verdict
-from .measuring import CLI, measure, module, size_of
 
 _FEW_FILES = ("sh", "-c", 'ulimit -n 64 && exec "$@"', "sh")
 
@@ -160,7 +159,7 @@ def whole_run(bench: Bench) -> None:
     for number in range(20):
         average(ends, run / f"step{number}", weights=[number + 1, 20])
     commands = (*CLI, "series", run, bench.out, "--push"), module("stages", run, bench.out)
-    for link, rate in (("500 Mbit/s", 62.5e6), ("loopback", math.inf)):
+    for mapping, rate in (("500 Mbit/s", 62.5e6), ("loopback", math.inf)):
         usages = []
         for command in commands:
             bench.clear(store), bench.clear(bench.out), store.mkdir()
@@ -171,7 +170,7 @@ def whole_run(bench: Bench) -> None:
         ratio = usages[0].seconds / max(stages)
         alone = "alone: convert {:.0f} s, parity {:.0f} s, push {:.0f} s".format(*stages)
         row(
-            f"`series --push`, 20 steps of 0.15B, {link}",
+            f"`series --push`, 20 steps of 0.15B, {mapping}",
             usages[0],
             f"{alone}: {ratio:.2f}x",
             verdict("1.2x", ratio <= 1.2),

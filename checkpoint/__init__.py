@@ -1,5 +1,5 @@
 """Read and write stored tensors, local or remote, without torch."""
 
-from .errors import Refusal
+from olmo_hybrid.checkpoint.errors import Refusal
 
 __all__ = ["Refusal"]

@@ -1,66 +1,95 @@
-"""The exception that bad input raises, its kinds, and helpers to word it."""
+"""The errors that bad input raises, and helpers to word them."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from itertools import groupby
+from typing import Any
 
-from .storage.places import redacted
+from olmo_hybrid.checkpoint.storage.locations import redacted
 
 
 class Refusal(Exception):
-    """Bad input, or work that cannot be done right. The message names the cause and next step."""
+    """Bad input, or work that cannot be done correctly. `str` gives the whole message.
 
-    def __init__(self, message: str) -> None:
-        super().__init__(redacted(message))
+    Attributes:
+        code: A stable name for the kind of problem, such as `missing_file`. Programs use this.
+        cause: What is wrong, in full sentences.
+        next_step: What the user can do about it, in full sentences.
+    """
+
+    def __init__(self, code: str, cause: str = "", next_step: str = "") -> None:
+        if not cause:  # TEMPORARY: a raise that has only a message.
+            code, cause = "unknown", code
+        self.code = code
+        self.cause = redacted(cause)
+        self.next_step = redacted(next_step)
+        super().__init__(self.code, self.cause, self.next_step)
+
+    def __str__(self) -> str:
+        separator = "\n" if "\n" in self.cause else " "
+        return f"{self.cause}{separator}{self.next_step}".strip()
+
+    def to_dict(self) -> dict[str, Any]:
+        """Return the fields that `--json` reports."""
+        return {
+            "error": str(self),
+            "code": self.code,
+            "cause": self.cause,
+            "next_step": self.next_step,
+        }
 
 
-class Unable(Refusal):
-    """The machine or the network failed, which says nothing about what the files hold."""
+class UnavailableError(Refusal):
+    """The machine or the network failed. This says nothing about what the files hold."""
 
 
-class Occupied(Refusal):
+class OutputExistsError(Refusal):
     """The output folder holds something that may not be replaced."""
 
 
-class Fatal(Refusal):
-    """No other checkpoint would fare better: an option is wrong, or access is denied."""
+class FatalError(Refusal):
+    """Every other checkpoint would fail too: an option is wrong, or access is denied."""
 
 
-class Unsupported(Refusal):
-    """The checkpoint may be sound, but its model is of a kind that cannot be converted."""
+class UnsupportedModelError(Refusal):
+    """The checkpoint may be intact, but its architecture cannot be converted."""
 
     def __init__(self, *reasons: str) -> None:
         lines = ["This model cannot be converted:", *(f"  {reason}" for reason in reasons)]
-        super().__init__("\n".join([*lines, "See docs/support.md for what converts."]))
+        super().__init__("unsupported_model", "\n".join(lines), SEE_SUPPORTED_MODELS)
         self.reasons = list(reasons)
+        self.args = reasons
+
+
+SEE_SUPPORTED_MODELS = "See docs/support.md for what converts."
 
 
 @contextmanager
-def fatal() -> Iterator[None]:
-    """For reading what an option names."""
+def errors_are_fatal() -> Iterator[None]:
+    """Turn a refusal into a `FatalError`. Use it while reading a file that an option names."""
     try:
         yield
-    except Unsupported:
+    except UnsupportedModelError:
         raise
     except Refusal as refusal:
-        raise Fatal(str(refusal)) from None
+        raise FatalError(refusal.code, refusal.cause, refusal.next_step) from None
 
 
-def causes(error: BaseException | None) -> Iterator[BaseException]:
-    """An error, and those that it was raised from or during."""
+def exception_chain(error: BaseException | None) -> Iterator[BaseException]:
+    """Yield an error, and then those that it was raised from or during."""
     while error:
         yield error
         error = error.__cause__ or (None if error.__suppress_context__ else error.__context__)
 
 
-def listed(names: Iterable[str], most: int = 6) -> str:
+def join_names(names: Iterable[str], most: int = 6) -> str:
     """Join names for a message, cutting a long list short."""
     every = list(names)
     rest = f" and {len(every) - most} more" if len(every) > most else ""
     return ", ".join(every[:most]) + rest
 
 
-def layer_list(layers: Iterable[int]) -> str:
+def format_layers(layers: Iterable[int]) -> str:
     """Write layer indices as 'layers 0-2, 4'."""
     indices = sorted(set(layers))
     runs = [
@@ -71,7 +100,7 @@ def layer_list(layers: Iterable[int]) -> str:
     return f"layer {text}" if len(indices) == 1 else f"layers {text}"
 
 
-def brief(value: object, most: int = 200) -> str:
+def shorten(value: object, most: int = 200) -> str:
     """Quote outside text on one line of bounded length."""
     text = redacted(" ".join(str(value).split()))
     return text if len(text) <= most else text[: most - 3] + "..."

@@ -17,7 +17,7 @@ _POLL_SECONDS = 0.1
 _worker = threading.local()
 
 
-class Stopped(BaseException):
+class TaskStoppedError(BaseException):
     """Another task has failed, or the user has interrupted."""
 
 
@@ -61,7 +61,7 @@ def run_tasks(
                         changed.notify_all()
                 if on_done:
                     on_done(done)
-        except Stopped:
+        except TaskStoppedError:
             pass
         except BaseException:
             stopped.set()
@@ -151,4 +151,4 @@ def interruptible(call: Callable[[], T], seconds: float = math.inf) -> T:
 def pause(seconds: float) -> None:
     """Sleep, unless the tasks that this one runs among are stopped."""
     if getattr(_worker, "stopped", threading.Event()).wait(seconds):
-        raise Stopped
+        raise TaskStoppedError

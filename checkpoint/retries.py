@@ -12,8 +12,8 @@ from email.utils import parsedate_to_datetime
 from functools import cache
 from typing import NamedTuple, TypeVar
 
-from .errors import Refusal
-from .parallel import pause
+from olmo_hybrid.checkpoint.errors import Refusal
+from olmo_hybrid.checkpoint.parallel import pause
 
 T = TypeVar("T")
 
@@ -23,14 +23,14 @@ _SPENT_QUOTA = re.compile(r"\br\s*=\s*0\s*;\s*t\s*=\s*([0-9]{1,9})")
 _log = logging.getLogger("olmo_hybrid")
 
 
-class Setback(NamedTuple):
+class RetryDecision(NamedTuple):
     refusal: Refusal
     """What to raise if this attempt is the last."""
-    may_pass: bool = False
+    retryable: bool = False
     wait_asked: float = 0
 
 
-class Gate:
+class RateLimiter:
     """Holds back every thread that talks to one server, for as long as that asks."""
 
     def __init__(self, server: str) -> None:
@@ -61,19 +61,19 @@ class Gate:
             pause(min(left, 1))
 
 
-gate_for = cache(Gate)
+rate_limiter_for = cache(RateLimiter)
 if hasattr(os, "register_at_fork"):
     # A gate's lock may be held by a thread that a forked child does not have.
-    os.register_at_fork(after_in_child=gate_for.cache_clear)
+    os.register_at_fork(after_in_child=rate_limiter_for.cache_clear)
 
 
 def retried(
     action: Callable[[], T],
     errors: tuple[type[Exception], ...],
-    judge: Callable[[Exception], Setback],
+    judge: Callable[[Exception], RetryDecision],
     attempts: int,
     first_wait: float,
-    gate: Gate,
+    gate: RateLimiter,
 ) -> T:
     """A wait that the server asks for uses up no attempt."""
     failed = 0
@@ -86,7 +86,7 @@ def retried(
         except errors as error:
             setback = judge(error)
         failed += not setback.wait_asked
-        if not setback.may_pass or failed == attempts:
+        if not setback.retryable or failed == attempts:
             break
         if not setback.wait_asked:
             pause(first_wait * 2 ** (failed - 1))

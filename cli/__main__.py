@@ -1,3 +1,3 @@
-from .main import main
+from olmo_hybrid.cli.main import main
 
 main()

@@ -6,12 +6,11 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from olmo_hybrid.checkpoint.errors import listed
-
-from . import options as o
-from .report_view import conclude
-from .results import Result
-from .terminal import progress_bar, say, show_notes, show_table, size_text
+from olmo_hybrid.checkpoint.errors import join_names
+from olmo_hybrid.cli import options as o
+from olmo_hybrid.cli.report_view import conclude
+from olmo_hybrid.cli.results import Result
+from olmo_hybrid.cli.terminal import progress_bar, say, show_notes, show_table, size_text
 
 if TYPE_CHECKING:
     from olmo_hybrid.convert import Plan
@@ -38,7 +37,7 @@ def convert(
     json: o.Json = None,
 ) -> Result:
     """Convert an OLMo-core checkpoint to a Hugging Face model."""
-    from olmo_hybrid.checkpoint.storage.places import Place
+    from olmo_hybrid.checkpoint.storage.locations import ParsedLocation
     from olmo_hybrid.convert import convert
 
     with progress_bar() as progress:
@@ -50,7 +49,11 @@ def convert(
     if plan.report:
         return Result(plan.to_dict, conclude(plan.report, layerwise=layerwise).status)
     if not dry_run:
-        words = [str(Place(source)), out, *(["--config", str(Place(config))] if config else [])]
+        words = [
+            str(ParsedLocation(source)),
+            out,
+            *(["--config", str(ParsedLocation(config))] if config else []),
+        ]
         say(f"Check it with: olmo-hybrid parity {shlex.join(words)}", wrap=False)
     return Result(plan.to_dict)
 
@@ -112,11 +115,11 @@ def import_model(
 def _show_plan(plan: "Plan", out: str, dry_run: bool) -> None:
     if dry_run:
         sources: dict[str, dict[str, None]] = {}
-        for link in plan.links:
-            sources.setdefault(link.target.name, {})[link.source.name] = None
+        for mapping in plan.mappings:
+            sources.setdefault(mapping.target.name, {})[mapping.source.name] = None
         for name, shape in plan.tensors.items():
             say(f"{name} {list(shape)} <- {', '.join(sources[name])}", wrap=False)
-        say(listed(plan.files, 20), label="Files:")
+        say(join_names(plan.files, 20), label="Files:")
     say(
         f"{out}: {plan.model_type}, {len(plan.tensors):,} tensors, {plan.parameters:,} parameters, "
         f"{size_text(plan.nbytes)} in {plan.dtype.name}",

@@ -4,7 +4,7 @@ from typing import Any
 
 from typer.core import TyperCommand
 
-from .results import refusing_usage
+from olmo_hybrid.cli.results import refusing_usage
 
 
 class Command(TyperCommand):

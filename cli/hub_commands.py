@@ -6,11 +6,10 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from olmo_hybrid.checkpoint.errors import listed
-
-from . import options as o
-from .results import Result
-from .terminal import progress_bar, say, show_notes, show_table, size_text
+from olmo_hybrid.checkpoint.errors import join_names
+from olmo_hybrid.cli import options as o
+from olmo_hybrid.cli.results import Result
+from olmo_hybrid.cli.terminal import progress_bar, say, show_notes, show_table, size_text
 
 if TYPE_CHECKING:
     from olmo_hybrid.hub import StepResult
@@ -48,7 +47,7 @@ def push(
     else:
         label = "Would push" if dry_run else "Pushed"
         say(f"{size_text(pushed.nbytes)} to {where}", label=label, style="green")
-    say(listed(pushed.files, 20), label="Files:")
+    say(join_names(pushed.files, 20), label="Files:")
     if pushed.removed or ask_hub:
         label = "Would remove:" if dry_run else "Removed:"
         say(", ".join(pushed.removed) or "nothing", label=label)

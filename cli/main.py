@@ -11,10 +11,10 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperGroup
 
-from . import convert_commands, hub_commands, parity_commands, weights_commands
-from .help import Command
-from .results import Result, guarded, refusing_usage
-from .terminal import Saying, say
+from olmo_hybrid.cli import convert_commands, hub_commands, parity_commands, weights_commands
+from olmo_hybrid.cli.help import Command
+from olmo_hybrid.cli.results import Result, guarded, refusing_usage
+from olmo_hybrid.cli.terminal import Saying, say
 
 
 class _Commands(TyperGroup):

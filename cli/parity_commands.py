@@ -5,11 +5,10 @@ from typing import Annotated
 import typer
 
 from olmo_hybrid.checkpoint.errors import Refusal
-
-from . import options as o
-from .report_view import conclude
-from .results import Result
-from .terminal import progress_bar, say
+from olmo_hybrid.cli import options as o
+from olmo_hybrid.cli.report_view import conclude
+from olmo_hybrid.cli.results import Result
+from olmo_hybrid.cli.terminal import progress_bar, say
 
 _Tolerance = float | None
 

@@ -2,12 +2,12 @@
 
 from typing import TYPE_CHECKING
 
-from .results import Result
-from .terminal import say, show_notes, show_table, terminal_width
+from olmo_hybrid.cli.results import Result
+from olmo_hybrid.cli.terminal import say, show_notes, show_table, terminal_width
 
 if TYPE_CHECKING:
     from olmo_hybrid.parity import Report
-    from olmo_hybrid.parity.findings import Point
+    from olmo_hybrid.parity.findings import OutputComparison
 
 _WIDTH = 80
 _FINDINGS_SHOWN = 8
@@ -55,7 +55,7 @@ def _show_details(report: "Report", *, layerwise: bool) -> None:
     show_notes(report.remarks())
 
 
-def _highlights(report: "Report") -> list["Point"]:
+def _highlights(report: "Report") -> list["OutputComparison"]:
     """What lies outside the layers, and the layers that fail or else the least accurate."""
     layers = [point for point in report.points if point.is_layer]
     failing = [point for point in layers if point.layer in report.failing_layers][:_FINDINGS_SHOWN]
@@ -65,7 +65,7 @@ def _highlights(report: "Report") -> list["Point"]:
     return [point for point in report.points if point.layer is None or point.name in names]
 
 
-def _show_points(title: str, points: list["Point"]) -> None:
+def _show_points(title: str, points: list["OutputComparison"]) -> None:
     rows = [
         (
             p.name,

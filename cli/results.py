@@ -10,10 +10,9 @@ from typing import Any, NamedTuple
 
 import typer
 
-from olmo_hybrid.checkpoint.errors import Refusal, brief
-from olmo_hybrid.checkpoint.storage.places import redacted
-
-from .terminal import say, write
+from olmo_hybrid.checkpoint.errors import Refusal, shorten
+from olmo_hybrid.checkpoint.storage.locations import redacted
+from olmo_hybrid.cli.terminal import say, write
 
 RESULT_VERSION = 1
 STANDARD_OUTPUT = "-"
@@ -37,9 +36,10 @@ def guarded(command: Callable[..., Result]) -> Callable[..., None]:
         except (Exception, KeyboardInterrupt) as error:
             say(message := _in_words(error), label="Error:", style="red", error=True)
             so_far, status = getattr(error, "result", None), 2
-            _refuse(
-                target, message, so_far.to_dict() if isinstance(error, Refusal) and so_far else {}
-            )
+            fields = so_far.to_dict() if isinstance(error, Refusal) and so_far else {}
+            if isinstance(error, Refusal):
+                fields |= error.to_dict()
+            _refuse(target, message, fields)
         raise typer.Exit(status)
 
     return run
@@ -81,9 +81,7 @@ def _in_words(error: BaseException) -> str:
     if os.environ.get("OLMO_HYBRID_DEBUG"):
         raise error
     # Python's own exit status would be 1, which means that parity failed.
-    return (
-        f"Unexpected {type(error).__name__}: {brief(error)}. Set OLMO_HYBRID_DEBUG=1 to see where."
-    )
+    return f"Unexpected {type(error).__name__}: {shorten(error)}. Set OLMO_HYBRID_DEBUG=1 to see where."
 
 
 def _checked(target: str | None, arguments: Iterable[object]) -> str | None:

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 
 import typer
 
-from olmo_hybrid.checkpoint.storage.places import redacted
+from olmo_hybrid.checkpoint.storage.locations import redacted
 
 if TYPE_CHECKING:
     from rich.progress import Progress

@@ -4,9 +4,9 @@ from typing import Annotated
 
 import typer
 
-from . import options as o
-from .results import Result
-from .terminal import progress_bar, say, show_notes, show_table, size_text
+from olmo_hybrid.cli import options as o
+from olmo_hybrid.cli.results import Result
+from olmo_hybrid.cli.terminal import progress_bar, say, show_notes, show_table, size_text
 
 _Model = Annotated[
     str, typer.Argument(help="A native checkpoint, a Hugging Face folder or a Hub id.")

@@ -9,9 +9,8 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar, cast
 
-from olmo_hybrid.checkpoint.errors import layer_list
-
-from .parts import Mixer, Part
+from olmo_hybrid.checkpoint.errors import format_layers
+from olmo_hybrid.convert.parts import Mixer, Part
 
 T = TypeVar("T")
 
@@ -38,14 +37,14 @@ class Sublayer(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Layer:
+class LayerSpec:
     sublayers: tuple[Sublayer, ...]
     eps: float
 
     @classmethod
     def of(
         cls, mixer: Part, mlp: Part, order: str, eps: float, norms: Iterable[str] = ()
-    ) -> "Layer":
+    ) -> "LayerSpec":
         """`norms` names them in the order of the forward pass, where OLMo-core's names matter."""
         names = iter(norms)
         sublayers = (
@@ -80,11 +79,11 @@ class Layer:
 
 @dataclass(frozen=True)
 class Architecture:
-    width: int
-    vocab: int
-    layers: tuple[Layer, ...]
+    hidden_size: int
+    vocab_size: int
+    layers: tuple[LayerSpec, ...]
     final_eps: float
-    tied: bool
+    tie_word_embeddings: bool
     embed_scale: float = 1.0
     embed_eps: float | None = None
     """Of the norm that follows the scaling, if there is one."""
@@ -102,30 +101,32 @@ class Architecture:
         groups = defaultdict(list)
         for index, layer in enumerate(self.layers):
             groups[layer.describe()].append(index)
-        return {layer_list(indices): text for text, indices in groups.items()}
+        return {format_layers(indices): text for text, indices in groups.items()}
 
 
-class Objection(NamedTuple):
+class Mismatch(NamedTuple):
     """A setting that cannot be carried over, and the layer that has it."""
 
     text: str
     layer: int | None = None
 
 
-def differences(wanted: Architecture, got: Architecture, other: str) -> Iterator[Objection]:
+def architecture_mismatches(
+    wanted: Architecture, got: Architecture, other: str
+) -> Iterator[Mismatch]:
     """Where `got`, the model that `other` would compute, departs from `wanted`."""
 
-    def compare(prefix: str, ours: dict, theirs: dict, layer: int | None) -> Iterator[Objection]:
+    def compare(prefix: str, ours: dict, theirs: dict, layer: int | None) -> Iterator[Mismatch]:
         same_type = ours.get("type") == theirs.get("type")
         for name in ours if same_type else ["type"]:
             if name in theirs and ours[name] != theirs[name]:
-                yield Objection(
+                yield Mismatch(
                     f"{prefix}{name} is {ours[name]}, but {other} has {theirs[name]}", layer
                 )
 
     def model(arch: Architecture) -> dict[str, Any]:
         return {
-            "d_model": arch.width,
+            "d_model": arch.hidden_size,
             "n_layers": len(arch.layers),
             "lm_head.layer_norm.eps": arch.final_eps,
             # It multiplies float32 values, so finer differences are none.
@@ -133,7 +134,7 @@ def differences(wanted: Architecture, got: Architecture, other: str) -> Iterator
             "model.embedding_norm.eps": "off" if arch.embed_eps is None else arch.embed_eps,
         }
 
-    def block(layer: Layer) -> dict[str, Any]:
+    def block(layer: LayerSpec) -> dict[str, Any]:
         return {"name": _ORDER_WORDS[layer.order], "layer_norm.eps": layer.eps}
 
     yield from compare("", model(wanted), model(got), None)
@@ -148,9 +149,9 @@ def differences(wanted: Architecture, got: Architecture, other: str) -> Iterator
             yield from compare(prefix, ours, theirs, index)
 
 
-def summarise(objections: Iterable[Objection]) -> list[str]:
+def summarize_mismatches(mismatches: Iterable[Mismatch]) -> list[str]:
     """One line for each distinct objection, with all the layers that it concerns."""
     layers: dict[str, list[int]] = defaultdict(list)
-    for text, layer in objections:
+    for text, layer in mismatches:
         layers[text] += [] if layer is None else [layer]
-    return [f"{layer_list(found)}: {text}" if found else text for text, found in layers.items()]
+    return [f"{format_layers(found)}: {text}" if found else text for text, found in layers.items()]

@@ -6,31 +6,44 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from olmo_hybrid.checkpoint.errors import Refusal, listed
+from olmo_hybrid.checkpoint.errors import Refusal, join_names
 from olmo_hybrid.checkpoint.formats.tensors import StoredTensor
 from olmo_hybrid.checkpoint.native.saved import CONFIG
-from olmo_hybrid.checkpoint.native.step import in_shapes
+from olmo_hybrid.checkpoint.native.step import require_shapes
 from olmo_hybrid.checkpoint.storage.documents import read_object
 from olmo_hybrid.checkpoint.storage.downloads import is_hub_id, local_or_hub
+from olmo_hybrid.checkpoint.storage.locations import Location, ParsedLocation
 from olmo_hybrid.checkpoint.storage.opening import open_folder
-from olmo_hybrid.checkpoint.storage.places import Location, Place
-
-from .architecture import Architecture, differences, summarise
-from .families.family import EMBEDDINGS, HEAD, Family
-from .hf.files import ADAPTER, GENERATION
-from .hf.fusion import Fusion
-from .hf.model import HfModel, open_hf_folder, stored_tensors, text_model
-from .hf.runtime_files import ADAPTER_WEIGHTS, content_digest, runtime_files
-from .kinds import is_native
-from .native.opening import open_source
-from .support import assess
-from .usage.origin import trace_lineage
-from .usage.settings import plan_usage
-from .usage.tokenizer import FILE, SourceTokenizer, own_tokenizer, read_tokenizer
-from .usage.told import Told
-from .weights.changes import Half
-from .weights.links import Link, Span, source_shapes, target_shapes
-from .weights.transforms import Chain
+from olmo_hybrid.convert.architecture import (
+    Architecture,
+    architecture_mismatches,
+    summarize_mismatches,
+)
+from olmo_hybrid.convert.families.family import EMBEDDINGS, HEAD, Family
+from olmo_hybrid.convert.hf.files import ADAPTER, GENERATION
+from olmo_hybrid.convert.hf.fusion import Fusion
+from olmo_hybrid.convert.hf.model import HfModel, open_hf_folder, stored_tensors, text_model
+from olmo_hybrid.convert.hf.runtime_files import ADAPTER_WEIGHTS, content_digest, runtime_files
+from olmo_hybrid.convert.kinds import is_native
+from olmo_hybrid.convert.metadata.export_metadata import ExportMetadata
+from olmo_hybrid.convert.metadata.generation_settings import plan_generation_settings
+from olmo_hybrid.convert.metadata.provenance import trace_lineage
+from olmo_hybrid.convert.metadata.tokenizer import (
+    FILE,
+    SourceTokenizer,
+    own_tokenizer,
+    read_tokenizer,
+)
+from olmo_hybrid.convert.native.opening import open_source
+from olmo_hybrid.convert.support import assess_support
+from olmo_hybrid.convert.weights.changes import ParamSlice
+from olmo_hybrid.convert.weights.mapping import (
+    TensorSlice,
+    WeightMapping,
+    source_shapes,
+    target_shapes,
+)
+from olmo_hybrid.convert.weights.transforms import Chain
 
 _NATIVE_HEAD = "lm_head.w_out.weight"
 
@@ -55,55 +68,65 @@ class Described:
     known_code: tuple[str, ...] = ()
     """Those of `files` that are a bundled model as it was released."""
 
-    def halves(self, family: Family, vocab: int) -> dict[Span, Half]:
+    def halves(self, family: Family, vocab: int) -> dict[TensorSlice, ParamSlice]:
         """Its stored weights, by the place that each has in an untied export of `family`."""
-        untied = replace(self.arch, tied=False)
-        links = family.links(untied, vocab)
+        untied = replace(self.arch, tie_word_embeddings=False)
+        mappings = family.mappings(untied, vocab)
         if self.config is not None:
-            own = self.family.links(self.arch, self.arch.vocab)
+            own = self.family.mappings(self.arch, self.arch.vocab_size)
             places = {(k.source.name, k.role, k.source.start): k.target for k in own}
-            links = [
-                replace(link, source=place.part(0, link.target.rows), transform=Chain())
-                for link in links
-                if (place := places.get((link.source.name, link.role, link.source.start)))
+            mappings = [
+                replace(mapping, source=place.part(0, mapping.target.rows), transform=Chain())
+                for mapping in mappings
+                if (place := places.get((mapping.source.name, mapping.role, mapping.source.start)))
             ]
-        elif self.arch.tied:
-            links[-1] = replace(links[-1], source=links[0].source)
+        elif self.arch.tie_word_embeddings:
+            mappings[-1] = replace(mappings[-1], source=mappings[0].source)
         return {
-            link.target: Half(link, tensor)
-            for link in links
-            if (tensor := self.tensors.get(link.source.name))
-            and math.prod(tensor.shape) == math.prod(link.source.shape)
+            mapping.target: ParamSlice(mapping, tensor)
+            for mapping in mappings
+            if (tensor := self.tensors.get(mapping.source.name))
+            and math.prod(tensor.shape) == math.prod(mapping.source.shape)
         }
 
 
-def paired(a: Described, b: Described) -> tuple[dict[str, list[tuple[Half, Half]]], list[str]]:
+def paired(
+    a: Described, b: Described
+) -> tuple[dict[str, list[tuple[ParamSlice, ParamSlice]]], list[str]]:
     """The weights of both, and the tensors that only one has.
 
     Two native models go by A's names, and any others by Hugging Face's.
     """
     family = b.family if a.config is None else a.family
-    shapes = [target_shapes(family.links(replace(m.arch, vocab=1, tied=False), 1)) for m in (a, b)]
+    shapes = [
+        target_shapes(family.mappings(replace(m.arch, vocab_size=1, tie_word_embeddings=False), 1))
+        for m in (a, b)
+    ]
     if shapes[0] != shapes[1]:
-        unlike = summarise(differences(a.arch, b.arch, "B"))
+        unlike = summarize_mismatches(architecture_mismatches(a.arch, b.arch, "B"))
         raise Refusal(
-            f"A and B are not of one architecture: {listed(unlike, 3)}. "
+            f"A and B are not of one architecture: {join_names(unlike, 3)}. "
             "diff compares models whose weights have the same shapes."
         )
-    ours, theirs = (m.halves(family, min(a.arch.vocab, b.arch.vocab)) for m in (a, b))
+    ours, theirs = (m.halves(family, min(a.arch.vocab_size, b.arch.vocab_size)) for m in (a, b))
     pairs = defaultdict(list)
     for place, half in ours.items():
-        if place in theirs and not (place.name == HEAD and a.arch.tied and b.arch.tied):
+        if place in theirs and not (
+            place.name == HEAD and a.arch.tie_word_embeddings and b.arch.tie_word_embeddings
+        ):
             is_own = (
-                a.config is None and b.config is None and not (place.name == HEAD and a.arch.tied)
+                a.config is None
+                and b.config is None
+                and not (place.name == HEAD and a.arch.tie_word_embeddings)
             )
-            pairs[half.link.source.name if is_own else place.name].append((half, theirs[place]))
+            pairs[half.mapping.source.name if is_own else place.name].append((half, theirs[place]))
     used = {half.tensor for group in pairs.values() for pair in group for half in pair}
     left = [
         {
             name: tensor
             for name, tensor in model.tensors.items()
-            if tensor not in used and not (model.arch.tied and name in (HEAD, _NATIVE_HEAD))
+            if tensor not in used
+            and not (model.arch.tie_word_embeddings and name in (HEAD, _NATIVE_HEAD))
         }
         for model in (a, b)
     ]
@@ -115,8 +138,12 @@ def paired(a: Described, b: Described) -> tuple[dict[str, list[tuple[Half, Half]
             and name in left[1]
             and left[1][name].shape == tensor.shape
         ):
-            link = Link(span := Span.whole(name, *tensor.shape), span, Chain(), None)
-            pairs[name].append((Half(link, left[0].pop(name)), Half(link, left[1].pop(name))))
+            mapping = WeightMapping(
+                span := TensorSlice.whole(name, *tensor.shape), span, Chain(), None
+            )
+            pairs[name].append(
+                (ParamSlice(mapping, left[0].pop(name)), ParamSlice(mapping, left[1].pop(name)))
+            )
     if not pairs:
         raise Refusal("A and B have no tensor in common. Check that both are whole models.")
     lone = zip("AB", left, strict=True)
@@ -132,13 +159,17 @@ def describe(location: Location, config: Location | None) -> Described:
 def _native(location: Location, config: Location | None) -> Described:
     checkpoint = open_source(location, config)
     checkpoint.check_files()
-    support, lineage = assess(checkpoint.model), trace_lineage(checkpoint)
+    support, lineage = assess_support(checkpoint.model), trace_lineage(checkpoint)
     arch, family, tensors = support.architecture, support.nearest, checkpoint.tensors
-    links = family.links(arch, arch.vocab)
+    mappings = family.mappings(arch, arch.vocab_size)
     if not support.reasons or support.custom_code_helps:
-        in_shapes(tensors, source_shapes(links), [links[-1].source.name] * arch.tied)
+        require_shapes(
+            tensors, source_shapes(mappings), [mappings[-1].source.name] * arch.tie_word_embeddings
+        )
     tokenizer = own_tokenizer(checkpoint, lineage, ask_hub=False)
-    usage = plan_usage(checkpoint, arch.vocab, tokenizer, Told(origin=lineage.origin))
+    usage = plan_generation_settings(
+        checkpoint, arch.vocab_size, tokenizer, ExportMetadata(origin=lineage.origin)
+    )
     return Described(
         str(checkpoint.step),
         arch,
@@ -148,13 +179,15 @@ def _native(location: Location, config: Location | None) -> Described:
         usage.length,
         usage.generation,
         checkpoint.check_files,
-        extras=tuple(summarise(support.unplaceable)),
+        extras=tuple(summarize_mismatches(support.unsupported_settings)),
         notes=tuple(checkpoint.config_notes),
     )
 
 
 def _exported(location: Location) -> Described:
-    folder = open_folder(location) if Place(location).is_url else open_hf_folder(location, None)
+    folder = (
+        open_folder(location) if ParsedLocation(location).is_url else open_hf_folder(location, None)
+    )
     if is_hub_id(location) and folder.has(ADAPTER):
         # This adds to the snapshot, which is named after its commit.
         local_or_hub(location, ADAPTER_WEIGHTS, folder.name)
@@ -163,12 +196,12 @@ def _exported(location: Location) -> Described:
         config = config | {"quantization_config": wrapper["quantization_config"]}
     model = HfModel(folder, config, family)  # type: ignore[arg-type]
     arch = family.read(config)
-    shapes = target_shapes(family.links(arch, arch.vocab))
+    shapes = target_shapes(family.mappings(arch, arch.vocab_size))
     tensors = Fusion.of(family, shapes, len(arch.layers)).recut(stored_tensors(folder, family))
-    if arch.tied and HEAD in tensors:
+    if arch.tie_word_embeddings and HEAD in tensors:
         tensors.setdefault(EMBEDDINGS, tensors[HEAD])
     return Described(
-        str(Place(location)),
+        str(ParsedLocation(location)),
         arch,
         family,
         tensors,

@@ -5,15 +5,14 @@ import re
 from dataclasses import dataclass, replace
 from functools import partial
 
-from olmo_hybrid.checkpoint.errors import Unsupported
-from olmo_hybrid.checkpoint.native.saved import Saved
+from olmo_hybrid.checkpoint.errors import UnsupportedModelError
+from olmo_hybrid.checkpoint.native.saved import SavedWeights
 from olmo_hybrid.checkpoint.parallel import Task, run_tasks
 from olmo_hybrid.checkpoint.storage.folders import LocalFolder
-from olmo_hybrid.checkpoint.storage.places import Location
-
-from .exporting import checked_links
-from .native.opening import with_config
-from .support import assess
+from olmo_hybrid.checkpoint.storage.locations import Location
+from olmo_hybrid.convert.export import checked_links
+from olmo_hybrid.convert.native.opening import with_config
+from olmo_hybrid.convert.support import assess_support
 
 
 @dataclass(frozen=True)
@@ -41,11 +40,11 @@ class Inspection:
 
 def inspect(source: Location, *, config: Location | None = None) -> Inspection:
     """Describe a checkpoint from its metadata. A damaged one raises `Refusal`."""
-    saved = Saved.find(source)
+    saved = SavedWeights.find(source)
     try:
         checkpoint = with_config(saved, config)
-        support = assess(checkpoint.model)
-    except Unsupported as unsupported:
+        support = assess_support(checkpoint.model)
+    except UnsupportedModelError as unsupported:
         return _sized(saved, unsupported.reasons)
     arch, found = support.architecture, _sized(saved, support.reasons)
     if not support.reasons or support.custom_code_helps:
@@ -54,21 +53,24 @@ def inspect(source: Location, *, config: Location | None = None) -> Inspection:
         verdict = "needs --custom-code" if support.reasons else "converts"
         found = replace(found, verdict=verdict, notes=support.notes(family))
     head = checkpoint.tensors.get("lm_head.w_out.weight")
-    parameters = found.parameters - (math.prod(head.shape) if head and arch.tied else 0)
+    parameters = found.parameters - (
+        math.prod(head.shape) if head and arch.tie_word_embeddings else 0
+    )
     return replace(
         found,
         model_type=support.stock.model_type,
         notes=[*checkpoint.notes, *found.notes],
-        width=arch.width,
-        vocab=arch.vocab,
-        tied=arch.tied,
+        width=arch.hidden_size,
+        vocab=arch.vocab_size,
+        tied=arch.tie_word_embeddings,
         layers=arch.describe_layers(),
         parameters=parameters,
-        active_parameters=parameters - sum(p.idle_parameters(arch.width) for p in arch.every_part),
+        active_parameters=parameters
+        - sum(p.idle_parameters(arch.hidden_size) for p in arch.every_part),
     )
 
 
-def _sized(saved: Saved, reasons: list[str]) -> Inspection:
+def _sized(saved: SavedWeights, reasons: list[str]) -> Inspection:
     """All that the tensors say by themselves, as the inspection of a model that is refused."""
     # For a remote step this would be a request for each of thousands of shards.
     if isinstance(saved.weights, LocalFolder):

@@ -4,15 +4,14 @@ from contextlib import suppress
 
 from olmo_hybrid.checkpoint.errors import Refusal
 from olmo_hybrid.checkpoint.formats import dcp
-from olmo_hybrid.checkpoint.formats.dcp_sink import WEIGHTS_FOLDER
+from olmo_hybrid.checkpoint.formats.dcp_writer import WEIGHTS_FOLDER
 from olmo_hybrid.checkpoint.native.saved import CONFIG
 from olmo_hybrid.checkpoint.native.step import step_number
 from olmo_hybrid.checkpoint.storage.documents import read_object
 from olmo_hybrid.checkpoint.storage.downloads import is_hub_id
+from olmo_hybrid.checkpoint.storage.locations import Location
 from olmo_hybrid.checkpoint.storage.opening import open_folder
-from olmo_hybrid.checkpoint.storage.places import Location
-
-from .hf.files import ADAPTER
+from olmo_hybrid.convert.hf.files import ADAPTER
 
 
 def is_native(location: Location, *, otherwise: bool) -> bool:

@@ -5,11 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from typing import Any, TypeVar
 
-from olmo_hybrid.checkpoint.errors import Refusal, brief
+from olmo_hybrid.checkpoint.errors import Refusal, shorten
 from olmo_hybrid.checkpoint.formats.dtypes import dtype_named
-from olmo_hybrid.checkpoint.storage.places import Location
-
-from .values import LENGTH
+from olmo_hybrid.checkpoint.storage.locations import Location
+from olmo_hybrid.convert.values import LENGTH
 
 T = TypeVar("T")
 
@@ -61,4 +60,4 @@ def byte_count(size: str | int) -> int:
         unit = (1024 if found[3] else 1000) ** " KMGT".index((found[2] or " ").upper())
         if count := int(float(found[1]) * unit):
             return count
-    raise Refusal(f"--max-shard-size {brief(size)} is not a size. Write it like 5GB or 500MiB.")
+    raise Refusal(f"--max-shard-size {shorten(size)} is not a size. Write it like 5GB or 500MiB.")

@@ -6,8 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from olmo_hybrid.checkpoint.formats.dtypes import DTYPES
-
-from .families.keys import FULL, SLIDING, Config
+from olmo_hybrid.convert.families.keys import FULL, SLIDING, Config
 
 MLX, VLLM = "mlx-lm", "vLLM"
 _WRONG = ", so its outputs will be wrong"

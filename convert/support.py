@@ -4,12 +4,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from olmo_hybrid.checkpoint.errors import Refusal
-
-from .architecture import Architecture, Objection, summarise
-from .families import CUSTOM, FAMILIES, OlmoHybrid
-from .families.family import Family
-from .native.reader import read_native
-from .runtime_limits import runtime_limits
+from olmo_hybrid.convert.architecture import Architecture, Mismatch, summarize_mismatches
+from olmo_hybrid.convert.families import CUSTOM, FAMILIES, OlmoHybrid
+from olmo_hybrid.convert.families.family import Family
+from olmo_hybrid.convert.native.reader import read_native
+from olmo_hybrid.convert.runtime_limits import runtime_limits
 
 
 @dataclass(frozen=True)
@@ -20,7 +19,7 @@ class Support:
     reasons: list[str]
     """What the stock family cannot express."""
     custom_code_helps: bool
-    unplaceable: list[Objection]
+    unsupported_settings: list[Mismatch]
     """What no family has a place for."""
 
     @property
@@ -55,19 +54,25 @@ class Support:
         raise Refusal("\n".join([*lines, *(f"  {reason}" for reason in self.reasons), advice]))
 
 
-def assess(model: dict[str, Any]) -> Support:
-    arch, unplaceable = read_native(model)
-    stock = {family: family.objections(arch) for family in FAMILIES if family.is_offered(arch)}
+def assess_support(model: dict[str, Any]) -> Support:
+    arch, unsupported_settings = read_native(model)
+    stock = {family: family.mismatches(arch) for family in FAMILIES if family.is_offered(arch)}
 
     def distance(family: Family) -> tuple[int, int, bool]:
         return (
-            len(summarise(family.misfits(arch))),
-            len(summarise(stock[family])),
+            len(summarize_mismatches(family.misfits(arch))),
+            len(summarize_mismatches(stock[family])),
             bool(family.bundle),
         )
 
     nearest = min(stock, key=distance)
-    helps = not (unplaceable or CUSTOM.objections(arch))
+    helps = not (unsupported_settings or CUSTOM.mismatches(arch))
     if helps and stock[nearest]:
         nearest = next(family for family in stock if type(family) is OlmoHybrid)
-    return Support(arch, nearest, summarise([*unplaceable, *stock[nearest]]), helps, unplaceable)
+    return Support(
+        arch,
+        nearest,
+        summarize_mismatches([*unsupported_settings, *stock[nearest]]),
+        helps,
+        unsupported_settings,
+    )

@@ -7,38 +7,40 @@ from olmo_hybrid.checkpoint.errors import Refusal
 from olmo_hybrid.checkpoint.storage.documents import whole_floats_as_ints
 
 
-class Kind(NamedTuple):
+class ValueType(NamedTuple):
     wanted: str
     accepts: Callable[[Any], bool]
 
 
-def whole(most: int, least: int = 1) -> Kind:
-    return Kind(
+def whole(most: int, least: int = 1) -> ValueType:
+    return ValueType(
         f"a whole number from {least} to {most:,}",
         lambda value: type(value) is int and least <= value <= most,
     )
 
 
-def number(wanted: str, accepts: Callable[[float], bool]) -> Kind:
-    return Kind(wanted, lambda value: type(value) in (int, float) and accepts(value))
+def number(wanted: str, accepts: Callable[[float], bool]) -> ValueType:
+    return ValueType(wanted, lambda value: type(value) in (int, float) and accepts(value))
 
 
-def list_of(kind: Kind) -> Kind:
-    return Kind(
+def list_of(kind: ValueType) -> ValueType:
+    return ValueType(
         f"a list, each item {kind.wanted}",
         lambda value: isinstance(value, list) and bool(value) and all(map(kind.accepts, value)),
     )
 
 
-def any_number_of(kind: Kind) -> Kind:
-    return Kind(list_of(kind).wanted, lambda value: value == [] or list_of(kind).accepts(value))
+def any_number_of(kind: ValueType) -> ValueType:
+    return ValueType(
+        list_of(kind).wanted, lambda value: value == [] or list_of(kind).accepts(value)
+    )
 
 
-def optional(kind: Kind) -> Kind:
-    return Kind(f"{kind.wanted} or null", lambda value: value is None or kind.accepts(value))
+def optional(kind: ValueType) -> ValueType:
+    return ValueType(f"{kind.wanted} or null", lambda value: value is None or kind.accepts(value))
 
 
-def checked_record(record: Any, kinds: dict[str, Kind], name: str) -> dict[str, Any]:
+def checked_record(record: Any, kinds: dict[str, ValueType], name: str) -> dict[str, Any]:
     """The fields of one of our own records."""
     fields = {}
     for key, kind in kinds.items():
@@ -49,8 +51,8 @@ def checked_record(record: Any, kinds: dict[str, Kind], name: str) -> dict[str, 
     return fields
 
 
-def one_of(*names: str) -> Kind:
-    return Kind(f"one of {', '.join(names)}", lambda value: value in names)
+def one_of(*names: str) -> ValueType:
+    return ValueType(f"one of {', '.join(names)}", lambda value: value in names)
 
 
 SIZE = whole(1 << 24)
@@ -59,16 +61,16 @@ HEADS = whole(1024)
 HEAD_DIM = whole(4096)
 EXPERTS = whole(1024)
 TOKEN_ID = whole(1 << 24, least=0)
-FLAG = Kind("true or false", lambda value: type(value) is bool)
-TEXT = Kind("text", lambda value: isinstance(value, str))
-UNSET = Kind("none", lambda value: not value)
-OBJECT = Kind("an object", lambda value: isinstance(value, dict))
+FLAG = ValueType("true or false", lambda value: type(value) is bool)
+TEXT = ValueType("text", lambda value: isinstance(value, str))
+UNSET = ValueType("none", lambda value: not value)
+OBJECT = ValueType("an object", lambda value: isinstance(value, dict))
 POSITIVE = number("a positive number", lambda value: 1e-30 < value < 1e30)
 THETA = number("a number above 1", lambda value: 1 < value < 1e30)
 EPSILON = number("a number from 0 to 1", lambda value: 0 <= value <= 1)
 FRACTION = number("a number above 0, up to 1", lambda value: 1e-30 < value <= 1)
 PROPORTION = number("a number from 0 to below 1", lambda value: 0 <= value < 1)
-WINDOW = Kind("a window size or -1", lambda value: value == -1 or LENGTH.accepts(value))
+WINDOW = ValueType("a window size or -1", lambda value: value == -1 or LENGTH.accepts(value))
 
 HF_ACTIVATIONS = {"silu": ("silu", "swish"), "gelu_tanh": ("gelu_pytorch_tanh", "gelu_new")}
 """For each of OLMo-core's, the names that transformers has for it. The first is written."""

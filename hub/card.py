@@ -11,11 +11,10 @@ from urllib.parse import quote
 from olmo_hybrid.checkpoint.formats.safetensors_files import read_model_files
 from olmo_hybrid.convert.hf.files import CARD
 from olmo_hybrid.convert.hf.model import HfFolder, HfModel
-from olmo_hybrid.convert.usage.told import read_told
+from olmo_hybrid.convert.metadata.export_metadata import read_export_metadata
+from olmo_hybrid.hub.card_metadata import Value, decode_card, newline_of
+from olmo_hybrid.hub.release import PLACEHOLDER, Release
 from olmo_hybrid.parity.report.report import noise_in_words
-
-from .card_metadata import Value, decode_card, newline_of
-from .release import PLACEHOLDER, Release
 
 BEGIN, END = "<!-- olmo-hybrid: begin -->", "<!-- olmo-hybrid: end -->"
 
@@ -53,7 +52,7 @@ class Card:
                 own = existing.removesuffix(warning)
                 return self.release.labelled(own if receipt else own + warning, {})
         usage = _usage(model.config, model.folder.has("tokenizer.json"), self.repo_id, self.branch)
-        told = read_told(model.folder)
+        told = read_export_metadata(model.folder)
         return self._around(
             [_description(model, receipt), usage, _parity(receipt)],
             existing,
@@ -139,7 +138,7 @@ def _description(model: HfFolder, receipt: dict[str, Any] | None) -> str:
     rows = {"Architecture": _text(model.config.get("model_type"))}
     if isinstance(model, HfModel) and not model.has_foreign_code:
         arch, tensors = model.family.read(model.config), model.tensors().values()
-        size = f"{len(arch.layers)} layers of width {arch.width}"
+        size = f"{len(arch.layers)} layers of width {arch.hidden_size}"
         rows["Architecture"] = f"`{model.family.model_type}`, {size}"
         rows |= {group.capitalize(): text for group, text in arch.describe_layers().items()}
     else:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import yaml
 
-from olmo_hybrid.checkpoint.errors import Fatal, Refusal, brief
+from olmo_hybrid.checkpoint.errors import FatalError, Refusal, shorten
 
 MAX_CHARACTERS = 1 << 20
 MAX_VALUES = 20_000
@@ -79,17 +79,17 @@ class CardMetadata:
         self._added: dict[str, Value] = {}
 
         if len(self._text) > MAX_CHARACTERS:
-            raise Fatal(f"{name} has more than 1 MiB of metadata. Shorten it.")
+            raise FatalError(f"{name} has more than 1 MiB of metadata. Shorten it.")
         try:
             self._parse()
         except _TooManyValuesError:
-            raise Fatal(
+            raise FatalError(
                 f"{name} has more than {MAX_VALUES:,} values in its metadata, counting those that "
                 "aliases repeat. Shorten it."
             ) from None
         except (yaml.YAMLError, ValueError, OverflowError, RecursionError) as error:
-            raise Fatal(
-                f"{name} has front matter that is not YAML ({brief(error)}). Fix it."
+            raise FatalError(
+                f"{name} has front matter that is not YAML ({shorten(error)}). Fix it."
             ) from None
 
     def _parse(self) -> None:
@@ -99,7 +99,7 @@ class CardMetadata:
             end = loader.get_mark()
             root = yaml.MappingNode("", [], end, end)
         if not isinstance(root, yaml.MappingNode):
-            raise Fatal(
+            raise FatalError(
                 f"{self._name} has front matter without keys. Write it like `license: mit`."
             )
         self._root, self._aliases = root, loader.aliases
@@ -158,10 +158,10 @@ class CardMetadata:
         # YAML has rare forms, such as `? key`, in which these edits would mean something else.
         try:
             is_right = CardMetadata(card, self._name).values == self.values
-        except Fatal:
+        except FatalError:
             is_right = False
         if not is_right:
-            raise Fatal(
+            raise FatalError(
                 f"{self._name} has metadata in a form that cannot be edited safely. "
                 "Write each key on a line of its own, like `license: mit`."
             )

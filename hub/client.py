@@ -14,15 +14,14 @@ from huggingface_hub.utils import build_hf_headers, get_session, hf_raise_for_st
 from huggingface_hub.utils._xet import abort_xet_session
 from huggingface_hub.utils.sha import git_hash
 
-from olmo_hybrid.checkpoint.errors import Fatal, Refusal, listed
-from olmo_hybrid.checkpoint.parallel import Stopped, interruptible
+from olmo_hybrid.checkpoint.errors import FatalError, Refusal, join_names
+from olmo_hybrid.checkpoint.parallel import TaskStoppedError, interruptible
 from olmo_hybrid.checkpoint.storage.documents import parse_object
-from olmo_hybrid.convert.hf.files import CARD, RECEIPT, goes_with_model
-
-from .card import Card
-from .release import Release
-from .repo import Repo, T
-from .setbacks import VALIDATE_CARD_PATH
+from olmo_hybrid.convert.hf.files import CARD, RECEIPT, belongs_to_model
+from olmo_hybrid.hub.card import Card
+from olmo_hybrid.hub.release import Release
+from olmo_hybrid.hub.repo import Repo, T
+from olmo_hybrid.hub.setbacks import VALIDATE_CARD_PATH
 
 # hf_xet waits for the answer to its last request without any limit, so the whole upload has one.
 UPLOAD_SECONDS = 300
@@ -31,7 +30,7 @@ _SLOWEST_BYTES_PER_SECOND = 100_000
 
 def require_token() -> None:
     if not get_token():
-        raise Fatal("No Hugging Face token was found. Run `hf auth login`, or set HF_TOKEN.")
+        raise FatalError("No Hugging Face token was found. Run `hf auth login`, or set HF_TOKEN.")
 
 
 def full_repo_id(repo_id: str) -> str:
@@ -40,7 +39,7 @@ def full_repo_id(repo_id: str) -> str:
 
 
 def check_card(repo_id: str, release: Release) -> None:
-    """Raise `Fatal` if the Hub rejects the metadata that the options give. Creates nothing."""
+    """Raise `FatalError` if the Hub rejects the metadata that the options give. Creates nothing."""
     branch = Branch(repo_id, "main")
     card = Card(repo_id, branch.name, release).without_model().encode()
     branch.retried(lambda: branch.validate_card(card))
@@ -178,7 +177,7 @@ class Branch(Repo):
             wrong += [] if _holds(arrived.get(name), digest, partial(bytes, data)) else [name]
         if wrong:
             raise Refusal(
-                f"After the push, {listed(wrong)} on {self.repo_id}@{self.name} differ from "
+                f"After the push, {join_names(wrong)} on {self.repo_id}@{self.name} differ from "
                 "the local files. Do not use that branch until a push succeeds; run this one again."
             )
         return Published(commit, stale, commit != heads[0])
@@ -189,7 +188,7 @@ class Branch(Repo):
         try:
             # The library's upload threads cannot be interrupted, and no branch shows their work.
             interruptible(upload, UPLOAD_SECONDS + nbytes / _SLOWEST_BYTES_PER_SECOND)
-        except (TimeoutError, KeyboardInterrupt, Stopped):
+        except (TimeoutError, KeyboardInterrupt, TaskStoppedError):
             abort_xet_session()
             raise
         except ConnectionError as error:
@@ -246,7 +245,7 @@ def _check_uploaded_hashes(additions: list[CommitOperationAdd], contents: Conten
     wrong = [name for name, (_, digest) in contents.files.items() if uploaded[name] != digest]
     if wrong:
         raise Refusal(
-            f"{listed(wrong)} changed between the check and the upload, so the model was not "
+            f"{join_names(wrong)} changed between the check and the upload, so the model was not "
             "committed. Run `olmo-hybrid verify` on the export, then push it again."
         )
 
@@ -262,7 +261,7 @@ def _unless_repo_is_missing(request: Callable[[], T]) -> T | None:
 
 
 def _outdated(files: Iterable[str], kept: Container[str]) -> list[str]:
-    return sorted(name for name in files if goes_with_model(name) and name not in kept)
+    return sorted(name for name in files if belongs_to_model(name) and name not in kept)
 
 
 def _holds(file: RepoFile | None, sha256: str, read: Callable[[], bytes]) -> bool:

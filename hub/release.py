@@ -5,13 +5,12 @@ import re
 from collections.abc import Sequence
 from dataclasses import astuple, dataclass, field
 
-from olmo_hybrid.checkpoint.errors import Refusal, brief
+from olmo_hybrid.checkpoint.errors import Refusal, shorten
 from olmo_hybrid.checkpoint.storage.documents import read_file
 from olmo_hybrid.checkpoint.storage.downloads import is_repo_id
-from olmo_hybrid.checkpoint.storage.places import Location, Place
-from olmo_hybrid.convert.hf.files import is_licence
-
-from .card_metadata import CardMetadata, Value, decode_card
+from olmo_hybrid.checkpoint.storage.locations import Location, ParsedLocation
+from olmo_hybrid.convert.hf.files import is_license_file
+from olmo_hybrid.hub.card_metadata import CardMetadata, Value, decode_card
 
 PLACEHOLDER = re.compile(r"\{\{ *(\w+) *\}\}")
 _MAX_BYTES = 1 << 20
@@ -37,23 +36,25 @@ class Release:
     ) -> "Release":
         if license is not None and not re.fullmatch(r"[\w.-]{1,64}", license, re.ASCII):
             raise Refusal(
-                f"--license is '{brief(license, 60)}'. Give the Hub's id for it, such as "
+                f"--license is '{shorten(license, 60)}'. Give the Hub's id for it, such as "
                 "apache-2.0 or other. Its text goes in --license-file."
             )
         bases, template, files = _words(base_model), None, {}
         for name in bases:
             if not is_repo_id(name):
-                raise Refusal(f"--base-model is '{brief(name)}'. Give a Hub id, like org/model.")
+                raise Refusal(f"--base-model is '{shorten(name)}'. Give a Hub id, like org/model.")
         if card_template is not None:
-            shown = str(Place(card_template))
+            shown = str(ParsedLocation(card_template))
             template = decode_card(read_file(card_template, _MAX_BYTES), shown)
             if not template.strip():
                 raise Refusal(f"{shown} is empty. Write the card in it, or drop --card-template.")
             # Refuse bad metadata now. Placeholders may stand in it, and are not YAML yet.
             CardMetadata(PLACEHOLDER.sub(r"\1", template), shown)
         if license_file is not None:
-            name = re.split(r"[/\\]", str(Place(license_file)))[-1]
-            files[name if is_licence(name) else "LICENSE"] = read_file(license_file, _MAX_BYTES)
+            name = re.split(r"[/\\]", str(ParsedLocation(license_file)))[-1]
+            files[name if is_license_file(name) else "LICENSE"] = read_file(
+                license_file, _MAX_BYTES
+            )
         return cls(license and license.lower(), bases, _words(tags), template, files)
 
     @property

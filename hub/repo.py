@@ -12,11 +12,10 @@ from huggingface_hub import HfApi
 from huggingface_hub.hf_api import RepoFile
 
 from olmo_hybrid.checkpoint.parallel import interruptible
-from olmo_hybrid.checkpoint.retries import gate_for, retried
+from olmo_hybrid.checkpoint.retries import rate_limiter_for, retried
 from olmo_hybrid.checkpoint.storage.folders import too_large
 from olmo_hybrid.checkpoint.storage.hub_session import prepare_hub_client
-
-from .setbacks import judge_error
+from olmo_hybrid.hub.setbacks import judge_error
 
 T = TypeVar("T")
 
@@ -65,5 +64,10 @@ class Repo:
         errors = (httpx.HTTPError, OSError, RuntimeError, ValueError)
         judge = partial(judge_error, self.repo_id, self.is_written)
         return retried(
-            action, errors, judge, ATTEMPTS, FIRST_WAIT_SECONDS, gate_for(self._api.endpoint)
+            action,
+            errors,
+            judge,
+            ATTEMPTS,
+            FIRST_WAIT_SECONDS,
+            rate_limiter_for(self._api.endpoint),
         )

@@ -12,26 +12,25 @@ from pathlib import Path
 from olmo_hybrid.checkpoint.errors import Refusal
 from olmo_hybrid.checkpoint.native.platforms import require_olmo_core
 from olmo_hybrid.checkpoint.parallel import Progress
-from olmo_hybrid.checkpoint.storage.places import Location, Place, local_path
+from olmo_hybrid.checkpoint.storage.locations import Location, ParsedLocation, local_path
 from olmo_hybrid.checkpoint.storage.result_files import check_result_path
 from olmo_hybrid.checkpoint.storage.staging import local_output
-from olmo_hybrid.convert.exporting import read_options
+from olmo_hybrid.convert.export import read_options
+from olmo_hybrid.convert.metadata.export_metadata import ExportMetadata
 from olmo_hybrid.convert.options import (
     DEFAULT_DTYPE,
     DEFAULT_SHARD_SIZE,
     ConvertOptions,
     from_arguments,
 )
-from olmo_hybrid.convert.usage.told import Told
-
-from .release import Release
-from .run.job import Job, Publishing
-from .run.ledger import Ledger
-from .run.record import orphans
-from .run.steps import Step, candidates_for_last, find_steps, select_steps
-from .run.summary import SUMMARY, SeriesResult, StepResult
-from .run.watch import Watch, unfinished
-from .run.workers import run_here, run_on_cluster
+from olmo_hybrid.hub.release import Release
+from olmo_hybrid.hub.run.job import Job, Publishing
+from olmo_hybrid.hub.run.ledger import Ledger
+from olmo_hybrid.hub.run.record import orphans
+from olmo_hybrid.hub.run.steps import Step, candidates_for_last, find_steps, select_steps
+from olmo_hybrid.hub.run.summary import SUMMARY, SeriesResult, StepResult
+from olmo_hybrid.hub.run.watch import Watch, unfinished
+from olmo_hybrid.hub.run.workers import run_here, run_on_cluster
 
 _log = logging.getLogger("olmo_hybrid")
 
@@ -101,7 +100,7 @@ def series(
     if push is not None:
         publishing = Publishing(push, public, delete_after_push, release, branch)
     work = Ledger(
-        Job(Step(Place(run), 0), folder, chosen, overwrite, publishing, is_watched=watch),
+        Job(Step(ParsedLocation(run), 0), folder, chosen, overwrite, publishing, is_watched=watch),
         main,
         partial(run_on_cluster, address=scheduler)
         if scheduler
@@ -128,13 +127,13 @@ def series(
     if watch:
         # A stray folder such as step200.bak must not keep a watch from starting again.
         found = [step for step in found if not step.variant]
-        read_options(chosen, Told())
-    work.jobs(found or [Step(Place(local_path(run).resolve() / "step0"), 0)])
+        read_options(chosen, ExportMetadata())
+    work.jobs(found or [Step(ParsedLocation(local_path(run).resolve() / "step0"), 0)])
     if publishing:
         work.usual = replace(work.usual, publishing=_checked(publishing, bool(scheduler)))
     if watch:
         watching = Watch(find_usable, warn_once, config, idle_timeout or math.inf)
-        _follow(work, watching, Place(run), resume=not steps)
+        _follow(work, watching, ParsedLocation(run), resume=not steps)
     else:
         last = next(iter(candidates_for_last(found)), None)
         if main and last is None:
@@ -157,7 +156,7 @@ def _checked(publishing: Publishing, on_cluster: bool) -> Publishing:
     """Have the Hub check the card's options, and add the namespace to the repo's name."""
     from huggingface_hub import get_token
 
-    from .client import check_card, full_repo_id, require_token
+    from olmo_hybrid.hub.client import check_card, full_repo_id, require_token
 
     if on_cluster and "/" in publishing.repo_id and not get_token():
         # Only the workers are logged in. Each checks the card before it uploads.
@@ -169,7 +168,7 @@ def _checked(publishing: Publishing, on_cluster: bool) -> Publishing:
     return replace(publishing, repo_id=repo_id)
 
 
-def _follow(work: Ledger, watch: Watch, run: Place, *, resume: bool) -> None:
+def _follow(work: Ledger, watch: Watch, run: ParsedLocation, *, resume: bool) -> None:
     """With `resume`, first push what passed before a kill and has lost its source since."""
     _log.warning("Watching %s for finished steps.", run)
     with suppress(KeyboardInterrupt):

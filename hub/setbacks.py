@@ -8,8 +8,8 @@ from typing import Any
 import httpx
 from huggingface_hub.errors import OfflineModeIsEnabled
 
-from olmo_hybrid.checkpoint.errors import Fatal, Refusal, brief, causes
-from olmo_hybrid.checkpoint.retries import Setback, wait_asked
+from olmo_hybrid.checkpoint.errors import FatalError, Refusal, exception_chain, shorten
+from olmo_hybrid.checkpoint.retries import RetryDecision, wait_asked
 from olmo_hybrid.checkpoint.storage import certificates
 
 VALIDATE_CARD_PATH = "/api/validate-yaml"
@@ -26,10 +26,10 @@ _SECONDS = {"second": 1, "minute": 60, "hour": 3600}
 _HOURLY_WAIT_SECONDS = 600
 
 
-def judge_error(repo_id: str, is_written: bool, error: Exception) -> Setback:
-    chain: list[Any] = list(causes(error))
+def judge_error(repo_id: str, is_written: bool, error: Exception) -> RetryDecision:
+    chain: list[Any] = list(exception_chain(error))
     if any(isinstance(cause, ssl.SSLCertVerificationError) for cause in chain):
-        return Setback(Fatal(f"Cannot reach the Hub: {certificates.ADVICE}"))
+        return RetryDecision(FatalError(f"Cannot reach the Hub: {certificates.ADVICE}"))
     answered = next((cause for cause in chain if hasattr(cause, "response")), None)
     if answered is None:
         found = _XET_STATUS.search(words := str(error))
@@ -37,34 +37,34 @@ def judge_error(repo_id: str, is_written: bool, error: Exception) -> Setback:
     else:
         status, words = answered.response.status_code, getattr(answered, "server_message", "") or ""
         wait = wait_asked(answered.response.status_code, answered.response.headers)
-    said = (f" (HTTP {status})" if status else "") + f': "{brief(words, 500)}"' * bool(words)
+    said = (f" (HTTP {status})" if status else "") + f': "{shorten(words, 500)}"' * bool(words)
 
     if not is_written and status in (401, 403, 404):
         advice = "Check the name and the revision, or run `hf auth login`."
-        return Setback(
+        return RetryDecision(
             Refusal(f"{repo_id} is no folder here, nor found on the Hub{said}. {advice}")
         )
     if status == 400 and answered and answered.response.url.path.endswith(VALIDATE_CARD_PATH):
         advice = "Fix --license, --base-model or --tag, or the metadata at the top of the card."
-        return Setback(Fatal(f"The Hub rejects the model card{said}. {advice}"))
+        return RetryDecision(FatalError(f"The Hub rejects the model card{said}. {advice}"))
     if status == 401:
-        return Setback(
-            Fatal(f"The Hub rejected the token{said}. Run `hf auth login` with a valid one.")
+        return RetryDecision(
+            FatalError(f"The Hub rejected the token{said}. Run `hf auth login` with a valid one.")
         )
     if status in _DENIALS or (status != 429 and _FULL.search(words)):
         advice = "Use a write token for that namespace, and check its storage quota."
-        return Setback(Fatal(f"The Hub refused to write to {repo_id}{said}. {advice}"))
+        return RetryDecision(FatalError(f"The Hub refused to write to {repo_id}{said}. {advice}"))
     if status is None:
         offline = isinstance(error, OfflineModeIsEnabled)
-        may_pass = not offline and any(isinstance(cause, _LOST) for cause in chain)
+        retryable = not offline and any(isinstance(cause, _LOST) for cause in chain)
     else:
-        may_pass = status >= 500 or status in _PASSING_FAULTS
-    if not may_pass:
+        retryable = status >= 500 or status in _PASSING_FAULTS
+    if not retryable:
         work = "The push to" if is_written else "Reading"
-        return Setback(Refusal(f"{work} {repo_id} failed{said}. Mend that and run it again."))
+        return RetryDecision(Refusal(f"{work} {repo_id} failed{said}. Mend that and run it again."))
     what = "keeps turning the request down" if status else "cannot be reached"
     refusal = Refusal(f"The Hub {what}{said}. Run the same command again later.")
-    return Setback(refusal, True, wait or (_wait_in_words(words) if status == 429 else 0))
+    return RetryDecision(refusal, True, wait or (_wait_in_words(words) if status == 429 else 0))
 
 
 def _wait_in_words(words: str) -> float:

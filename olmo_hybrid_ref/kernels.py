@@ -19,8 +19,7 @@ from olmo_core.nn.moe.mlp import DroplessMoEMLP
 from torch import Tensor
 
 from olmo_hybrid.checkpoint.errors import Refusal
-
-from . import delta_net, masks, routing
+from olmo_hybrid_ref import delta_net, masks, routing
 
 # Patches are process-wide, so two threads must not interleave theirs.
 _PATCHING = threading.RLock()

@@ -9,17 +9,16 @@ from olmo_core.distributed.checkpoint import save_model_and_optim_state
 from olmo_core.exceptions import OLMoConfigurationError
 from olmo_core.nn.transformer import Transformer, TransformerConfig
 
-from olmo_hybrid.checkpoint.errors import Refusal, brief
-from olmo_hybrid.checkpoint.formats.dcp_sink import WEIGHTS_FOLDER
+from olmo_hybrid.checkpoint.errors import Refusal, shorten
+from olmo_hybrid.checkpoint.formats.dcp_writer import WEIGHTS_FOLDER
 from olmo_hybrid.checkpoint.formats.tensors import StoredTensor
 from olmo_hybrid.checkpoint.native.classes import CLASS, CLASSES, KINDS
 from olmo_hybrid.checkpoint.native.saved import CONFIG
 from olmo_hybrid.checkpoint.native.schema import current_model_config
-from olmo_hybrid.checkpoint.native.step import Checkpoint, in_shapes, open_checkpoint
+from olmo_hybrid.checkpoint.native.step import Checkpoint, open_checkpoint, require_shapes
 from olmo_hybrid.checkpoint.storage.documents import to_json
-from olmo_hybrid.checkpoint.storage.places import Location
-
-from .kernels import torch_kernels, use_kernels, using_kernels
+from olmo_hybrid.checkpoint.storage.locations import Location
+from olmo_hybrid_ref.kernels import torch_kernels, use_kernels, using_kernels
 
 HEAD = "lm_head.w_out.weight"
 EMBEDDINGS = "embeddings.weight"
@@ -61,7 +60,7 @@ def build_model(model_config: dict[str, Any], device: str, kernels: str = "torch
         TypeError,
     ) as error:
         raise Refusal(
-            f"OLMo-core cannot build this model: {brief(error, 300)}. Check the config."
+            f"OLMo-core cannot build this model: {shorten(error, 300)}. Check the config."
         ) from None
     use_kernels(model, kernels, fused=fused)
     return model.float().eval().requires_grad_(False)
@@ -70,7 +69,7 @@ def build_model(model_config: dict[str, Any], device: str, kernels: str = "torch
 def model_tensors(model: Transformer, checkpoint: Checkpoint) -> dict[str, StoredTensor]:
     """The checkpoint's tensors, once it is certain that they are the model's."""
     shapes = {name: tuple(value.shape) for name, value in model.state_dict().items()}
-    return in_shapes(
+    return require_shapes(
         checkpoint.tensors, shapes, optional=[HEAD] if model.tie_word_embeddings else []
     )
 

@@ -22,13 +22,12 @@ from olmo_hybrid.checkpoint.formats.tensors import (
 )
 from olmo_hybrid.checkpoint.native.step import Checkpoint
 from olmo_hybrid.checkpoint.parallel import Task, run_tasks
-
-from .hooks import recording
-from .kernels import in_groups, watching_fused_mlp
-from .model import EMBEDDINGS, HEAD, build_model, model_tensors
-from .scratch import Scratch
-from .settings import block_settings, is_fused
-from .steering import Steer, steering
+from olmo_hybrid_ref.hooks import recording
+from olmo_hybrid_ref.kernels import in_groups, watching_fused_mlp
+from olmo_hybrid_ref.model import EMBEDDINGS, HEAD, build_model, model_tensors
+from olmo_hybrid_ref.router_replay import RoutingOverride, override_routing
+from olmo_hybrid_ref.scratch import Scratch
+from olmo_hybrid_ref.settings import block_settings, is_fused
 
 _EXPERTS = ("feed_forward_moe.experts.mlp", "routed_experts")
 _ROUTERS = ("feed_forward_moe.router", "routed_experts_router")
@@ -154,7 +153,9 @@ class Reference:
         each = 4 * sum(math.prod(tensor.shape) for tensor in tensors.values()) // count
         return in_groups(experts, max(1, _EXPERT_GROUP_BYTES // each), load)
 
-    def run_layer(self, index: int, hidden: Tensor, steer: Steer, *, inside: bool = False) -> Pass:
+    def run_layer(
+        self, index: int, hidden: Tensor, steer: RoutingOverride, *, inside: bool = False
+    ) -> Pass:
         """The outputs of a loaded block and its children, or with `inside` of every module."""
         path = f"blocks.{index}"
         block = self.model.get_submodule(path)
@@ -166,7 +167,7 @@ class Reference:
             if is_fused(block):
                 stack.enter_context(watching_fused_mlp(block, partial(outputs.__setitem__, mlp)))
             for router in (modules[name] for name in _ROUTERS if name in modules):
-                stack.enter_context(steering(router, steer))
+                stack.enter_context(override_routing(router, steer))
                 if getattr(router, "requires_segment_ids", False):
                     # One document. Where its pool is every expert, their ends change nothing.
                     extra["segment_ids"] = hidden.new_zeros(hidden.shape[:2], dtype=torch.long)
@@ -201,7 +202,7 @@ class Reference:
                 (high - low) * tensor.row_bytes,
             )
             for (tensor, start, stop), array in zip(spans, arrays, strict=True)
-            for low, high in tensor.bands(start, stop)
+            for low, high in tensor.row_chunks(start, stop)
         )
         run_tasks(tasks, self._workers)
         return [torch.from_numpy(array).to(self._device) for array in arrays]

@@ -3,10 +3,10 @@
 torch is imported only when one of the functions is called.
 """
 
-from .checking import parity
-from .demonstration import demo
-from .options import ParityOptions
-from .recording import record
-from .report.report import Report
+from olmo_hybrid.parity.checking import parity
+from olmo_hybrid.parity.demo import demo
+from olmo_hybrid.parity.options import ParityOptions
+from olmo_hybrid.parity.record import record
+from olmo_hybrid.parity.report.report import Report
 
 __all__ = ["ParityOptions", "Report", "demo", "parity", "record"]

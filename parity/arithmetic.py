@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn import functional as F
 from transformers.utils import logging
 
-from olmo_hybrid.checkpoint.errors import Refusal, brief
+from olmo_hybrid.checkpoint.errors import Refusal, shorten
 
 # transformers changes global state while it loads a model, so runs on threads take turns.
 _ONE_RUN = threading.RLock()
@@ -93,6 +93,6 @@ def _check_device(device: str) -> None:
     gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
     if device not in ["cpu", *gpus, *(["cuda"] if gpus else [])]:
         raise Refusal(
-            f"The device '{brief(device)}' is not available to this torch. "
+            f"The device '{shorten(device)}' is not available to this torch. "
             f"Use {' or '.join(['cpu', *gpus])}."
         )

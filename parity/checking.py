@@ -10,7 +10,7 @@ from olmo_hybrid.checkpoint.errors import Refusal
 from olmo_hybrid.checkpoint.native.step import Checkpoint
 from olmo_hybrid.checkpoint.parallel import Progress
 from olmo_hybrid.checkpoint.storage.documents import to_json
-from olmo_hybrid.checkpoint.storage.places import Location, Place
+from olmo_hybrid.checkpoint.storage.locations import Location, ParsedLocation
 from olmo_hybrid.checkpoint.storage.result_files import check_result_path
 from olmo_hybrid.checkpoint.storage.staging import write_file
 from olmo_hybrid.convert.hf.model import (
@@ -23,11 +23,16 @@ from olmo_hybrid.convert.hf.model import (
 from olmo_hybrid.convert.kinds import is_native
 from olmo_hybrid.convert.native.opening import open_source
 from olmo_hybrid.convert.options import from_arguments
-
-from .options import ATOL, ISOLATED_RTOL, RTOL, RUNTIME_TIMEOUT_SECONDS, ParityOptions
-from .report.report import Report
-from .runs import Run
-from .source import ExportSource, NativeSource, Source
+from olmo_hybrid.parity.options import (
+    ATOL,
+    ISOLATED_RTOL,
+    RTOL,
+    RUNTIME_TIMEOUT_SECONDS,
+    ParityOptions,
+)
+from olmo_hybrid.parity.report.report import Report
+from olmo_hybrid.parity.runs import Run
+from olmo_hybrid.parity.source import ExportSource, NativeSource, Source
 
 if TYPE_CHECKING:
     from torch.nn import Module
@@ -89,7 +94,7 @@ def parity(
         _reject(options, "a trace", *_FIXED_BY_TRACE.split())
         model = read_hf_model(open_hf_folder(export, revision))
         run = Run(replace(options, check_weights=False), progress)
-        report = run.traced(model, str(Place(export)), Place(trace or ""))
+        report = run.traced(model, str(ParsedLocation(export)), ParsedLocation(trace or ""))
     elif is_native(export, otherwise=False) and is_native(source, otherwise=True):
         _reject(options, "two native checkpoints", "generation", "rounding", "runtime", "modules")
         first, second = (NativeSource(open_source(p, config), options) for p in (source, export))
@@ -101,7 +106,7 @@ def parity(
     if json is not None:
         write_file(json, to_json(report.to_dict()))
     if html is not None:
-        from .report.page import render_page
+        from olmo_hybrid.parity.report.page import render_page
 
         write_file(html, render_page(report).encode())
     return report
@@ -117,7 +122,7 @@ def _source(location: Location, options: ParityOptions, export: HfFolder | None)
     if is_native(location, otherwise=True):
         return NativeSource(open_source(location, options.config), options, export)
     return ExportSource(
-        read_hf_model(open_hf_folder(location, None)), str(Place(location)), options
+        read_hf_model(open_hf_folder(location, None)), str(ParsedLocation(location)), options
     )
 
 

@@ -9,15 +9,14 @@ import torch
 from torch import Tensor
 
 from olmo_hybrid.checkpoint.parallel import Progress
-
-from .checks.drift import measure_drift
-from .checks.generation import Run
-from .checks.outputs import NOISE_MULTIPLE, Difference, Judge, output_finding
-from .checks.routing import breaking_ties, following, side_by_side
-from .checks.weights import differing_rows
-from .findings import Finding, Measure, Measured, Outcome, Point
-from .sides.recording import FIRST_INPUT, NORMED
-from .sides.side import UNKNOWN, Layer, Output, Routing, Side
+from olmo_hybrid.parity.checks.drift import measure_drift
+from olmo_hybrid.parity.checks.generation import Run
+from olmo_hybrid.parity.checks.outputs import NOISE_MULTIPLE, Difference, Tolerances, output_finding
+from olmo_hybrid.parity.checks.routing import breaking_ties, following, side_by_side
+from olmo_hybrid.parity.checks.weights import differing_rows
+from olmo_hybrid.parity.findings import Finding, Measure, Measured, Outcome, OutputComparison
+from olmo_hybrid.parity.runners.base import UNKNOWN, LayerOutput, LayerRunner, ModelRunner, Routing
+from olmo_hybrid.parity.runners.recording import FIRST_INPUT, NORMED
 
 _MOST_TOKENS_IN_A_BATCH = 512
 
@@ -26,12 +25,12 @@ class Pair(NamedTuple):
     """A layer of each side, while both have their weights."""
 
     number: int
-    original: Layer
-    other: Layer
+    original: LayerRunner
+    other: LayerRunner
     hidden: Tensor
     """The original's input."""
-    expected: Output
-    points: dict[str, Point]
+    expected: LayerOutput
+    points: dict[str, OutputComparison]
     """By role."""
 
     @property
@@ -43,17 +42,17 @@ class Pair(NamedTuple):
 class Comparison:
     """Call `embeddings`, `layers`, `final_norm` and `logits`, in that order."""
 
-    original: Side
-    other: Side
+    original: ModelRunner
+    other: ModelRunner
     input_ids: Tensor
-    judge: Judge
-    isolated: Side | None = None
+    judge: Tolerances
+    isolated: ModelRunner | None = None
     """Where `other` is a recording: the same model, given the original's input at each stage."""
     unpaired: list[str] = field(default_factory=list)
     """The original's outputs that the other side has nothing for."""
 
     @property
-    def weighted(self) -> Side:
+    def weighted(self) -> ModelRunner:
         """The other side as the checks of weights see it."""
         return self.isolated or self.other
 
@@ -62,11 +61,13 @@ class Comparison:
         """Either side may have dropped the padding."""
         return min(self.original.vocab, self.other.vocab)
 
-    def bands(self, length: int = 1) -> Iterator[tuple[range, range]]:
+    def row_chunks(self, length: int = 1) -> Iterator[tuple[range, range]]:
         """The original's, each with the part that the other side has too."""
-        return ((b, range(b.start, min(b.stop, self.vocab))) for b in self.original.bands(length))
+        return (
+            (b, range(b.start, min(b.stop, self.vocab))) for b in self.original.row_chunks(length)
+        )
 
-    def embeddings(self) -> list[Point]:
+    def embeddings(self) -> list[OutputComparison]:
         ours, theirs = self.original.embed(self.input_ids), self.other.embed(self.input_ids)
         points = self._points("embeddings", None, ours.rows, theirs.rows, UNKNOWN)
         known = [side.hidden for side in (ours, theirs) if side.hidden is not None] or [ours.rows]
@@ -100,8 +101,8 @@ class Comparison:
                 yield Pair(index, original, rerun, hidden, expected, points)
 
     def _run_other(
-        self, other: Layer, rerun: Layer, routing: Routing | None
-    ) -> tuple[Output, Output]:
+        self, other: LayerRunner, rerun: LayerRunner, routing: Routing | None
+    ) -> tuple[LayerOutput, LayerOutput]:
         """On the original's input, and on its own."""
         # The isolated run proves the router. Built-up noise would tip its close choices.
         steers, inputs = (
@@ -115,11 +116,11 @@ class Comparison:
         # As one batch, the two take one pass over the weights.
         both = other.run(torch.cat(inputs), side_by_side(*steers)).values
         alone, whole = (
-            Output({role: v.chunk(2)[half] for role, v in both.items()}) for half in (0, 1)
+            LayerOutput({role: v.chunk(2)[half] for role, v in both.items()}) for half in (0, 1)
         )
         return alone, whole
 
-    def final_norm(self) -> list[Point]:
+    def final_norm(self) -> list[OutputComparison]:
         self.normed = self.original.final_norm(self._hidden)
         self._other_normed = self.other.final_norm(self._other_hidden)
         self._alone_normed = self.weighted.final_norm(self._hidden)
@@ -127,7 +128,7 @@ class Comparison:
 
     def logits(
         self, runs: dict[str, Run], *, isolate: bool
-    ) -> tuple[Point, list[Point], list[int]]:
+    ) -> tuple[OutputComparison, list[OutputComparison], list[int]]:
         """The whole pass's point, one for each of `runs`, and the head's rows that differ.
 
         The head is also run on the original's input if `isolate` is set, or else once it fails.
@@ -138,7 +139,7 @@ class Comparison:
             inputs["alone"] = Run(every, self.normed, [])
         differences = {name: Difference(len(run.positions)) for name, run in inputs.items()}
         bad_rows = []
-        for tokens, kept in self.bands(len(every)):
+        for tokens, kept in self.row_chunks(len(every)):
             ours = self.original.head(tokens)
             if kept:
                 expected, theirs = (
@@ -167,7 +168,7 @@ class Comparison:
 
     def _points(
         self, name: str, index: int | None, expected: Tensor, whole: Tensor, alone: Tensor
-    ) -> list[Point]:
+    ) -> list[OutputComparison]:
         """One, or none where the other side has no output of that size."""
         if whole.numel() != expected.numel():
             self.unpaired.append(name)
@@ -202,7 +203,7 @@ class Comparison:
         yield from {finding.check: finding for finding, _ in reversed(failing)}.values()
 
 
-def stage_outcomes(points: Iterable[Point]) -> Iterator[Outcome]:
+def stage_outcomes(points: Iterable[OutputComparison]) -> Iterator[Outcome]:
     """The points of one stage, and a finding for the first that fails by itself."""
     every = list(points)
     yield from (Measured("points", point) for point in every)

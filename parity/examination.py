@@ -6,19 +6,18 @@ from dataclasses import dataclass, field
 
 from olmo_hybrid.checkpoint.parallel import Progress
 from olmo_hybrid.convert.families.family import EMBEDDINGS, HEAD
-from olmo_hybrid.convert.weights.links import Link
-
-from .checks import weights
-from .checks.generation import Run
-from .checks.outputs import output_finding
-from .checks.routing import capacity_figures
-from .checks.settings import check_settings
-from .comparison import Comparison, Pair, stage_outcomes
-from .diagnosis.inside import Examiner
-from .failures import ExportFailure
-from .findings import Finding, Measure, Measured, Outcome, Point, Ran
-from .options import ParityOptions
-from .sides.side import Output
+from olmo_hybrid.convert.weights.mapping import WeightMapping
+from olmo_hybrid.parity.checks import weights
+from olmo_hybrid.parity.checks.generation import Run
+from olmo_hybrid.parity.checks.outputs import output_finding
+from olmo_hybrid.parity.checks.routing import capacity_figures
+from olmo_hybrid.parity.checks.settings import check_settings
+from olmo_hybrid.parity.comparison import Comparison, Pair, stage_outcomes
+from olmo_hybrid.parity.diagnosis.inside import Examiner
+from olmo_hybrid.parity.failures import ModelRunError
+from olmo_hybrid.parity.findings import Finding, Measure, Measured, Outcome, OutputComparison, Ran
+from olmo_hybrid.parity.options import ParityOptions
+from olmo_hybrid.parity.runners.base import LayerOutput
 
 
 @dataclass
@@ -26,27 +25,27 @@ class Examination:
     """`outcomes` grows as it runs, so what was found stands even if the export then breaks."""
 
     comparison: Comparison
-    links: list[Link]
+    mappings: list[WeightMapping]
     options: ParityOptions
     outcomes: list[Outcome]
     """Starts with what loading found."""
     doctor: Examiner | None = None
-    generate: Callable[[list[Output]], dict[str, Run]] | None = None
+    generate: Callable[[list[LayerOutput]], dict[str, Run]] | None = None
     """Takes the original's output of each layer."""
-    _expected: list[Output] = field(default_factory=list)
+    _expected: list[LayerOutput] = field(default_factory=list)
 
     def run(self, progress: Progress | None) -> None:
         comparison, outcomes, depth = self.comparison, self.outcomes, self.comparison.original.depth
-        links = defaultdict(list)
-        for link in self.links:
-            links[link.layer].append(link)
+        mappings = defaultdict(list)
+        for mapping in self.mappings:
+            mappings[mapping.layer].append(mapping)
 
         bad_embeddings = (
-            self._check_outer_weights(links[None]) if self.options.check_weights else []
+            self._check_outer_weights(mappings[None]) if self.options.check_weights else []
         )
         outcomes += stage_outcomes(comparison.embeddings())
         for pair in comparison.layers():
-            self._examine_layer(pair, links[pair.number])
+            self._examine_layer(pair, mappings[pair.number])
             if progress:
                 progress("Comparing", pair.number + 1, depth + 1)
         outcomes += stage_outcomes(comparison.final_norm())
@@ -57,7 +56,7 @@ class Examination:
             outcomes.append(Ran("generation"))
             try:
                 runs = self.generate(self._expected)
-            except ExportFailure as failure:
+            except ModelRunError as failure:
                 outcomes.append(Finding("generation", failure.layer, "the export", str(failure)))
         logits, generated, bad_head = comparison.logits(runs, isolate=self._has_failed("function"))
         outcomes += [*stage_outcomes([logits]), *(Measured("generation", p) for p in generated)]
@@ -85,18 +84,20 @@ class Examination:
     def _has_failed(self, *checks: str) -> bool:
         return any(finding.check in checks for finding in self._findings)
 
-    def _check_outer_weights(self, links: list[Link]) -> list[int]:
+    def _check_outer_weights(self, mappings: list[WeightMapping]) -> list[int]:
         """Gives the rows of the embeddings that differ."""
         original, export = self.comparison.original, self.comparison.weighted
         rows = [
             row
-            for tokens, kept in self.comparison.bands()
+            for tokens, kept in self.comparison.row_chunks()
             for row in weights.differing_rows(
                 tokens, original.embeddings(tokens), export.embeddings(kept) if kept else None
             )
         ]
         ours, theirs = original.outer_weights() or {}, export.outer_weights() or {}
-        wrong = weights.differing_weights((k for k in links if k.source.name in ours), ours, theirs)
+        wrong = weights.differing_weights(
+            (k for k in mappings if k.source.name in ours), ours, theirs
+        )
         self.outcomes += [
             Ran("weights"),
             *weights.table_faults(EMBEDDINGS, rows),
@@ -104,22 +105,22 @@ class Examination:
         ]
         return rows
 
-    def _examine_layer(self, pair: Pair, links: list[Link]) -> None:
+    def _examine_layer(self, pair: Pair, mappings: list[WeightMapping]) -> None:
         source, loaded, wrong = pair.original.weights, pair.other.weights, []
         if source and loaded and (self.options.check_weights or not pair.agrees):
-            wrong = weights.differing_weights(links, source, loaded)
+            wrong = weights.differing_weights(mappings, source, loaded)
         self.outcomes += stage_outcomes(pair.points.values())
         self.outcomes += check_settings(pair.number, pair.original.settings, pair.other.settings)
         self.outcomes += weights.weight_faults(wrong if self.options.check_weights else [])
         if self.doctor and any(finding.layer == pair.number for finding in self._findings):
-            self.outcomes += self.doctor.diagnose(pair, links, wrong)
+            self.outcomes += self.doctor.diagnose(pair, mappings, wrong)
         # Only generation needs a layer's output again, and nothing needs the scores.
         kept = {"layer": pair.expected.values["layer"]} if self.options.generation else {}
         routing = pair.expected.routing and pair.expected.routing._replace(scores=None)
         self._expected.append(pair.expected._replace(values=kept, routing=routing))
 
     def _built_up(
-        self, runs: dict[str, Run], generated: Iterable[Point]
+        self, runs: dict[str, Run], generated: Iterable[OutputComparison]
     ) -> Iterator[tuple[Finding, Measure]]:
         for mode, run in runs.items():
             for index, difference in enumerate(run.layers):

@@ -8,13 +8,16 @@ from olmo_hybrid.checkpoint.errors import Refusal
 from olmo_hybrid.checkpoint.native.step import Checkpoint
 from olmo_hybrid.checkpoint.storage.documents import read_object
 from olmo_hybrid.checkpoint.storage.staging import MANIFEST, read_manifest
-from olmo_hybrid.convert.exporting import read_options
+from olmo_hybrid.convert.export import read_options
 from olmo_hybrid.convert.hf.files import GENERATION
 from olmo_hybrid.convert.hf.model import HfFolder
-from olmo_hybrid.convert.options import ConvertOptions
-from olmo_hybrid.convert.usage.origin import ID_KEYS, trace_lineage
-from olmo_hybrid.convert.usage.settings import Usage, plan_usage
-from olmo_hybrid.convert.usage.tokenizer import (
+from olmo_hybrid.convert.metadata.export_metadata import ExportMetadata, read_export_metadata
+from olmo_hybrid.convert.metadata.generation_settings import (
+    GenerationSettings,
+    plan_generation_settings,
+)
+from olmo_hybrid.convert.metadata.provenance import ID_KEYS, trace_lineage
+from olmo_hybrid.convert.metadata.tokenizer import (
     FILE,
     SourceTokenizer,
     open_tokenizer_folder,
@@ -22,7 +25,7 @@ from olmo_hybrid.convert.usage.tokenizer import (
     read_tokenizer,
     token_ids,
 )
-from olmo_hybrid.convert.usage.told import Told, read_told
+from olmo_hybrid.convert.options import ConvertOptions
 
 
 class Maker(Enum):
@@ -37,9 +40,9 @@ class Maker(Enum):
 @dataclass(frozen=True)
 class Expected:
     maker: Maker
-    told: Told
+    told: ExportMetadata
     tokenizer: SourceTokenizer | None
-    usage: Usage
+    usage: GenerationSettings
     is_import: bool
     """The source is an import that has not been trained."""
     is_whole: bool
@@ -49,12 +52,12 @@ class Expected:
 def expect(
     checkpoint: Checkpoint, vocab: int, export: HfFolder, options: ConvertOptions
 ) -> Expected:
-    remembered, lineage = read_told(export.folder), trace_lineage(checkpoint)
+    remembered, lineage = read_export_metadata(export.folder), trace_lineage(checkpoint)
     maker = Maker.FORGETFUL_CONVERT if export.folder.has(MANIFEST) else Maker.OTHER
     is_import = read_manifest(checkpoint.step).get("kind") == "import"
     # A receipt in the model that was imported tells of some earlier source.
     remembered = None if is_import and maker is Maker.OTHER else remembered
-    told = remembered or Told()
+    told = remembered or ExportMetadata()
     told = replace(told, origin=lineage.origin or told.origin)
     told, tokenizer = read_options(options, told)
     if told.tokenizer_digest:
@@ -79,7 +82,7 @@ def expect(
         Maker.CONVERT if remembered else maker,
         told,
         tokenizer,
-        plan_usage(checkpoint, vocab, None if without else tokenizer, known),
+        plan_generation_settings(checkpoint, vocab, None if without else tokenizer, known),
         is_import=is_import,
         is_whole=is_whole,
     )
@@ -92,11 +95,11 @@ def expect_like(original: HfFolder) -> Expected:
     ids = {key: original.config.get(key) for key in ID_KEYS}
     generation = read_object(folder, GENERATION) if folder.has(GENERATION) else ids
     known = {key: {*token_ids(ids[key]), *token_ids(generation.get(key))} for key in ID_KEYS}
-    usage = Usage(original.length, ids, generation, known, "")
-    return Expected(Maker.OTHER, Told(), tokenizer, usage, is_import=False, is_whole=True)
+    usage = GenerationSettings(original.length, ids, generation, known, "")
+    return Expected(Maker.OTHER, ExportMetadata(), tokenizer, usage, is_import=False, is_whole=True)
 
 
-def _recall(told: Told, export: HfFolder) -> SourceTokenizer | None:
+def _recall(told: ExportMetadata, export: HfFolder) -> SourceTokenizer | None:
     """The tokenizer that `convert` was given, from wherever its digest shows it to be."""
     for place in filter(None, (str(export.folder), told.tokenizer_place)):
         with suppress(Refusal):

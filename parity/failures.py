@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from traceback import extract_tb
 
-from olmo_hybrid.checkpoint.errors import Refusal, Unable, brief, causes
+from olmo_hybrid.checkpoint.errors import Refusal, UnavailableError, exception_chain, shorten
 
 # torch, safetensors and tokenizers report these as plain errors, with only their words to go by.
 _NO_MEMORY = re.compile(
@@ -18,7 +18,7 @@ _NO_MEMORY = re.compile(
 _SYSTEM_ERRORS = (errno.EACCES, errno.EIO, errno.EMFILE, errno.ENFILE, errno.ESTALE)
 
 
-class ExportFailure(Exception):
+class ModelRunError(Exception):
     """The export cannot be loaded, or run to its end."""
 
     def __init__(self, message: str, layer: int | None = None) -> None:
@@ -30,42 +30,42 @@ def lacks_memory(words: str) -> bool:
     return bool(_NO_MEMORY.search(words)) or words.startswith("MemoryError")
 
 
-def out_of_memory() -> Unable:
-    return Unable(
+def out_of_memory() -> UnavailableError:
+    return UnavailableError(
         "There is not enough memory to finish, so there is no verdict. "
         "Free some, or run on a shorter input."
     )
 
 
 @contextmanager
-def blaming_machine() -> Iterator[None]:
+def errors_blame_machine() -> Iterator[None]:
     """Raise an interrupt or a lack of resources as such, whatever a library has wrapped it in."""
     try:
         yield
-    except (Refusal, ExportFailure):
+    except (Refusal, ModelRunError):
         raise
     except Exception as error:
-        for cause in causes(error):
-            if isinstance(cause, KeyboardInterrupt | Unable):
+        for cause in exception_chain(error):
+            if isinstance(cause, KeyboardInterrupt | UnavailableError):
                 raise cause from None
             if isinstance(cause, MemoryError) or lacks_memory(str(cause)):
                 raise out_of_memory() from None
             if isinstance(cause, OSError) and cause.errno in _SYSTEM_ERRORS:
-                raise Unable(f"{brief(cause)}. Mend that and run again.") from None
+                raise UnavailableError(f"{shorten(cause)}. Mend that and run again.") from None
         raise
 
 
 @contextmanager
-def blaming_export(what: str, layer: int | None = None) -> Iterator[None]:
+def errors_blame_model(what: str, layer: int | None = None) -> Iterator[None]:
     """Any error that is not the machine's is the export's, as a user would meet it too."""
     try:
-        with blaming_machine():
+        with errors_blame_machine():
             yield
-    except (ExportFailure, Unable):
+    except (ModelRunError, UnavailableError):
         raise
     except Exception as error:
         said = error if isinstance(error, Refusal) else f"{type(error).__name__}: {error}"
         # transformers runs a folder's code from a copy in this package.
         own = [f for f in extract_tb(error.__traceback__) if "transformers_modules" in f.filename]
         where = f" ({Path(own[-1].filename).name}, line {own[-1].lineno})" if own else ""
-        raise ExportFailure(f"{what}: {brief(said, 300).rstrip('.')}{where}", layer) from None
+        raise ModelRunError(f"{what}: {shorten(said, 300).rstrip('.')}{where}", layer) from None

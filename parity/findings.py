@@ -60,7 +60,7 @@ class Measure:
 
 
 @dataclass
-class Point(Measure):
+class OutputComparison(Measure):
     """One output of both models. The inherited figures are those of the whole forward pass."""
 
     name: str = ""

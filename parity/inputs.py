@@ -6,12 +6,11 @@ import random
 import re
 from collections.abc import Sequence
 
-from olmo_hybrid.checkpoint.errors import Refusal, brief
+from olmo_hybrid.checkpoint.errors import Refusal, shorten
 from olmo_hybrid.checkpoint.storage.documents import decode_text, read_file
-from olmo_hybrid.checkpoint.storage.places import Location
-from olmo_hybrid.convert.usage.tokenizer import SourceTokenizer
-
-from .options import DEFAULT_LENGTH, ParityOptions
+from olmo_hybrid.checkpoint.storage.locations import Location
+from olmo_hybrid.convert.metadata.tokenizer import SourceTokenizer
+from olmo_hybrid.parity.options import DEFAULT_LENGTH, ParityOptions
 
 MAX_LENGTH = 131_072
 _MIN_FOR_GENERATION = 8
@@ -65,7 +64,7 @@ def _given_ids(given: Sequence[int] | Location) -> list[int]:
     words = [word.removesuffix(".0") for word in _SEPARATORS.split(text) if word]
     if bad := [word for word in words if not re.fullmatch(r"-?[0-9]{1,12}", word)]:
         raise Refusal(
-            f"{where} holds '{brief(bad[0], 40)}', which is not a token id. "
+            f"{where} holds '{shorten(bad[0], 40)}', which is not a token id. "
             "Give whole numbers, separated by commas or white space."
         )
     return [int(word) for word in words]

@@ -5,9 +5,9 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from olmo_hybrid.checkpoint.errors import Refusal, brief
+from olmo_hybrid.checkpoint.errors import Refusal, shorten
 from olmo_hybrid.checkpoint.native.platforms import require_olmo_core
-from olmo_hybrid.checkpoint.storage.places import Location
+from olmo_hybrid.checkpoint.storage.locations import Location
 from olmo_hybrid.convert import ConvertOptions
 from olmo_hybrid.convert.runtime_limits import MLX, VLLM
 
@@ -55,7 +55,7 @@ class ParityOptions:
                 raise Refusal(f"--{name.replace('_', '-')} is {value}. Give a positive number.")
         if self.runtime not in (None, *RUNTIMES):
             raise Refusal(
-                f"Unknown runtime '{brief(self.runtime)}'. Choose {' or '.join(RUNTIMES)}."
+                f"Unknown runtime '{shorten(self.runtime)}'. Choose {' or '.join(RUNTIMES)}."
             )
         if self.runtime_python and not self.runtime:
             raise Refusal("--runtime-python needs --runtime. Add it.")
@@ -64,13 +64,13 @@ class ParityOptions:
         for role, names in self.module_names.items():
             if role not in MODULE_ROLES or not all(names):
                 raise Refusal(
-                    f"--module has '{brief(role)}'. Write ROLE=NAME, with one of the roles "
+                    f"--module has '{shorten(role)}'. Write ROLE=NAME, with one of the roles "
                     f"{', '.join(MODULE_ROLES)}."
                 )
         if self.inputs_given > 1:
             raise Refusal("--prompt, --input-ids and --length each set the input. Give only one.")
         if self.kernels not in ("torch", "fla"):
-            raise Refusal(f"Unknown kernels '{brief(self.kernels)}'. Choose torch or fla.")
+            raise Refusal(f"Unknown kernels '{shorten(self.kernels)}'. Choose torch or fla.")
         if self.kernels == "fla" and not self.device.startswith("cuda"):
             raise Refusal("--kernels fla runs only on a GPU. Add --device cuda.")
 

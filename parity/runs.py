@@ -8,16 +8,20 @@ from typing import Any
 from olmo_hybrid.checkpoint.errors import Refusal
 from olmo_hybrid.checkpoint.parallel import Progress
 from olmo_hybrid.checkpoint.storage.downloads import Snapshot
-from olmo_hybrid.checkpoint.storage.places import Location, Place
+from olmo_hybrid.checkpoint.storage.locations import Location, ParsedLocation
 from olmo_hybrid.convert.hf.model import HfFolder, HfModel
-
-from .failures import blaming_machine
-from .findings import Note, Outcome
-from .options import RUNTIMES, ParityOptions
-from .report.naming import with_native_names
-from .report.receipt import Hashing, add_runtime, current_receipt, write_receipt
-from .report.report import Report
-from .source import NativeSource, Source
+from olmo_hybrid.parity.failures import errors_blame_machine
+from olmo_hybrid.parity.findings import Note, Outcome
+from olmo_hybrid.parity.options import RUNTIMES, ParityOptions
+from olmo_hybrid.parity.report.naming import with_native_names
+from olmo_hybrid.parity.report.receipt import (
+    BackgroundHasher,
+    add_runtime,
+    current_receipt,
+    write_receipt,
+)
+from olmo_hybrid.parity.report.report import Report
+from olmo_hybrid.parity.source import NativeSource, Source
 
 
 @dataclass(frozen=True)
@@ -27,9 +31,9 @@ class Run:
     options: ParityOptions
     progress: Progress | None
 
-    def traced(self, model: HfModel, name: str, trace: Place) -> Report:
-        with blaming_machine():
-            from .pairings.export import against_trace
+    def traced(self, model: HfModel, name: str, trace: ParsedLocation) -> Report:
+        with errors_blame_machine():
+            from olmo_hybrid.parity.pairings.export import against_trace
 
         report = self._report(
             against_trace(model, trace, self.options, self.progress), str(trace), name
@@ -38,30 +42,30 @@ class Run:
         return replace(report, kernels="recorded")
 
     def native(self, other: NativeSource, source: NativeSource) -> Report:
-        with blaming_machine():
-            from .pairings.native import against_native
+        with errors_blame_machine():
+            from olmo_hybrid.parity.pairings.native import against_native
 
         report = self._against(source, against_native, other, other.name)
         other.check_unchanged()
         return report
 
     def model_object(self, model: Any, source: Source) -> Report:
-        with blaming_machine():
-            from .pairings.port import against_model
+        with errors_blame_machine():
+            from olmo_hybrid.parity.pairings.port import against_model
 
         return self._against(source, against_model, model, type(model).__name__)
 
     def folder(self, model: HfFolder, location: Location, source: Source) -> Report:
         """Another runtime is tried only once transformers has passed these very files."""
         if self.options.runtime:
-            from .runtimes.process import runtime_python
+            from olmo_hybrid.parity.runtimes.process import runtime_python
 
             runtime_python(self.options)
-        path, name = model.folder.path, str(Place(location))
+        path, name = model.folder.path, str(ParsedLocation(location))
         if isinstance(model.folder, Snapshot) or not isinstance(source, NativeSource):
             return self._in(self.options.runtime, model, name, source)
         # Started first, so that it uses the core that importing torch leaves idle.
-        with Hashing(path) as hashing:
+        with BackgroundHasher(path) as hashing:
             origin = source.provenance()
             if not (self.options.runtime and current_receipt(path, hashing.result(), origin)):
                 report = self._pacing(hashing)._in(None, model, name, source)
@@ -76,7 +80,7 @@ class Run:
             files = hashing.result()
             return _saving(report, lambda: add_runtime(path, report, files))
 
-    def _pacing(self, hashing: Hashing) -> "Run":
+    def _pacing(self, hashing: BackgroundHasher) -> "Run":
         def progress(label: str, done: int, total: int) -> None:
             hashing.keep_pace(done / total)
             if self.progress:
@@ -86,13 +90,13 @@ class Run:
 
     def _in(self, runtime: str | None, model: HfFolder, name: str, source: Source) -> Report:
         pairing: Callable[..., Iterable[Outcome]]
-        with blaming_machine():
+        with errors_blame_machine():
             if runtime:
-                from .pairings.runtime import against_runtime as pairing
+                from olmo_hybrid.parity.pairings.runtime import against_runtime as pairing
             elif self.options.trust_remote_code and model.has_foreign_code:
-                from .pairings.port import against_port_folder as pairing
+                from olmo_hybrid.parity.pairings.port import against_port_folder as pairing
             else:
-                from .pairings.export import against_source as pairing
+                from olmo_hybrid.parity.pairings.export import against_source as pairing
         report = self._against(source, pairing, model, name)
         model.folder.check_unchanged()
         return report
@@ -108,13 +112,15 @@ class Run:
         source.check_unchanged()
         if report.findings:
             arch, family = source.architecture, getattr(other, "family", source.family)
-            report.findings = with_native_names(report.findings, family.links(arch, arch.vocab))
+            report.findings = with_native_names(
+                report.findings, family.mappings(arch, arch.vocab_size)
+            )
         return report
 
     def _report(self, outcomes: Iterable[Outcome], source: str, export: str) -> Report:
-        from .arithmetic import device_name, exact_arithmetic
+        from olmo_hybrid.parity.arithmetic import device_name, exact_arithmetic
 
-        with blaming_machine(), exact_arithmetic(self.options.device):
+        with errors_blame_machine(), exact_arithmetic(self.options.device):
             return Report.of(
                 outcomes,
                 source=source,

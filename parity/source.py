@@ -9,22 +9,21 @@ from olmo_hybrid.checkpoint.errors import Refusal
 from olmo_hybrid.checkpoint.formats.tensors import StoredTensor
 from olmo_hybrid.checkpoint.native.step import Checkpoint
 from olmo_hybrid.checkpoint.storage.staging import read_manifest
-from olmo_hybrid.convert.architecture import Architecture, Objection
-from olmo_hybrid.convert.exporting import read_options
+from olmo_hybrid.convert.architecture import Architecture, Mismatch
+from olmo_hybrid.convert.export import read_options
 from olmo_hybrid.convert.families.family import Family
 from olmo_hybrid.convert.hf.model import HfFolder, HfModel
+from olmo_hybrid.convert.metadata.export_metadata import ExportMetadata
+from olmo_hybrid.convert.metadata.generation_settings import used_vocab
+from olmo_hybrid.convert.metadata.provenance import trace_lineage
+from olmo_hybrid.convert.metadata.tokenizer import SourceTokenizer, own_tokenizer, read_tokenizer
 from olmo_hybrid.convert.options import ConvertOptions
-from olmo_hybrid.convert.support import assess
-from olmo_hybrid.convert.usage.origin import trace_lineage
-from olmo_hybrid.convert.usage.settings import used_vocab
-from olmo_hybrid.convert.usage.tokenizer import SourceTokenizer, own_tokenizer, read_tokenizer
-from olmo_hybrid.convert.usage.told import Told
-from olmo_hybrid.convert.weights.links import Link
+from olmo_hybrid.convert.support import assess_support
+from olmo_hybrid.convert.weights.mapping import WeightMapping
 from olmo_hybrid.convert.weights.transforms import Chain
-
-from .expected import Expected, expect, expect_like
-from .inputs import choose_input
-from .options import ParityOptions
+from olmo_hybrid.parity.expected import Expected, expect, expect_like
+from olmo_hybrid.parity.inputs import choose_input
+from olmo_hybrid.parity.options import ParityOptions
 
 
 class Source(ABC):
@@ -33,7 +32,7 @@ class Source(ABC):
     name: str
     architecture: Architecture
     family: Family
-    unplaceable: list[Objection]
+    unsupported_settings: list[Mismatch]
     notes: list[str]
     tensors: dict[str, StoredTensor]
     tokenizer: SourceTokenizer | None
@@ -42,7 +41,7 @@ class Source(ABC):
     input_ids: list[int]
 
     @abstractmethod
-    def links(self, family: Family) -> list[Link]:
+    def mappings(self, family: Family) -> list[WeightMapping]:
         """From its own tensors to those of an export of that family."""
 
     @abstractmethod
@@ -56,14 +55,17 @@ class NativeSource(Source):
         checkpoint.check_files()
         self.checkpoint, self.name = checkpoint, str(checkpoint.step)
         self.notes = checkpoint.config_notes
-        support, self.tensors = assess(checkpoint.model), checkpoint.tensors
-        self.architecture, self.unplaceable = support.architecture, support.unplaceable
-        self.family, vocab = support.nearest, support.architecture.vocab
+        support, self.tensors = assess_support(checkpoint.model), checkpoint.tensors
+        self.architecture, self.unsupported_settings = (
+            support.architecture,
+            support.unsupported_settings,
+        )
+        self.family, vocab = support.nearest, support.architecture.vocab_size
         if export:
             self.expected = expect(checkpoint, vocab, export, options.as_told)
             tokenizer = self.expected.tokenizer
         else:
-            tokenizer = read_options(options.as_told, Told())[1]
+            tokenizer = read_options(options.as_told, ExportMetadata())[1]
         if tokenizer is None:
             with suppress(Refusal):
                 # The Hub is worth asking only if there is a prompt to encode.
@@ -93,8 +95,8 @@ class NativeSource(Source):
             record["ingredients"] = ingredients
         return record
 
-    def links(self, family: Family) -> list[Link]:
-        return family.links(self.architecture, self.architecture.vocab)
+    def mappings(self, family: Family) -> list[WeightMapping]:
+        return family.mappings(self.architecture, self.architecture.vocab_size)
 
     def check_unchanged(self) -> None:
         self.checkpoint.check_files()
@@ -109,20 +111,23 @@ class ExportSource(Source):
                 f"{name} is an export, so --kernels and the options of convert do not apply. "
                 "Drop them."
             )
-        self.model, self.name, self.notes, self.unplaceable = model, name, [], []
+        self.model, self.name, self.notes, self.unsupported_settings = model, name, [], []
         self.family, self.architecture = model.family, model.family.read(model.config)
         self.tensors, self.expected = model.tensors(), expect_like(model)
-        self.tokenizer, vocab = self.expected.tokenizer, self.architecture.vocab
+        self.tokenizer, vocab = self.expected.tokenizer, self.architecture.vocab_size
         self.used_vocab = min(vocab, self.tokenizer.size) if self.tokenizer else vocab
         self.input_ids = choose_input(options, self.used_vocab, self.tokenizer)
 
-    def links(self, family: Family) -> list[Link]:
+    def mappings(self, family: Family) -> list[WeightMapping]:
         arch = self.architecture
-        own = {link.source: link.target for link in self.family.links(arch, arch.vocab)}
+        own = {
+            mapping.source: mapping.target
+            for mapping in self.family.mappings(arch, arch.vocab_size)
+        }
         return [
-            replace(link, source=own[link.source], transform=Chain())
-            for link in family.links(arch, arch.vocab)
-            if link.source in own
+            replace(mapping, source=own[mapping.source], transform=Chain())
+            for mapping in family.mappings(arch, arch.vocab_size)
+            if mapping.source in own
         ]
 
     def check_unchanged(self) -> None:

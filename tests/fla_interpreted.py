@@ -15,8 +15,8 @@ from safetensors.torch import load_file
 from triton.runtime.interpreter import InterpreterBuilder
 
 from olmo_hybrid.checkpoint.native.step import open_checkpoint
-from olmo_hybrid.parity.sides.olmo_core import OlmoCoreSide
-from olmo_hybrid.parity.sides.side import run_layers
+from olmo_hybrid.parity.runners.base import run_layers
+from olmo_hybrid.parity.runners.olmo_core import OlmoCoreRunner
 from olmo_hybrid_ref import Reference
 
 LENGTH = 70
@@ -50,7 +50,7 @@ step = Path(sys.argv[1])
 recorded = load_file(step.parent / "activations.safetensors")
 ids = recorded["input_ids"][:, :LENGTH]
 with torch.no_grad():
-    side = OlmoCoreSide(Reference(open_checkpoint(step), kernels="fla"), ids)
+    side = OlmoCoreRunner(Reference(open_checkpoint(step), kernels="fla"), ids)
     *_, (_, last) = run_layers(side, ids)
     normed = side.final_norm(last.values["layer"])
     logits = side.head(range(side.vocab)).logits(normed)

@@ -5,12 +5,14 @@ import sys
 from contextlib import contextmanager
 from pathlib import Path
 
+import pytest
 import torch
 from olmo_core.distributed.checkpoint import save_model_and_optim_state
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 from typer.testing import CliRunner
 
+from olmo_hybrid.checkpoint import Refusal
 from olmo_hybrid.cli.main import app
 from olmo_hybrid_ref import load_model
 
@@ -111,3 +113,18 @@ def hf_logits(export, ids):
 def logit_error(step, export, ids=None):
     ids = token_ids() if ids is None else ids
     return (hf_logits(export, ids) - load_model(step)(ids)).abs().max().item()
+
+
+def refused(*words):
+    """Run a command that must exit with status 2, and return its error as `--json` gives it."""
+    result = CliRunner().invoke(app, [*map(str, words), "--json", "-"], catch_exceptions=False)
+    assert result.exit_code == 2, (words, result.output)
+    return json.loads(result.stdout)
+
+
+@contextmanager
+def raises_refusal(code):
+    """Like `pytest.raises`, for a `Refusal` with this code."""
+    with pytest.raises(Refusal) as raised:
+        yield raised
+    assert raised.value.code == code, raised.value

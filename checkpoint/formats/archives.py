@@ -12,10 +12,17 @@ from typing import Any, NamedTuple
 import numpy as np
 from zlib_ng.zlib_ng import crc32
 
-from ..errors import Refusal
-from .blobs import Blob, Read, View, dense_strides
-from .dtypes import DTYPES, STORAGE_NAMES
-from .pickles import MALFORMED, Name, Record, persistent, read_pickle, write_pickle
+from olmo_hybrid.checkpoint.errors import Refusal
+from olmo_hybrid.checkpoint.formats.blobs import Blob, Read, View, dense_strides
+from olmo_hybrid.checkpoint.formats.dtypes import DTYPES, STORAGE_NAMES
+from olmo_hybrid.checkpoint.formats.pickles import (
+    MALFORMED,
+    Name,
+    Record,
+    persistent,
+    read_pickle,
+    write_pickle,
+)
 
 _LOCAL = struct.Struct("<4s5H3I2H")
 _CENTRAL = struct.Struct("<4s6H3I5H2I")

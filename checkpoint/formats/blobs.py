@@ -8,7 +8,7 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 from zlib_ng.zlib_ng import crc32, crc32_combine
 
-from ..errors import Refusal
+from olmo_hybrid.checkpoint.errors import Refusal
 
 Read = Callable[[int, int], np.ndarray]
 """Takes an offset and a length, and gives those bytes."""

@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from ..errors import Refusal, brief
-from ..storage.folders import Folder, check_relative
-from .archives import counts
-from .dtypes import DTYPES
-from .index_runs import Places, Runs
-from .pickles import MALFORMED, read_pickle
-from .tensors import Chunk, StoredTensor
+from olmo_hybrid.checkpoint.errors import Refusal, shorten
+from olmo_hybrid.checkpoint.formats.archives import counts
+from olmo_hybrid.checkpoint.formats.dtypes import DTYPES
+from olmo_hybrid.checkpoint.formats.index_runs import Places, Runs
+from olmo_hybrid.checkpoint.formats.pickles import MALFORMED, read_pickle
+from olmo_hybrid.checkpoint.formats.tensors import Chunk, StoredTensor
+from olmo_hybrid.checkpoint.storage.folders import Folder, check_relative
 
 INDEX = ".metadata"
 MAIN = ".main"
@@ -99,7 +99,7 @@ def _tensors(
         dtype = properties["dtype"] if isinstance(properties, dict) else properties[0]
         dtype = dtype.removeprefix("torch.")
         if dtype not in DTYPES:
-            raise Refusal(f"{key} is stored as {brief(dtype)}. Save it as {', '.join(DTYPES)}.")
+            raise Refusal(f"{key} is stored as {shorten(dtype)}. Save it as {', '.join(DTYPES)}.")
         own = rows.pop(key)
         chunks = [chunk(stored, own) for stored in entry["chunks"]]
         tensors[name] = StoredTensor(name, counts(entry["size"]), DTYPES[dtype], chunks, folder)

@@ -3,7 +3,7 @@
 import ml_dtypes
 import numpy as np
 
-from ..errors import Refusal, brief
+from olmo_hybrid.checkpoint.errors import Refusal, shorten
 
 DTYPES: dict[str, np.dtype] = {
     "bfloat16": np.dtype(ml_dtypes.bfloat16),
@@ -24,7 +24,7 @@ _INFINITY_BITS = {
 def dtype_named(name: str) -> np.dtype:
     name = _SHORT_NAMES.get(plain := str(name).lower().removeprefix("torch."), plain)
     if name not in DTYPES:
-        raise Refusal(f"Unknown dtype '{brief(name)}'. Choose one of {', '.join(DTYPES)}.")
+        raise Refusal(f"Unknown dtype '{shorten(name)}'. Choose one of {', '.join(DTYPES)}.")
     return DTYPES[name]
 
 

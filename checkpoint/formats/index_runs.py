@@ -10,7 +10,7 @@ from collections.abc import Container
 from contextlib import suppress
 from typing import Any
 
-from .pickles import MALFORMED, Record, interpret
+from olmo_hybrid.checkpoint.formats.pickles import MALFORMED, Record, interpret
 
 _GET = rb"(?:h.|j....)"
 _INT = rb"(?:K.|M..|J....|\x8a\x05.{5})"

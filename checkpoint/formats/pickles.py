@@ -9,7 +9,7 @@ import struct
 from collections.abc import Callable, Container
 from typing import Any
 
-from ..errors import Refusal, brief
+from olmo_hybrid.checkpoint.errors import Refusal, shorten
 
 _MAX_STACK = 100_000
 _CHECK_BYTES = 4096
@@ -182,7 +182,7 @@ def interpret(
 def _allowed_name(name: str, allowed: Container[str], where: str) -> Name:
     if name not in allowed:
         raise Refusal(
-            f"{where} names {brief(name)}, which is not on the list of what a checkpoint may "
+            f"{where} names {shorten(name)}, which is not on the list of what a checkpoint may "
             "hold. Nothing was run. Get the checkpoint from a source that you trust."
         )
     return Name(name)

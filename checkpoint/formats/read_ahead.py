@@ -4,7 +4,7 @@ import threading
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
-from .tensors import StoredTensor
+from olmo_hybrid.checkpoint.formats.tensors import StoredTensor
 
 # Finding a smaller chunk costs about as much as reading it.
 _SMALLEST_BYTES = 64 << 10

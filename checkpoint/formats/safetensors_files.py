@@ -9,16 +9,16 @@ from pathlib import Path
 
 import numpy as np
 
-from ..errors import Refusal, brief
-from ..storage.documents import parse_object, read_object, to_json
-from ..storage.folders import Folder, LocalFolder, check_relative
-from ..storage.sinks import Sink, create_file, write_at
-from .archives import counts
-from .blobs import Blob, View, dense_strides
-from .dtypes import DTYPES, SAFETENSORS_NAMES
-from .pickles import MALFORMED
-from .tensors import Shape, StoredTensor, whole_tensor
-from .torch_files import read_torch_file
+from olmo_hybrid.checkpoint.errors import Refusal, shorten
+from olmo_hybrid.checkpoint.formats.archives import counts
+from olmo_hybrid.checkpoint.formats.blobs import Blob, View, dense_strides
+from olmo_hybrid.checkpoint.formats.dtypes import DTYPES, SAFETENSORS_NAMES
+from olmo_hybrid.checkpoint.formats.pickles import MALFORMED
+from olmo_hybrid.checkpoint.formats.tensors import Shape, StoredTensor, whole_tensor
+from olmo_hybrid.checkpoint.formats.torch_files import read_torch_file
+from olmo_hybrid.checkpoint.storage.documents import parse_object, read_object, to_json
+from olmo_hybrid.checkpoint.storage.folders import Folder, LocalFolder, check_relative
+from olmo_hybrid.checkpoint.storage.writers import TensorWriter, create_file, write_at
 
 SINGLE = "model.safetensors"
 SHARD_INDEX = "model.safetensors.index.json"
@@ -44,7 +44,7 @@ def read_safetensors(folder: Folder, file: str) -> dict[str, StoredTensor]:
         for name, entry in header.items():
             if entry["dtype"] not in _DTYPES:
                 raise Refusal(
-                    f"{name} in {where} is {brief(entry['dtype'])}. "
+                    f"{name} in {where} is {shorten(entry['dtype'])}. "
                     f"Save the weights unquantised, as {', '.join(DTYPES)}."
                 )
             dtype, shape = _DTYPES[entry["dtype"]], counts(entry["shape"])
@@ -99,7 +99,7 @@ def read_model_files(folder: Folder) -> dict[str, StoredTensor]:
     return tensors
 
 
-class SafetensorsSink(Sink):
+class SafetensorsWriter(TensorWriter):
     def __init__(
         self, shapes: dict[str, Shape], dtypes: dict[str, np.dtype], max_shard_bytes: int
     ) -> None:
@@ -158,11 +158,11 @@ class SafetensorsSink(Sink):
         """Nothing is left: the format has no checksums."""
 
 
-class Differs(Exception):
-    """The files do not hold what a `ComparingSink` was given."""
+class ContentDiffersError(Exception):
+    """The files do not hold what a `ComparingWriter` was given."""
 
 
-class ComparingSink(Sink):
+class ComparingWriter(TensorWriter):
     """Writes nothing, but holds what it is given to the tensors that a folder already has."""
 
     def __init__(self, shapes: dict[str, Shape], dtypes: dict[str, np.dtype]) -> None:
@@ -173,14 +173,14 @@ class ComparingSink(Sink):
         try:
             self._stored = read_model_files(LocalFolder(folder))
         except Refusal:
-            raise Differs from None
+            raise ContentDiffersError from None
         if {name: (t.shape, t.dtype) for name, t in self._stored.items()} != self._wanted:
-            raise Differs
+            raise ContentDiffersError
 
     def write(self, name: str, offset: int, data: memoryview) -> None:
         tensor = self._stored[name]
         if not np.array_equal(tensor.locate(tensor.chunks[0]).blob.read(offset, len(data)), data):
-            raise Differs
+            raise ContentDiffersError
 
     def finish(self) -> None:
         """Every byte has been compared."""

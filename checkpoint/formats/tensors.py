@@ -10,11 +10,11 @@ from itertools import product
 
 import numpy as np
 
-from ..errors import Refusal
-from ..parallel import Task, run_tasks
-from ..storage.folders import Folder
-from .archives import Archive, Framing
-from .blobs import Read, View, dense_strides
+from olmo_hybrid.checkpoint.errors import Refusal
+from olmo_hybrid.checkpoint.formats.archives import Archive, Framing
+from olmo_hybrid.checkpoint.formats.blobs import Read, View, dense_strides
+from olmo_hybrid.checkpoint.parallel import Task, run_tasks
+from olmo_hybrid.checkpoint.storage.folders import Folder
 
 Shape = tuple[int, ...]
 
@@ -52,7 +52,7 @@ class StoredTensor:
         self.row_bytes = math.prod(shape[1:]) * dtype.itemsize
         self.nbytes = math.prod(shape) * dtype.itemsize
 
-    def bands(self, start: int, stop: int, multiple: int = 1) -> Iterator[tuple[int, int]]:
+    def row_chunks(self, start: int, stop: int, multiple: int = 1) -> Iterator[tuple[int, int]]:
         """Cut rows into bands that are cheap to read, each a multiple of `multiple` rows."""
         strided = any(
             chunk.view and not chunk.view.by_rows for chunk in self._touching(start, stop)
@@ -154,7 +154,7 @@ class Reshaped(StoredTensor):
         vars(self).update(vars(base), shape=shape)
         self._base, self.row_bytes = base, math.prod(shape[1:]) * base.dtype.itemsize
 
-    def bands(self, start: int, stop: int, multiple: int = 1) -> Iterator[tuple[int, int]]:
+    def row_chunks(self, start: int, stop: int, multiple: int = 1) -> Iterator[tuple[int, int]]:
         height = max(1, self.folder.piece_bytes // self.row_bytes // multiple) * multiple
         return ((row, min(row + height, stop)) for row in range(start, stop, height))
 
@@ -246,8 +246,11 @@ def tiles(shape: Shape, boxes: list[tuple[Shape, Shape]]) -> bool:
         return not boxes
     across = ((0,) * (len(shape) - 1), shape[1:])
     if shape and all((offsets[1:], sizes[1:]) == across for offsets, sizes in boxes):
-        bands = sorted((offsets[0], offsets[0] + sizes[0]) for offsets, sizes in boxes)
-        return [0, *(stop for _, stop in bands)] == [*(start for start, _ in bands), shape[0]]
+        row_chunks = sorted((offsets[0], offsets[0] + sizes[0]) for offsets, sizes in boxes)
+        return [0, *(stop for _, stop in row_chunks)] == [
+            *(start for start, _ in row_chunks),
+            shape[0],
+        ]
     cut = [a for a, n in enumerate(shape) if any(at[a] or sizes[a] != n for at, sizes in boxes)]
     corners: Counter[Shape] = Counter()
     signs = [math.prod(choice) for choice in product((1, -1), repeat=len(cut))]

@@ -2,10 +2,10 @@
 
 from functools import partial
 
-from ..errors import Refusal
-from ..storage.folders import Folder
-from .archives import Archive
-from .tensors import StoredTensor, whole_tensor
+from olmo_hybrid.checkpoint.errors import Refusal
+from olmo_hybrid.checkpoint.formats.archives import Archive
+from olmo_hybrid.checkpoint.formats.tensors import StoredTensor, whole_tensor
+from olmo_hybrid.checkpoint.storage.folders import Folder
 
 
 def open_archive(folder: Folder, file: str) -> Archive:

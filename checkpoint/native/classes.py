@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from ..errors import Refusal, Unsupported, brief
+from olmo_hybrid.checkpoint.errors import Refusal, UnsupportedModelError, shorten
 
 CLASS = "_CLASS_"
 
@@ -35,7 +35,7 @@ _OWN_CLASS = re.compile(r"(?:olmo_core\.nn\.(?:\w+\.)*)?(\w+Config(?:V\d)?)")
 
 
 def bad_field(path: str, value: object, wanted: str) -> Refusal:
-    found = "missing" if value is None else brief(repr(value), 80)
+    found = "missing" if value is None else shorten(repr(value), 80)
     return Refusal(
         f"In the config, {path} is {found}, but should be {wanted}. Mend it, or pass the right "
         "config with --config."
@@ -61,9 +61,9 @@ def current_class(label: Any) -> Any:
 
 def unknown_class(path: str, label: object) -> Refusal:
     if _OWN_CLASS.fullmatch(str(label)) or re.fullmatch(r"\w+", str(label)):
-        return Unsupported(f"{path} is {brief(label)}, which no supported family has")
+        return UnsupportedModelError(f"{path} is {shorten(label)}, which no supported family has")
     return Refusal(
-        f"In the config, {path} has {CLASS} '{brief(label)}', which is not one of the OLMo-core "
+        f"In the config, {path} has {CLASS} '{shorten(label)}', which is not one of the OLMo-core "
         "config classes that can be converted there. Nothing was imported. See docs/support.md "
         "for what converts."
     )

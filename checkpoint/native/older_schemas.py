@@ -3,8 +3,14 @@
 import re
 from typing import Any
 
-from ..errors import Unsupported, brief
-from .classes import CLASS, CLASSES, bad_field, fields_of, refuse_classes
+from olmo_hybrid.checkpoint.errors import UnsupportedModelError, shorten
+from olmo_hybrid.checkpoint.native.classes import (
+    CLASS,
+    CLASSES,
+    bad_field,
+    fields_of,
+    refuse_classes,
+)
 
 # Training settings that sat in the model config before they moved to the train module.
 _MOVED_OUT = ("compile", "dp_config", "tp_config", "ac_config", "float8_config")
@@ -70,8 +76,8 @@ def current_block(block: dict[str, Any], path: str, layer: int, count: int) -> d
 def _fla_mixer(stored: Any, heads: Any, path: str) -> dict[str, Any]:
     fla = fields_of(stored, path)
     if fla.get("name") != "GatedDeltaNet":
-        raise Unsupported(
-            f"{path}.name is {brief(fla.get('name'))}, and only GatedDeltaNet converts"
+        raise UnsupportedModelError(
+            f"{path}.name is {shorten(fla.get('name'))}, and only GatedDeltaNet converts"
         )
     path += ".fla_layer_kwargs"
     mixer = {CLASS: CLASSES["GatedDeltaNet"], "n_heads": heads, **_FLA_DEFAULTS}
@@ -81,8 +87,8 @@ def _fla_mixer(stored: Any, heads: Any, path: str) -> dict[str, Any]:
         elif key not in ("mode", "layer_idx") and not (
             key in ("use_gate", "use_short_conv") and value is True
         ):
-            raise Unsupported(
-                f"{path}.{brief(key)} is {brief(value)}, which neither today's OLMo-core nor "
+            raise UnsupportedModelError(
+                f"{path}.{shorten(key)} is {shorten(value)}, which neither today's OLMo-core nor "
                 "transformers can express"
             )
     return mixer

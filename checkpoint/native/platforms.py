@@ -2,12 +2,12 @@
 
 import sys
 
-from ..errors import Fatal
+from olmo_hybrid.checkpoint.errors import FatalError
 
 
 def require_olmo_core() -> None:
     if sys.platform == "win32":
-        raise Fatal(
+        raise FatalError(
             "Parity runs OLMo-core, which cannot be imported on Windows. Run this command in WSL. "
             "convert without --parity, inspect and import work here."
         )

@@ -10,18 +10,18 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ..errors import Refusal, listed
-from ..formats import dcp
-from ..formats.archives import Archive
-from ..formats.dcp_sink import WEIGHTS_FOLDER
-from ..formats.safetensors_files import SINGLE, read_safetensors
-from ..formats.tensors import StoredTensor, whole_tensor, workers_for
-from ..parallel import Task, run_tasks
-from ..storage.documents import read_object
-from ..storage.folders import Folder, LocalFolder, free_bytes
-from ..storage.opening import open_folder
-from ..storage.places import Location
-from .older_schemas import current_tensor_name
+from olmo_hybrid.checkpoint.errors import Refusal, join_names
+from olmo_hybrid.checkpoint.formats import dcp
+from olmo_hybrid.checkpoint.formats.dcp_writer import WEIGHTS_FOLDER
+from olmo_hybrid.checkpoint.formats.safetensors_files import SINGLE, read_safetensors
+from olmo_hybrid.checkpoint.formats.tensors import StoredTensor, whole_tensor, workers_for
+from olmo_hybrid.checkpoint.formats.torch_files import open_archive
+from olmo_hybrid.checkpoint.native.older_schemas import current_tensor_name
+from olmo_hybrid.checkpoint.parallel import Task, run_tasks
+from olmo_hybrid.checkpoint.storage.documents import read_object
+from olmo_hybrid.checkpoint.storage.folders import Folder, LocalFolder, free_bytes
+from olmo_hybrid.checkpoint.storage.locations import Location
+from olmo_hybrid.checkpoint.storage.opening import open_folder
 
 CONFIG = "config.json"
 
@@ -45,7 +45,7 @@ class Index(NamedTuple):
 
 
 @dataclass
-class Saved:
+class SavedWeights:
     """A step's weights, before any config says what they are. Tensors are read only when asked."""
 
     step: Folder
@@ -55,7 +55,7 @@ class Saved:
     notes: list[str] = field(default_factory=list)
 
     @classmethod
-    def find(cls, source: Location) -> "Saved":
+    def find(cls, source: Location) -> "SavedWeights":
         return cls(*_find_weights(open_folder(source)))
 
     @property
@@ -173,7 +173,7 @@ def _find_weights(folder: Folder) -> tuple[Folder, Folder, str]:
             raise Refusal(f"{folder} does not exist. Pass a step folder, such as run/step1000.")
         if steps := sorted(path.name for path in folder.path.glob("step[0-9]*")):
             raise Refusal(
-                f"{folder} is a whole run ({listed(steps, 3)}). Pass one step folder, or convert "
+                f"{folder} is a whole run ({join_names(steps, 3)}). Pass one step folder, or convert "
                 f"them all with: olmo-hybrid series {folder} OUT"
             )
     access = "" if isinstance(folder, LocalFolder) else ", or access to it is denied"
@@ -216,9 +216,7 @@ def _read_unsharded(folder: Folder, file: str) -> dict[str, StoredTensor]:
             stored[key].name = name
         return {name: stored[key] for key, name in names.items()}
     where = f"{folder}/{file}"
-    archive = Archive(
-        lambda at, size: folder.read(file, at, size), 0, folder.size(file) or 0, where
-    )
+    archive = open_archive(folder, file)
     state = archive.contents
     if isinstance(state, dict) and isinstance(state.get("model"), dict):
         state = state["model"]

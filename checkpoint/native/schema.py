@@ -7,8 +7,7 @@ known config class, so nothing that a checkpoint names is ever imported.
 import re
 from typing import Any
 
-from ..storage.documents import whole_floats_as_ints
-from .classes import (
+from olmo_hybrid.checkpoint.native.classes import (
     CLASS,
     CLASSES,
     bad_field,
@@ -17,7 +16,13 @@ from .classes import (
     refuse_classes,
     unknown_class,
 )
-from .older_schemas import current_block, current_keys, current_model, current_stepwise
+from olmo_hybrid.checkpoint.native.older_schemas import (
+    current_block,
+    current_keys,
+    current_model,
+    current_stepwise,
+)
+from olmo_hybrid.checkpoint.storage.documents import whole_floats_as_ints
 
 MAX_LAYERS = 1024
 

@@ -10,13 +10,13 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ..errors import Refusal, brief, listed
-from ..formats.tensors import Shape, StoredTensor, reshaped
-from ..storage.documents import parse_object, read_file
-from ..storage.folders import Folder, LocalFolder
-from ..storage.places import Location, Place
-from .saved import Saved
-from .schema import current_model_config
+from olmo_hybrid.checkpoint.errors import Refusal, join_names, shorten
+from olmo_hybrid.checkpoint.formats.tensors import Shape, StoredTensor, reshaped
+from olmo_hybrid.checkpoint.native.saved import SavedWeights
+from olmo_hybrid.checkpoint.native.schema import current_model_config
+from olmo_hybrid.checkpoint.storage.documents import parse_object, read_file
+from olmo_hybrid.checkpoint.storage.folders import Folder, LocalFolder
+from olmo_hybrid.checkpoint.storage.locations import Location, ParsedLocation
 
 
 class Base(NamedTuple):
@@ -33,13 +33,15 @@ class Base(NamedTuple):
 
 @dataclass
 class Checkpoint:
-    saved: Saved
+    saved: SavedWeights
     experiment: dict[str, Any]
     model: dict[str, Any]
     base: Base | None = None
 
     @classmethod
-    def of(cls, saved: Saved, experiment: dict[str, Any], base: Base | None = None) -> "Checkpoint":
+    def of(
+        cls, saved: SavedWeights, experiment: dict[str, Any], base: Base | None = None
+    ) -> "Checkpoint":
         if "model" not in experiment and "d_model" in experiment:
             experiment = {"model": experiment}
         return cls(saved, experiment, current_model_config(experiment.get("model")), base)
@@ -84,8 +86,8 @@ class Checkpoint:
     def tokenizer_setting(self, key: str) -> Any:
         """Training scripts keep their tokenizer config in one of several places."""
         places = (("dataset", "tokenizer"), ("data_loader", "tokenizer"), ("tokenizer",))
-        found = (place for place in places if setting(self.experiment, *place))
-        return next((setting(self.experiment, *place, key) for place in found), None)
+        found = (place for place in places if nested_value(self.experiment, *place))
+        return next((nested_value(self.experiment, *place, key) for place in found), None)
 
     @cached_property
     def identity(self) -> str:
@@ -103,7 +105,7 @@ class Checkpoint:
         return digest.hexdigest()
 
 
-def setting(config: Any, *path: str) -> Any:
+def nested_value(config: Any, *path: str) -> Any:
     """A value from nested objects, or None."""
     for key in path:
         config = config.get(key) if isinstance(config, dict) else None
@@ -117,13 +119,13 @@ def step_number(name: str) -> int | None:
 
 def open_checkpoint(source: Location, config: Location | None = None) -> Checkpoint:
     """Open a step folder, its `model_and_optim`, or an unsharded model. No weights are read."""
-    saved = Saved.find(source)
+    saved = SavedWeights.find(source)
     if config is None:
         return Checkpoint.of(saved, saved.own_config())
-    return Checkpoint.of(saved, parse_object(read_file(config), str(Place(config))))
+    return Checkpoint.of(saved, parse_object(read_file(config), str(ParsedLocation(config))))
 
 
-def in_shapes(
+def require_shapes(
     tensors: dict[str, StoredTensor], expected: dict[str, Shape], optional: Iterable[str] = ()
 ) -> dict[str, StoredTensor]:
     """The tensors, flat ones in their shapes. Refuses unless they are what the config calls for."""
@@ -146,7 +148,9 @@ def in_shapes(
         "not in the config": sorted(unused),
         "wrong shape": misshapen,
     }
-    lines = [f"  {kind}: {listed(map(brief, names))}" for kind, names in kinds.items() if names]
+    lines = [
+        f"  {kind}: {join_names(map(shorten, names))}" for kind, names in kinds.items() if names
+    ]
     if lines:
         raise Refusal(
             "\n".join(["The config disagrees with the stored tensors.", *lines])

@@ -10,11 +10,16 @@ from urllib.parse import SplitResult
 from obstore import exceptions
 from obstore.store import GCSStore, S3Store
 
-from ..errors import Fatal, brief
-from . import certificates
-from .documents import parse_object, read_file
-from .folders import Version
-from .transport import READ_TIMEOUT_SECONDS, Answer, Failure, Transport
+from olmo_hybrid.checkpoint.errors import FatalError, shorten
+from olmo_hybrid.checkpoint.storage import certificates
+from olmo_hybrid.checkpoint.storage.documents import parse_object, read_file
+from olmo_hybrid.checkpoint.storage.folders import Version
+from olmo_hybrid.checkpoint.storage.transport import (
+    READ_TIMEOUT_SECONDS,
+    RequestError,
+    Response,
+    Transport,
+)
 
 _STATUSES = {
     FileNotFoundError: 404,
@@ -36,7 +41,7 @@ class Bucket(Transport):
         name = url.netloc.rpartition("@")[2]
         self._store = _google_store(name) if url.scheme == "gs" else _s3_store(url.scheme, name)
 
-    def get(self, path: str, span: range, whole_up_to: int | None) -> Answer:
+    def get(self, path: str, span: range, whole_up_to: int | None) -> Response:
         try:
             answer = self._store.get(path.lstrip("/"), options={"range": (span.start, span.stop)})
             meta, data = answer.meta, answer.bytes()
@@ -44,25 +49,25 @@ class Bucket(Transport):
             raise _failure(error) from None
         # Without a Last-Modified header, obstore gives the start of the epoch.
         mark = meta["e_tag"] or meta["last_modified"].timestamp()
-        return Answer(data, Version(meta["size"], str(mark) if mark else None))
+        return Response(data, Version(meta["size"], str(mark) if mark else None))
 
 
-def _failure(error: Exception) -> Failure:
+def _failure(error: Exception) -> RequestError:
     text = str(error)
     # Only the code is taken from the answer, since the rest may quote a key or a token.
     found = re.search(r"<Code>(\w{1,64})</Code>", text)
     code = found[1] if found else ""
     for kind, status in _STATUSES.items():
         if isinstance(error, kind):
-            return Failure(status, code=code)
+            return RequestError(status, code=code)
     if re.search("RangeNotSupported|NotPartial", text):
-        return Failure(200)
+        return RequestError(200)
     if "BareRedirect" in text:
-        return Failure(0, "the bucket is in another region. Set AWS_REGION.")
+        return RequestError(0, "the bucket is in another region. Set AWS_REGION.")
     if "InvalidCertificate" in text:
-        return Failure(0, certificates.ADVICE)
+        return RequestError(0, certificates.ADVICE)
     found = re.search(r"status(?: code)?: (\d{3})", text)
-    return Failure(int(found[1]) if found else None, code=code)
+    return RequestError(int(found[1]) if found else None, code=code)
 
 
 def _options(*bundles: str | None) -> dict[str, Any]:
@@ -90,7 +95,7 @@ def _s3_store(scheme: str, bucket: str) -> Any:
             own = core.get_scoped_config().get("endpoint_url")
             endpoint = os.environ.get(f"{prefix}_ENDPOINT_URL") or own
             if not (profile and endpoint):
-                raise Fatal(
+                raise FatalError(
                     f"{scheme}:// needs {prefix}_PROFILE and {prefix}_ENDPOINT_URL. Set both."
                 )
         session = boto3.Session(botocore_session=core, region_name=os.environ.get("AWS_REGION"))
@@ -104,8 +109,8 @@ def _s3_store(scheme: str, bucket: str) -> Any:
             options["credential_provider"] = provider
             provider()
     except BotoCoreError as error:
-        raise Fatal(
-            f"Cannot open {scheme}://{bucket}: {brief(error).rstrip('.')}. "
+        raise FatalError(
+            f"Cannot open {scheme}://{bucket}: {shorten(error).rstrip('.')}. "
             f"Check {prefix}_PROFILE and your AWS settings."
         ) from None
     region = found.region_name.replace("aws-global", "us-east-1")
@@ -146,8 +151,8 @@ def _federated(file: str, kind: object) -> Any:
         (provider := GoogleCredentialProvider(with_scopes_if_required(loaded, [_GOOGLE_SCOPE])))()
     except Exception as error:
         # The error's own text may quote a token.
-        raise Fatal(
-            f"Google's workload-identity credentials ({brief(kind, 40)}) in {file} gave no token "
+        raise FatalError(
+            f"Google's workload-identity credentials ({shorten(kind, 40)}) in {file} gave no token "
             f"({type(error).__name__}). Renew them, or point GOOGLE_APPLICATION_CREDENTIALS at "
             "a service account's key."
         ) from None

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import certifi
 
-from ..errors import Fatal
+from olmo_hybrid.checkpoint.errors import FatalError
 
 VARIABLES = ("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "AWS_CA_BUNDLE")
 ADVICE = "its certificate is not trusted. Name your authority's bundle in SSL_CERT_FILE."
@@ -21,7 +21,7 @@ def added_authorities(*more: str | None) -> str:
             files = sorted(filter(Path.is_file, path.iterdir())) if path.is_dir() else [path]
             bundles += [file.read_text("ascii", errors="ignore") for file in files]
         except OSError as error:
-            raise Fatal(
+            raise FatalError(
                 f"Cannot read the certificate bundle {named}: {error.strerror}. "
                 "Mend the variable that names it."
             ) from None

@@ -5,10 +5,10 @@ import json
 import math
 from typing import Any
 
-from ..errors import Refusal, brief
-from .folders import Folder, too_large, unreadable
-from .opening import open_folder
-from .places import Location, Place, local_path
+from olmo_hybrid.checkpoint.errors import Refusal, shorten
+from olmo_hybrid.checkpoint.storage.folders import Folder, too_large, unreadable
+from olmo_hybrid.checkpoint.storage.locations import Location, ParsedLocation, local_path
+from olmo_hybrid.checkpoint.storage.opening import open_folder
 
 MAX_BYTES = 16 << 20
 MAX_DEPTH = 32
@@ -16,7 +16,7 @@ MAX_DEPTH = 32
 
 def read_file(location: Location, limit: int = MAX_BYTES) -> bytes:
     """A file that the user named: a path, a pipe or a URL."""
-    if Place(location).is_url:
+    if ParsedLocation(location).is_url:
         file = open_folder(location)
         return file.parent.read_whole(file.name, limit)
     try:
@@ -25,7 +25,7 @@ def read_file(location: Location, limit: int = MAX_BYTES) -> bytes:
     except OSError as error:
         raise unreadable(location, error) from None
     if len(data) > limit:
-        raise too_large(str(Place(location)), limit)
+        raise too_large(str(ParsedLocation(location)), limit)
     return data
 
 
@@ -45,7 +45,7 @@ def parse_object(data: bytes, name: str) -> dict[str, Any]:
     except RecursionError:
         raise too_deep from None
     except ValueError as error:
-        raise Refusal(f"{name} is not valid JSON: {brief(error)}. Mend or restore it.") from None
+        raise Refusal(f"{name} is not valid JSON: {shorten(error)}. Mend or restore it.") from None
     if not isinstance(document, dict):
         raise Refusal(f"{name} should hold a JSON object. Check that it is the right file.")
     level: list[Any] = [document]
@@ -92,7 +92,7 @@ def read_versioned(folder: Folder, file: str, version: int) -> dict[str, Any] | 
 def check_version(record: dict[str, Any], version: int, name: str) -> None:
     if record.get("version") != version:
         raise Refusal(
-            f"{name} has format version {brief(record.get('version'))}, and this release "
+            f"{name} has format version {shorten(record.get('version'))}, and this release "
             f"reads version {version}. Upgrade olmo-hybrid."
         )
 

@@ -6,11 +6,11 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
-from ..errors import Refusal, brief
-from ..parallel import interruptible
-from .folders import LocalFolder, check_relative
-from .hub_session import prepare_hub_client
-from .places import Location, Place, local_path
+from olmo_hybrid.checkpoint.errors import Refusal, shorten
+from olmo_hybrid.checkpoint.parallel import interruptible
+from olmo_hybrid.checkpoint.storage.folders import LocalFolder, check_relative
+from olmo_hybrid.checkpoint.storage.hub_session import prepare_hub_client
+from olmo_hybrid.checkpoint.storage.locations import Location, ParsedLocation, local_path
 
 
 def is_repo_id(name: str) -> bool:
@@ -48,7 +48,7 @@ class HubFolder:
         from huggingface_hub import snapshot_download
 
         if self.subfolder:
-            check_relative(self.subfolder, f"The path in {brief(self.repo)}")
+            check_relative(self.subfolder, f"The path in {shorten(self.repo)}")
             patterns = [f"{glob.escape(self.subfolder)}/{pattern}" for pattern in patterns]
         prepare_hub_client()
         fetch = partial(
@@ -59,7 +59,7 @@ class HubFolder:
         except (OSError, ValueError, HTTPError) as error:
             status = getattr(getattr(error, "response", None), "status_code", None)
             raise Refusal(
-                f"'{brief(self.repo)}' is not a folder here and could not be fetched from the Hub "
+                f"'{shorten(self.repo)}' is not a folder here and could not be fetched from the Hub "
                 f"({f'HTTP {status}' if status else type(error).__name__}). Check the name, the "
                 "revision, your login and the network, or pass a local folder."
             ) from None
@@ -84,9 +84,11 @@ def local_or_hub(
     if isinstance(location, str) and location.startswith("hf://"):
         return _parse_url(location, revision).download(patterns)
     if revision is not None:
-        raise Refusal(f"--revision is for Hub ids, not for {Place(location)}. Leave it out.")
+        raise Refusal(
+            f"--revision is for Hub ids, not for {ParsedLocation(location)}. Leave it out."
+        )
     if not local_path(location).is_dir():
-        raise Refusal(f"{Place(location)} is not a folder. Pass a folder or a Hub id.")
+        raise Refusal(f"{ParsedLocation(location)} is not a folder. Pass a folder or a Hub id.")
     return LocalFolder(location)
 
 
@@ -94,7 +96,7 @@ def _parse_url(url: str, revision: str | None) -> HubFolder:
     from huggingface_hub.utils import parse_hf_uri
 
     refusal = Refusal(
-        f"{Place(url)} is not in a model repo. Write hf://OWNER/REPO[@REVISION][/FOLDER], "
+        f"{ParsedLocation(url)} is not in a model repo. Write hf://OWNER/REPO[@REVISION][/FOLDER], "
         "or download the model and pass its folder."
     )
     try:
@@ -104,5 +106,5 @@ def _parse_url(url: str, revision: str | None) -> HubFolder:
     if uri.type != "model":
         raise refusal
     if uri.revision and revision:
-        raise Refusal(f"{Place(url)} already names a revision. Leave out --revision.")
+        raise Refusal(f"{ParsedLocation(url)} already names a revision. Leave out --revision.")
     return HubFolder(uri.id, uri.revision or revision, uri.path_in_repo)

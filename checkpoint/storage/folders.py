@@ -12,8 +12,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..errors import Refusal, Unable, brief
-from .places import Location, Place, local_path
+from olmo_hybrid.checkpoint.errors import Refusal, UnavailableError, shorten
+from olmo_hybrid.checkpoint.storage.locations import Location, ParsedLocation, local_path
 
 TAIL_BYTES = 256
 _TINY_READ_BYTES = 32 << 10
@@ -112,7 +112,7 @@ class Folder(ABC):
             raise self.changed(file)
 
     def changed(self, file: str) -> Refusal:
-        return Unable(
+        return UnavailableError(
             f"{self}/{file} changed while it was being read, so it is probably being saved again. "
             "Run again once the save is complete."
         )
@@ -223,8 +223,8 @@ def free_bytes(path: Path) -> int:
 
 
 def unreadable(path: Location, error: OSError) -> Refusal:
-    return Unable(
-        f"Cannot read {Place(path)}: {error.strerror}. Check the path and its permissions."
+    return UnavailableError(
+        f"Cannot read {ParsedLocation(path)}: {error.strerror}. Check the path and its permissions."
     )
 
 
@@ -238,6 +238,6 @@ def check_relative(file: str, where: str) -> None:
     """Refuse a file name that would lead out of the folder that lists it."""
     if {"", ".", ".."} & set(file.split("/")) or re.search(r"[\\:\x00-\x1f]", file):
         raise Refusal(
-            f"{where} points to '{brief(file)}', which is outside the checkpoint. "
+            f"{where} points to '{shorten(file)}', which is outside the checkpoint. "
             "Get the checkpoint from a source that you trust."
         )

@@ -3,7 +3,7 @@
 from functools import cache
 from typing import Any
 
-from .places import redact_library_logs
+from olmo_hybrid.checkpoint.storage.locations import redact_library_logs
 
 # The Hub itself gives up on a request after 60 s.
 TIMEOUT_SECONDS = 75
@@ -16,7 +16,7 @@ def prepare_hub_client() -> None:
     from huggingface_hub import set_client_factory
     from huggingface_hub.utils import _http
 
-    from .certificates import tls_context
+    from olmo_hybrid.checkpoint.storage.certificates import tls_context
 
     theirs = _http._GLOBAL_CLIENT_FACTORY
 

@@ -2,15 +2,15 @@
 
 import os
 
-from .folders import Folder, LocalFolder
-from .places import Location, Place
+from olmo_hybrid.checkpoint.storage.folders import Folder, LocalFolder
+from olmo_hybrid.checkpoint.storage.locations import Location, ParsedLocation
 
 
 def open_folder(location: Location) -> Folder:
-    if not Place(location).is_url:
+    if not ParsedLocation(location).is_url:
         return LocalFolder(location)
 
     # Local work does not pay for importing the object stores.
-    from .remote import RemoteFolder
+    from olmo_hybrid.checkpoint.storage.remote import RemoteFolder
 
     return RemoteFolder(os.fspath(location))

@@ -11,13 +11,13 @@ from urllib.parse import SplitResult, unquote, urlsplit
 
 import numpy as np
 
-from ..errors import Refusal, Unable, brief
-from ..parallel import interruptible
-from ..retries import Setback, gate_for, retried
-from .folders import TAIL_BYTES, Folder, too_large
-from .places import Place
-from .spool import Spool
-from .transport import Answer, Failure, Transport
+from olmo_hybrid.checkpoint.errors import Refusal, UnavailableError, shorten
+from olmo_hybrid.checkpoint.parallel import interruptible
+from olmo_hybrid.checkpoint.retries import RetryDecision, rate_limiter_for, retried
+from olmo_hybrid.checkpoint.storage.folders import TAIL_BYTES, Folder, too_large
+from olmo_hybrid.checkpoint.storage.locations import ParsedLocation
+from olmo_hybrid.checkpoint.storage.spool import Spool
+from olmo_hybrid.checkpoint.storage.transport import RequestError, Response, Transport
 
 # More would take a conversion past 300 MB.
 PARALLEL_REQUESTS = 12
@@ -34,8 +34,8 @@ _CODE_ADVICE = {
 }
 
 
-class _Unread(Unable):
-    def __init__(self, message: str, failure: Failure) -> None:
+class _Unread(UnavailableError):
+    def __init__(self, message: str, failure: RequestError) -> None:
         super().__init__(message)
         self.status = failure.status
         self.may_be_missing_file = failure.may_be_missing_file
@@ -56,7 +56,7 @@ class RemoteFolder(Folder):
                 f"Cannot open this {scheme}:// location ({type(error).__name__}). "
                 "Check the URL and the cloud credentials in your environment."
             ) from None
-        self._root = str(Place(f"{scheme}://{parts.netloc}"))
+        self._root = str(ParsedLocation(f"{scheme}://{parts.netloc}"))
         path = unquote(parts.path) if scheme.startswith("http") else parts.path
         self._path = posixpath.normpath("/" + path.strip("/"))
         self.versions = {}
@@ -139,7 +139,7 @@ class RemoteFolder(Folder):
                 raise self.truncated(file, offset + length) from None
             raise
         if answer.is_whole and answer.version.size:
-            raise Unable(f"Cannot read {self}/{file}: {_NO_RANGES}")
+            raise UnavailableError(f"Cannot read {self}/{file}: {_NO_RANGES}")
         if len(answer.data) != length:
             raise self.truncated(file, offset + length)
         return np.frombuffer(answer.data, np.uint8)
@@ -156,27 +156,27 @@ class RemoteFolder(Folder):
             raise too_large(f"{self}/{file}", limit)
         return bytes(answer.data)
 
-    def _request(self, file: str, span: range, whole_up_to: int | None) -> Answer:
-        def judge(error: Exception) -> Setback:
-            assert isinstance(error, Failure)
+    def _request(self, file: str, span: range, whole_up_to: int | None) -> Response:
+        def judge(error: Exception) -> RetryDecision:
+            assert isinstance(error, RequestError)
             failure = _Unread(f"Cannot read {self}/{file}: {self._advice(error)}", error)
-            return Setback(failure, error.is_retryable, error.wait_asked)
+            return RetryDecision(failure, error.is_retryable, error.wait_asked)
 
         send = partial(self._transport.get, posixpath.join(self._path, file), span, whole_up_to)
         answer = retried(
             lambda: interruptible(send),
-            (Failure,),
+            (RequestError,),
             judge,
             ATTEMPTS,
             FIRST_WAIT_SECONDS,
-            gate_for(self._root),
+            rate_limiter_for(self._root),
         )
         # A refusal to send a part says nothing of the file, and may not even give its size.
         if answer.data is not None or whole_up_to:
             self.pin(file, answer.version)
         return answer
 
-    def _advice(self, failure: Failure) -> str:
+    def _advice(self, failure: RequestError) -> str:
         if failure.status is None:
             return f"the connection failed {ATTEMPTS} times. Check the address and the network."
         if failure.status in (0, 200):
@@ -185,7 +185,7 @@ class RemoteFolder(Folder):
         if failure.code:
             said += f", {failure.code}"
         if failure.words:
-            said += f', "{brief(failure.words)}"'
+            said += f', "{shorten(failure.words)}"'
         if failure.code in _CODE_ADVICE:
             return f"the server answered {said}. {_CODE_ADVICE[failure.code]}"
         if failure.status in (401, 403) and not failure.is_retryable:
@@ -195,11 +195,11 @@ class RemoteFolder(Folder):
 
 def _transport(url: SplitResult) -> Transport:
     if url.scheme in ("http", "https", "hf"):
-        from .web import HubFiles, Web
+        from olmo_hybrid.checkpoint.storage.web import HubFiles, Web
 
         return (HubFiles if url.scheme == "hf" else Web)(url)
     if url.scheme in ("s3", "r2", "weka", "gs"):
-        from .buckets import Bucket
+        from olmo_hybrid.checkpoint.storage.buckets import Bucket
 
         return Bucket(url)
     raise Refusal(

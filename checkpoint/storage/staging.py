@@ -8,10 +8,10 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-from ..errors import Occupied, Refusal, listed
-from .documents import read_versioned, to_json
-from .folders import Folder, LocalFolder, check_relative
-from .places import Location, Place, local_path
+from olmo_hybrid.checkpoint.errors import OutputExistsError, Refusal, join_names
+from olmo_hybrid.checkpoint.storage.documents import read_versioned, to_json
+from olmo_hybrid.checkpoint.storage.folders import Folder, LocalFolder, check_relative
+from olmo_hybrid.checkpoint.storage.locations import Location, ParsedLocation, local_path
 
 MANIFEST = "olmo_hybrid_manifest.json"
 MANIFEST_VERSION = 1
@@ -30,7 +30,7 @@ def read_manifest(folder: Folder) -> dict[str, Any]:
     return manifest
 
 
-class Destination:
+class AtomicOutputDir:
     """An output folder, checked on construction to be free or to be ours to replace.
 
     A folder that exists stays the same folder, with its mode, group and the user's files. Only
@@ -110,12 +110,12 @@ class Destination:
             return False
         manifest = read_manifest(LocalFolder(self.path))
         if manifest.get("kind") != self._kind or "files" not in manifest:
-            raise Occupied(
+            raise OutputExistsError(
                 f"{self.path} exists and is not an earlier {self._kind} by olmo-hybrid, so it is "
                 "never replaced, even with --overwrite. Choose another output folder."
             )
         if not self._overwrite:
-            raise Occupied(
+            raise OutputExistsError(
                 f"{self.path} holds an earlier {self._kind}. Pass --overwrite to replace it."
             )
         return True
@@ -185,7 +185,7 @@ class Destination:
                 (self._old / name / file).parent.mkdir(parents=True, exist_ok=True)
                 (self._old / file).rename(self._old / name / file)
             self.notes.append(
-                f"{listed(files)} belonged with the earlier model, and moved to {self.path / name}."
+                f"{join_names(files)} belonged with the earlier model, and moved to {self.path / name}."
             )
 
 
@@ -224,8 +224,10 @@ def _inherit(earlier: Path, path: Path) -> None:
 
 
 def local_output(location: Location) -> Path:
-    if Place(location).is_url:
-        raise Refusal(f"Cannot write to {Place(location)}. Give a local path as the output.")
+    if ParsedLocation(location).is_url:
+        raise Refusal(
+            f"Cannot write to {ParsedLocation(location)}. Give a local path as the output."
+        )
     return local_path(location).resolve()
 
 
@@ -235,7 +237,7 @@ def writing(path: Location) -> Iterator[None]:
         yield
     except OSError as error:
         raise Refusal(
-            f"Cannot write {Place(path)}: {error.strerror or error}. Free some space, or choose "
+            f"Cannot write {ParsedLocation(path)}: {error.strerror or error}. Free some space, or choose "
             "a place that you can write to."
         ) from None
 

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from typing import Any, NamedTuple
 
-from .folders import Version
+from olmo_hybrid.checkpoint.storage.folders import Version
 
 READ_TIMEOUT_SECONDS = 60
 
@@ -28,7 +28,7 @@ _RETRYABLE_CODES = (
 )
 
 
-class Answer(NamedTuple):
+class Response(NamedTuple):
     data: Any
     """A buffer. None where the server offered the whole file, and that was too much."""
     version: Version
@@ -36,7 +36,7 @@ class Answer(NamedTuple):
     """The server ignored the range, or none was asked for."""
 
 
-class Failure(Exception):
+class RequestError(Exception):
     """It holds no URL, which might be signed."""
 
     def __init__(
@@ -64,8 +64,8 @@ class Transport(ABC):
     credentials_advice = "Check your credentials, or sign the URL again."
 
     @abstractmethod
-    def get(self, path: str, span: range, whole_up_to: int | None) -> Answer:
-        """Some bytes of a file. Past its end there are fewer, or a `Failure` with status 416.
+    def get(self, path: str, span: range, whole_up_to: int | None) -> Response:
+        """Some bytes of a file. Past its end there are fewer, or a `RequestError` with status 416.
 
         With `whole_up_to`, the caller wants the file as it is now, and can use all of it up to
         that size. Without, it goes on reading a file that it has begun.

@@ -14,12 +14,17 @@ from urllib.request import getproxies, proxy_bypass
 
 import urllib3
 
-from ..errors import causes
-from ..retries import wait_asked
-from . import certificates
-from .folders import Version
-from .places import redact_library_logs
-from .transport import READ_TIMEOUT_SECONDS, Answer, Failure, Transport
+from olmo_hybrid.checkpoint.errors import exception_chain
+from olmo_hybrid.checkpoint.retries import wait_asked
+from olmo_hybrid.checkpoint.storage import certificates
+from olmo_hybrid.checkpoint.storage.folders import Version
+from olmo_hybrid.checkpoint.storage.locations import redact_library_logs
+from olmo_hybrid.checkpoint.storage.transport import (
+    READ_TIMEOUT_SECONDS,
+    RequestError,
+    Response,
+    Transport,
+)
 
 _MAX_REDIRECTS = 10
 _POOL_SIZE = 64
@@ -54,13 +59,13 @@ class Web(Transport):
         self._resolving: dict[str, threading.Lock] = defaultdict(threading.Lock)
         self._pools: dict[str, urllib3.PoolManager] = {}
 
-    def get(self, path: str, span: range, whole_up_to: int | None) -> Answer:
+    def get(self, path: str, span: range, whole_up_to: int | None) -> Response:
         try:
             target = self._targets.get(path) if whole_up_to is None else None
             if target:
                 try:
                     return self._fetch(path, target, span, whole_up_to)
-                except Failure as failure:
+                except RequestError as failure:
                     if failure.status not in _EXPIRED or target == self._url(path):
                         raise
             # Of the threads that want one file, one asks where it is.
@@ -69,16 +74,18 @@ class Web(Transport):
                     return self._fetch(path, self._url(path), span, whole_up_to, asking=True)
             return self._fetch(path, self._targets[path], span, whole_up_to)
         except (urllib3.exceptions.HTTPError, OSError) as error:
-            if any(isinstance(cause, ssl.SSLCertVerificationError) for cause in causes(error)):
-                raise Failure(0, certificates.ADVICE) from None
-            raise Failure(None) from None
+            if any(
+                isinstance(cause, ssl.SSLCertVerificationError) for cause in exception_chain(error)
+            ):
+                raise RequestError(0, certificates.ADVICE) from None
+            raise RequestError(None) from None
 
     def _url(self, path: str) -> str:
         return self._origin + quote(path, safe="/+@=,") + f"?{self._query}" * bool(self._query)
 
     def _fetch(
         self, path: str, url: str, span: range, whole_up_to: int | None, *, asking: bool = False
-    ) -> Answer:
+    ) -> Response:
         for _ in range(_MAX_REDIRECTS):
             is_own = _origin(urlsplit(url)) == self._origin
             headers = dict(self._login) if is_own else {}
@@ -90,7 +97,7 @@ class Web(Transport):
                 if location := response.get_redirect_location():
                     url, self._redirects = urljoin(url, location), True
                     if urlsplit(url).scheme not in ("http", "https"):
-                        raise Failure(0, "it redirects to something that is no web address.")
+                        raise RequestError(0, "it redirects to something that is no web address.")
                     continue
                 if response.status not in (200, 206):
                     raise _failure(response)
@@ -98,7 +105,7 @@ class Web(Transport):
                 answer = _answer(response, span, whole_up_to or 0)
             if ranged or answer.data is not None:
                 return answer
-        raise Failure(0, "it redirects in a loop. Check the URL.")
+        raise RequestError(0, "it redirects in a loop. Check the URL.")
 
     @contextmanager
     def _opened(self, url: str, headers: dict[str, str]) -> Iterator[urllib3.BaseHTTPResponse]:
@@ -156,7 +163,7 @@ class HubFiles(Web):
         if self._first != "buckets" and (found := _REPO.fullmatch(path)):
             revision = quote(unquote(found[2] or "main"), safe="")
             return f"{hub_endpoint()}{quote(found[1])}/resolve/{revision}{quote(found[3])}"
-        raise Failure(404)
+        raise RequestError(404)
 
 
 def _origin(url: SplitResult) -> str:
@@ -167,29 +174,29 @@ def _user(url: SplitResult) -> str:
     return f"{unquote(url.username or '')}:{unquote(url.password or '')}"
 
 
-def _answer(response: urllib3.BaseHTTPResponse, span: range, whole_up_to: int) -> Answer:
+def _answer(response: urllib3.BaseHTTPResponse, span: range, whole_up_to: int) -> Response:
     headers = response.headers
     mark = headers.get("ETag") or headers.get("Last-Modified")
     if response.status == 206:
         found = _CONTENT_RANGE.fullmatch(headers.get("Content-Range", ""))
         if not found or int(found[1]) != span.start or int(found[2]) >= span.stop:
-            raise Failure(0, "the server answers with other bytes than were asked for.")
+            raise RequestError(0, "the server answers with other bytes than were asked for.")
         data = response.read(length := int(found[2]) + 1 - span.start)
         if len(data) != length:
-            raise Failure(None)
-        return Answer(data, Version(int(found[3]), mark))
+            raise RequestError(None)
+        return Response(data, Version(int(found[3]), mark))
     size = getattr(response, "length_remaining", None)
     if size is not None and size > whole_up_to:
-        return Answer(None, Version(size, mark), is_whole=True)
+        return Response(None, Version(size, mark), is_whole=True)
     data = response.read(whole_up_to + 1)
     if size not in (None, len(data)):
-        raise Failure(None)
-    return Answer(data if len(data) <= whole_up_to else None, Version(len(data), mark), True)
+        raise RequestError(None)
+    return Response(data if len(data) <= whole_up_to else None, Version(len(data), mark), True)
 
 
-def _failure(response: urllib3.BaseHTTPResponse) -> Failure:
+def _failure(response: urllib3.BaseHTTPResponse) -> RequestError:
     words = response.headers.get("X-Error-Message", "")
     if not words and "json" in response.headers.get("Content-Type", ""):
         with suppress(ValueError, LookupError, TypeError, RecursionError):
             words = str(json.loads(response.read(_MAX_ERROR_BYTES))["error"])
-    return Failure(response.status, words, wait_asked(response.status, response.headers))
+    return RequestError(response.status, words, wait_asked(response.status, response.headers))

@@ -1,20 +1,19 @@
 """The Hugging Face families, one in each file."""
 
-from olmo_hybrid.checkpoint.errors import Refusal, brief
-
-from .family import Family
-from .flex_olmo import FlexOlmo
-from .gemma3 import Gemma3
-from .llama import Llama
-from .olmo2 import Olmo2
-from .olmo3 import Olmo3
-from .olmo3moe import Olmo3Moe
-from .olmo_hybrid import OlmoHybrid
-from .olmo_hybrid_custom import OlmoHybridCustom
-from .olmoe import Olmoe
-from .qwen3 import Qwen3
-from .qwen3_5 import Qwen35
-from .qwen3_moe import Qwen3Moe
+from olmo_hybrid.checkpoint.errors import Refusal, shorten
+from olmo_hybrid.convert.families.family import Family
+from olmo_hybrid.convert.families.flex_olmo import FlexOlmo
+from olmo_hybrid.convert.families.gemma3 import Gemma3
+from olmo_hybrid.convert.families.llama import Llama
+from olmo_hybrid.convert.families.olmo2 import Olmo2
+from olmo_hybrid.convert.families.olmo3 import Olmo3
+from olmo_hybrid.convert.families.olmo3moe import Olmo3Moe
+from olmo_hybrid.convert.families.olmo_hybrid import OlmoHybrid
+from olmo_hybrid.convert.families.olmo_hybrid_custom import OlmoHybridCustom
+from olmo_hybrid.convert.families.olmoe import Olmoe
+from olmo_hybrid.convert.families.qwen3 import Qwen3
+from olmo_hybrid.convert.families.qwen3_5 import Qwen35
+from olmo_hybrid.convert.families.qwen3_moe import Qwen3Moe
 
 CUSTOM = OlmoHybridCustom()
 # In no special order: no two stock families can express the same model.
@@ -44,5 +43,5 @@ def family_named(model_type: object) -> Family:
             return family
     known = ", ".join(family.model_type for family in FAMILIES)
     raise Refusal(
-        f"The model_type '{brief(model_type)}' is not supported. Use a model of type {known}."
+        f"The model_type '{shorten(model_type)}' is not supported. Use a model of type {known}."
     )

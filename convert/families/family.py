@@ -6,20 +6,25 @@ from typing import ClassVar
 
 from olmo_hybrid.checkpoint.errors import Refusal
 from olmo_hybrid.checkpoint.native.schema import MAX_LAYERS
-
-from .. import values as v
-from ..architecture import FIELD_PREFIXES, Architecture, Layer, Objection, differences
-from ..custom_code import Bundle
-from ..hf.config import HfConfig
-from ..parts import Attention, Experts
-from ..parts.experts import RouterLosses
-from ..weights.layout import Layout
-from ..weights.links import Link, Span
-from ..weights.rules import Rule
-from ..weights.transforms import Chain
-from .keys import Config
-from .modules import Module
-from .router_losses import OLMOE_RECIPE, write_router_losses
+from olmo_hybrid.convert import values as v
+from olmo_hybrid.convert.architecture import (
+    FIELD_PREFIXES,
+    Architecture,
+    LayerSpec,
+    Mismatch,
+    architecture_mismatches,
+)
+from olmo_hybrid.convert.custom_code import Bundle
+from olmo_hybrid.convert.families.keys import Config
+from olmo_hybrid.convert.families.modules import ModuleSpec
+from olmo_hybrid.convert.families.router_losses import OLMOE_RECIPE, write_router_losses
+from olmo_hybrid.convert.hf.config import HfConfig
+from olmo_hybrid.convert.parts import Attention, Experts
+from olmo_hybrid.convert.parts.experts import RouterLosses
+from olmo_hybrid.convert.weights.layout import Layout
+from olmo_hybrid.convert.weights.mapping import TensorSlice, WeightMapping
+from olmo_hybrid.convert.weights.rules import WeightRule
+from olmo_hybrid.convert.weights.transforms import Chain
 
 EMBEDDINGS = "model.embed_tokens.weight"
 HEAD = "lm_head.weight"
@@ -36,7 +41,7 @@ class Family(ABC):
     """What transformers assumes for absent keys."""
     free_keys: ClassVar[tuple[str, ...]] = ()
     """Written keys that have several right values, so that only reading can judge them."""
-    modules: ClassVar[dict[str, Module]]
+    modules: ClassVar[dict[str, ModuleSpec]]
     """For each kind of part that it can hold."""
     optional: ClassVar[tuple[str, ...]] = ()
     """The kinds that a model need not have."""
@@ -70,14 +75,14 @@ class Family(ABC):
         config = {
             "model_type": self.model_type,
             "architectures": [self.class_name],
-            "vocab_size": arch.vocab,
-            "hidden_size": arch.width,
+            "vocab_size": arch.vocab_size,
+            "hidden_size": arch.hidden_size,
             "num_hidden_layers": len(arch.layers),
             "num_attention_heads": attention.heads,
             "num_key_value_heads": attention.kv_heads,
             "head_dim": attention.head_dim,
             "rms_norm_eps": float(arch.layers[0].eps),
-            "tie_word_embeddings": arch.tied,
+            "tie_word_embeddings": arch.tie_word_embeddings,
             "attention_bias": attention.bias,
             "attention_dropout": 0.0,
             "use_cache": True,
@@ -89,7 +94,7 @@ class Family(ABC):
         return config
 
     @abstractmethod
-    def read_layers(self, config: HfConfig, count: int) -> list[Layer]:
+    def read_layers(self, config: HfConfig, count: int) -> list[LayerSpec]:
         """The layers that transformers builds from a config."""
 
     def is_offered(self, arch: Architecture) -> bool:
@@ -114,7 +119,7 @@ class Family(ABC):
 
     def read(self, stored: Config) -> Architecture:
         config = self.view(stored)
-        config.get("is_causal", v.Kind("true", lambda value: value is True), True)
+        config.get("is_causal", v.ValueType("true", lambda value: value is True), True)
         config.get("per_layer_config", v.UNSET, None)
         layers = self.read_layers(config, config.get("num_hidden_layers", v.whole(MAX_LAYERS)))
         return Architecture(
@@ -125,59 +130,69 @@ class Family(ABC):
             config.get("tie_word_embeddings", v.FLAG, False),
         )
 
-    def misfits(self, arch: Architecture) -> list[Objection]:
+    def misfits(self, arch: Architecture) -> list[Mismatch]:
         """Kinds of part that the model has and the family has not, and the other way round."""
         lacking = self.modules.keys() - {part.kind for part in arch.every_part} - {*self.optional}
         return [
-            Objection(f"{prefix}type is {part.kind}, which {self.model_type} does not have", index)
+            Mismatch(f"{prefix}type is {part.kind}, which {self.model_type} does not have", index)
             for index, layer in enumerate(arch.layers)
             for prefix, (part, _) in zip(FIELD_PREFIXES, layer.sublayers, strict=True)
             if part.kind not in self.modules
         ] + [
-            Objection(f"there is no {kind} layer, and {self.model_type} needs one")
+            Mismatch(f"there is no {kind} layer, and {self.model_type} needs one")
             for kind in sorted(lacking)
         ]
 
-    def objections(self, arch: Architecture) -> list[Objection]:
+    def mismatches(self, arch: Architecture) -> list[Mismatch]:
         """What this family's config would lose or change."""
         if misfits := self.misfits(arch):
             return misfits
         try:
             echoed = self.read(self.write(arch))
         except Refusal as refusal:
-            return [Objection(str(refusal))]
-        return [*differences(arch, echoed, self.model_type), *map(Objection, self.limits(arch))]
+            return [Mismatch(str(refusal))]
+        return [
+            *architecture_mismatches(arch, echoed, self.model_type),
+            *map(Mismatch, self.limits(arch)),
+        ]
 
-    def links(self, arch: Architecture, hf_vocab: int) -> list[Link]:
+    def mappings(self, arch: Architecture, hf_vocab: int) -> list[WeightMapping]:
         """Native to Hugging Face, in the order of the forward pass.
 
         A part that the family cannot hold gets none.
         """
 
-        def table(native: str, hf: str) -> Link:
-            rows = min(arch.vocab, hf_vocab)
-            source = Span(native, (arch.vocab, arch.width), 0, rows)
-            return Link(source, Span(hf, (hf_vocab, arch.width), 0, rows), Chain(), None)
+        def table(native: str, hf: str) -> WeightMapping:
+            rows = min(arch.vocab_size, hf_vocab)
+            source = TensorSlice(native, (arch.vocab_size, arch.hidden_size), 0, rows)
+            return WeightMapping(
+                source, TensorSlice(hf, (hf_vocab, arch.hidden_size), 0, rows), Chain(), None
+            )
 
-        def norm(native: str, hf: str, index: int | None) -> Iterator[Link]:
-            layout = Layout(f"{native}.", arch.width)
-            layout.add(NORM_GAIN, arch.width)
-            return Rule(NORM_GAIN, "weight", self.norm_shift).links(layout.pieces, f"{hf}.", index)
+        def norm(native: str, hf: str, index: int | None) -> Iterator[WeightMapping]:
+            layout = Layout(f"{native}.", arch.hidden_size)
+            layout.add(NORM_GAIN, arch.hidden_size)
+            return WeightRule(NORM_GAIN, "weight", self.norm_shift).mappings(
+                layout.pieces, f"{hf}.", index
+            )
 
-        links = [table("embeddings.weight", EMBEDDINGS)]
+        mappings = [table("embeddings.weight", EMBEDDINGS)]
         if self.embed_norm and arch.embed_eps is not None:
-            links += norm("embedding_norm", self.embed_norm, None)
+            mappings += norm("embedding_norm", self.embed_norm, None)
         for index, layer in enumerate(arch.layers):
             native, hf = f"blocks.{index}.", f"model.layers.{index}."
             for part, _ in layer.sublayers:
                 if module := self.modules.get(part.kind):
-                    part.lay_out(layout := Layout(native + part.module, arch.width))
+                    part.lay_out(layout := Layout(native + part.module, arch.hidden_size))
                     for rule in module.rules:
-                        links += rule.links(layout.pieces, f"{hf}{module.path}.", index)
+                        mappings += rule.mappings(layout.pieces, f"{hf}{module.path}.", index)
             for own, name in zip(layer.norms, self.norm_names(layer), strict=False):
-                links += norm(native + own.module, hf + name, index)
-        links += norm("lm_head.norm", "model.norm", None)
-        return [*links, table("lm_head.w_out.weight", EMBEDDINGS if arch.tied else HEAD)]
+                mappings += norm(native + own.module, hf + name, index)
+        mappings += norm("lm_head.norm", "model.norm", None)
+        return [
+            *mappings,
+            table("lm_head.w_out.weight", EMBEDDINGS if arch.tie_word_embeddings else HEAD),
+        ]
 
-    def norm_names(self, layer: Layer) -> tuple[str, ...]:
+    def norm_names(self, layer: LayerSpec) -> tuple[str, ...]:
         return self.norms.get(layer.order) or next(iter(self.norms.values()))

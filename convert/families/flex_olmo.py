@@ -2,13 +2,13 @@
 
 from typing import ClassVar
 
-from ..architecture import Architecture, Layer
-from ..hf.config import HfConfig
-from ..parts import Attention, Experts
-from . import keys
-from .family import Family
-from .keys import Config
-from .modules import EXPERTS, POST_NORMS, attention
+from olmo_hybrid.convert.architecture import Architecture, LayerSpec
+from olmo_hybrid.convert.families import keys
+from olmo_hybrid.convert.families.family import Family
+from olmo_hybrid.convert.families.keys import Config
+from olmo_hybrid.convert.families.modules import EXPERTS, POST_NORMS, attention
+from olmo_hybrid.convert.hf.config import HfConfig
+from olmo_hybrid.convert.parts import Attention, Experts
 
 
 class FlexOlmo(Family):
@@ -28,7 +28,7 @@ class FlexOlmo(Family):
         own = keys.write_rope(arch.parts(Attention)) | keys.write_experts(arch.parts(Experts)[0])
         return super().write(arch) | own
 
-    def read_layers(self, config: HfConfig, count: int) -> list[Layer]:
+    def read_layers(self, config: HfConfig, count: int) -> list[LayerSpec]:
         mixer = keys.read_attention(config, "over all heads")
         experts = keys.read_experts(config, self.loss_recipe)
         return [keys.make_layer(config, mixer, experts, "post")] * count

@@ -4,14 +4,14 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import ClassVar
 
-from .. import values as v
-from ..architecture import Architecture, Layer
-from ..hf.config import HfConfig
-from ..parts import Attention, Mlp
-from . import keys
-from .family import Family
-from .keys import FULL, SLIDING, Config
-from .modules import MLP, PRE_NORMS, attention
+from olmo_hybrid.convert import values as v
+from olmo_hybrid.convert.architecture import Architecture, LayerSpec
+from olmo_hybrid.convert.families import keys
+from olmo_hybrid.convert.families.family import Family
+from olmo_hybrid.convert.families.keys import FULL, SLIDING, Config
+from olmo_hybrid.convert.families.modules import MLP, PRE_NORMS, attention
+from olmo_hybrid.convert.hf.config import HfConfig
+from olmo_hybrid.convert.parts import Attention, Mlp
 
 _ACTIVATION = "hidden_activation"
 _USUAL_PERIOD = 6
@@ -77,9 +77,9 @@ class Gemma3(Family):
 
     def read(self, stored: Config) -> Architecture:
         arch = super().read(stored)
-        return replace(arch, embed_scale=arch.width**0.5)
+        return replace(arch, embed_scale=arch.hidden_size**0.5)
 
-    def read_layers(self, config: HfConfig, count: int) -> list[Layer]:
+    def read_layers(self, config: HfConfig, count: int) -> list[LayerSpec]:
         for key in (
             "attn_logit_softcapping",
             "final_logit_softcapping",
@@ -100,7 +100,7 @@ class Gemma3(Family):
         ]
 
     def limits(self, arch: Architecture) -> Iterator[str]:
-        if arch.width % arch.parts(Attention)[0].heads:
+        if arch.hidden_size % arch.parts(Attention)[0].heads:
             yield "n_heads does not divide d_model, which gemma3_text requires"
 
 

@@ -3,13 +3,13 @@
 from collections.abc import Callable
 from typing import Any
 
-from .. import values as v
-from ..architecture import Architecture, Layer
-from ..hf.config import HfConfig
-from ..parts import Attention, DeltaNet, Experts, Mlp, Part
-from ..parts.experts import RouterLosses
-from ..parts.rope import Rope
-from .router_losses import read_router_losses
+from olmo_hybrid.convert import values as v
+from olmo_hybrid.convert.architecture import Architecture, LayerSpec
+from olmo_hybrid.convert.families.router_losses import read_router_losses
+from olmo_hybrid.convert.hf.config import HfConfig
+from olmo_hybrid.convert.parts import Attention, DeltaNet, Experts, Mlp, Part
+from olmo_hybrid.convert.parts.experts import RouterLosses
+from olmo_hybrid.convert.parts.rope import Rope
 
 Config = dict[str, Any]
 ReadRope = Callable[[HfConfig, int, bool], Rope | None]
@@ -18,8 +18,8 @@ ReadRope = Callable[[HfConfig, int, bool], Rope | None]
 FULL, SLIDING, LINEAR = "full_attention", "sliding_attention", "linear_attention"
 
 
-def make_layer(config: HfConfig, mixer: Part, mlp: Part, order: str) -> Layer:
-    return Layer.of(mixer, mlp, order, config.get("rms_norm_eps", v.EPSILON))
+def make_layer(config: HfConfig, mixer: Part, mlp: Part, order: str) -> LayerSpec:
+    return LayerSpec.of(mixer, mlp, order, config.get("rms_norm_eps", v.EPSILON))
 
 
 def layer_types(arch: Architecture, *, windows: bool = True) -> list[str]:

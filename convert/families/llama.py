@@ -3,14 +3,14 @@
 from collections.abc import Iterator
 from typing import ClassVar
 
-from .. import values as v
-from ..architecture import Architecture, Layer
-from ..hf.config import HfConfig
-from ..parts import Attention, Mlp
-from . import keys
-from .family import Family
-from .keys import Config
-from .modules import MLP, PRE_NORMS, attention
+from olmo_hybrid.convert import values as v
+from olmo_hybrid.convert.architecture import Architecture, LayerSpec
+from olmo_hybrid.convert.families import keys
+from olmo_hybrid.convert.families.family import Family
+from olmo_hybrid.convert.families.keys import Config
+from olmo_hybrid.convert.families.modules import MLP, PRE_NORMS, attention
+from olmo_hybrid.convert.hf.config import HfConfig
+from olmo_hybrid.convert.parts import Attention, Mlp
 
 
 class Llama(Family):
@@ -30,10 +30,10 @@ class Llama(Family):
         own = keys.write_rope(arch.parts(Attention)) | keys.write_mlp(mlp) | {"mlp_bias": mlp.bias}
         return super().write(arch) | own
 
-    def read_layers(self, config: HfConfig, count: int) -> list[Layer]:
+    def read_layers(self, config: HfConfig, count: int) -> list[LayerSpec]:
         mlp = keys.read_mlp(config, bias=config.get("mlp_bias", v.FLAG))
         return [keys.make_layer(config, keys.read_attention(config, "off"), mlp, "pre")] * count
 
     def limits(self, arch: Architecture) -> Iterator[str]:
-        if arch.width % arch.parts(Attention)[0].heads:
+        if arch.hidden_size % arch.parts(Attention)[0].heads:
             yield "n_heads does not divide d_model, which llama requires"

@@ -2,13 +2,13 @@
 
 from typing import ClassVar
 
-from ..architecture import Architecture, Layer
-from ..hf.config import HfConfig
-from ..parts import Attention, Mlp
-from . import keys
-from .family import Family
-from .keys import Config
-from .modules import MLP, POST_NORMS, attention
+from olmo_hybrid.convert.architecture import Architecture, LayerSpec
+from olmo_hybrid.convert.families import keys
+from olmo_hybrid.convert.families.family import Family
+from olmo_hybrid.convert.families.keys import Config
+from olmo_hybrid.convert.families.modules import MLP, POST_NORMS, attention
+from olmo_hybrid.convert.hf.config import HfConfig
+from olmo_hybrid.convert.parts import Attention, Mlp
 
 
 class Olmo2(Family):
@@ -26,6 +26,6 @@ class Olmo2(Family):
         own = keys.write_rope(arch.parts(Attention)) | keys.write_mlp(arch.parts(Mlp)[0])
         return super().write(arch) | own
 
-    def read_layers(self, config: HfConfig, count: int) -> list[Layer]:
+    def read_layers(self, config: HfConfig, count: int) -> list[LayerSpec]:
         mixer = keys.read_attention(config, "over all heads")
         return [keys.make_layer(config, mixer, keys.read_mlp(config), "post")] * count

@@ -3,15 +3,15 @@
 from collections.abc import Iterator
 from typing import ClassVar
 
-from .. import values as v
-from ..architecture import Architecture, Layer
-from ..hf.config import HfConfig
-from ..parts import Attention, Mlp
-from . import keys
-from .family import Family
-from .keys import FULL, SLIDING, Config
-from .modules import MLP, POST_NORMS, attention
-from .olmo2 import Olmo2
+from olmo_hybrid.convert import values as v
+from olmo_hybrid.convert.architecture import Architecture, LayerSpec
+from olmo_hybrid.convert.families import keys
+from olmo_hybrid.convert.families.family import Family
+from olmo_hybrid.convert.families.keys import FULL, SLIDING, Config
+from olmo_hybrid.convert.families.modules import MLP, POST_NORMS, attention
+from olmo_hybrid.convert.families.olmo2 import Olmo2
+from olmo_hybrid.convert.hf.config import HfConfig
+from olmo_hybrid.convert.parts import Attention, Mlp
 
 
 class Olmo3(Family):
@@ -26,7 +26,7 @@ class Olmo3(Family):
         own = keys.write_rope_by_type(arch) | keys.write_mlp(arch.parts(Mlp)[0]) | windows
         return super().write(arch) | own
 
-    def read_layers(self, config: HfConfig, count: int) -> list[Layer]:
+    def read_layers(self, config: HfConfig, count: int) -> list[LayerSpec]:
         types = config.layer_types(keys.full_every(4, count, SLIDING), SLIDING, FULL)
         rope, mlp = keys.rope_by_type(self.defaults["rope_theta"]), keys.read_mlp(config)
         mixers = {t: keys.read_attention(config, "over all heads", t, rope) for t in set(types)}

@@ -3,58 +3,69 @@
 from dataclasses import replace
 from typing import ClassVar
 
-from .. import values as v
-from ..architecture import Architecture, Layer
-from ..custom_code import Bundle, Upstream
-from ..hf.config import HfConfig
-from ..parts import Attention, Experts, FusedExperts, FusedMlp, Kda, Mlp
-from ..parts.experts import Latent
-from ..parts.fused_experts import Emo
-from ..parts.rope import Rope
-from ..weights.rules import Rule
-from . import keys
-from .family import Family
-from .keys import FULL, LINEAR, SLIDING, Config
-from .modules import CONVOLUTIONS, EXPERTS, MLP, POST_NORMS, Module, attention
-from .router_losses import OLMO_3_5_RECIPE, read_router_losses
+from olmo_hybrid.convert import values as v
+from olmo_hybrid.convert.architecture import Architecture, LayerSpec
+from olmo_hybrid.convert.custom_code import Bundle, Upstream
+from olmo_hybrid.convert.families import keys
+from olmo_hybrid.convert.families.family import Family
+from olmo_hybrid.convert.families.keys import FULL, LINEAR, SLIDING, Config
+from olmo_hybrid.convert.families.modules import (
+    CONVOLUTIONS,
+    EXPERTS,
+    MLP,
+    POST_NORMS,
+    ModuleSpec,
+    attention,
+)
+from olmo_hybrid.convert.families.router_losses import OLMO_3_5_RECIPE, read_router_losses
+from olmo_hybrid.convert.hf.config import HfConfig
+from olmo_hybrid.convert.parts import Attention, Experts, FusedExperts, FusedMlp, Kda, Mlp
+from olmo_hybrid.convert.parts.experts import Latent
+from olmo_hybrid.convert.parts.fused_experts import Emo
+from olmo_hybrid.convert.parts.rope import Rope
+from olmo_hybrid.convert.weights.rules import WeightRule
 
 _PLAIN_ATTENTION = attention(windows=True)
 _ATTENTION = replace(
     _PLAIN_ATTENTION,
     class_suffix="MoeAttention",
-    rules=(*_PLAIN_ATTENTION.rules, Rule("w_g.*", "g_proj.*"), Rule("ssmax_scale", "ssmax_scale")),
-    knobs=_PLAIN_ATTENTION.knobs
+    rules=(
+        *_PLAIN_ATTENTION.rules,
+        WeightRule("w_g.*", "g_proj.*"),
+        WeightRule("ssmax_scale", "ssmax_scale"),
+    ),
+    setting_attributes=_PLAIN_ATTENTION.setting_attributes
     | {"attention_gate": ("gate_type",), "scalable_softmax": ("ssmax_scale",)},
 )
-_KDA = Module(
+_KDA = ModuleSpec(
     "self_attn",
     "KimiDeltaAttention",
     (
-        *(Rule(f"w_{letter}.weight", f"{letter}_proj.weight") for letter in "qkv"),
-        Rule("w_b.weight", "beta_proj.weight"),
-        Rule("w_out.weight", "o_proj.weight"),
-        *(Rule(f"{x}_proj_{n}.*", f"{x}_proj_{n}.*") for x in "fg" for n in (1, 2)),
-        *(Rule(name, name) for name in (*CONVOLUTIONS, "o_norm.weight", "A_log", "dt_bias")),
+        *(WeightRule(f"w_{letter}.weight", f"{letter}_proj.weight") for letter in "qkv"),
+        WeightRule("w_b.weight", "beta_proj.weight"),
+        WeightRule("w_out.weight", "o_proj.weight"),
+        *(WeightRule(f"{x}_proj_{n}.*", f"{x}_proj_{n}.*") for x in "fg" for n in (1, 2)),
+        *(WeightRule(name, name) for name in (*CONVOLUTIONS, "o_norm.weight", "A_log", "dt_bias")),
     ),
-    knobs={
+    setting_attributes={
         "output_norm_eps": ("o_norm",),
         "output_gate": ("o_norm.activation",),
         "negative_eigenvalues": ("allow_neg_eigval",),
     },
 )
-_EXPERTS = Module(
+_EXPERTS = ModuleSpec(
     "mlp",
     "SparseMLP",
     (
-        Rule("router.weight", "router.gate.weight"),
+        WeightRule("router.weight", "router.gate.weight"),
         *EXPERTS.rules[1:],
         *(
-            Rule(f"latent_{end}.*", f"latent_{end}.*")
+            WeightRule(f"latent_{end}.*", f"latent_{end}.*")
             for end in ("down_proj", "up_proj_input_norm", "up_proj")
         ),
-        *(Rule(f"shared.{rule.native}", f"shared_expert.{rule.hf}") for rule in MLP.rules),
+        *(WeightRule(f"shared.{rule.native}", f"shared_expert.{rule.hf}") for rule in MLP.rules),
     ),
-    knobs={
+    setting_attributes={
         "gating_function": ("router.gating_function",),
         "routing_norm": ("router.normalize_expert_weights",),
         "restore_weight_scale": ("router.restore_weight_scale",),
@@ -134,7 +145,7 @@ class Olmo3Moe(Family):
         eps = arch.final_eps if config.get("embed_norm", v.FLAG, False) else None
         return replace(arch, embed_scale=config.get("embed_scale", v.POSITIVE, 1.0), embed_eps=eps)
 
-    def read_layers(self, config: HfConfig, count: int) -> list[Layer]:
+    def read_layers(self, config: HfConfig, count: int) -> list[LayerSpec]:
         types = config.layer_types(keys.full_every(2, count, SLIDING), LINEAR, SLIDING, FULL)
         mixers = {
             kind: _read_kda(config) if kind == LINEAR else _read_attention(config, kind)

@@ -2,17 +2,16 @@
 
 from typing import ClassVar
 
-from olmo_hybrid.checkpoint.errors import Refusal, brief
-
-from .. import values as v
-from ..architecture import Architecture, Layer
-from ..hf.config import HfConfig
-from ..parts import Attention, DeltaNet, Mlp
-from ..parts.rope import Rope
-from . import keys
-from .family import Family
-from .keys import FULL, LINEAR, Config
-from .modules import DELTA_NET, MLP, POST_NORMS, PRE_NORMS, attention
+from olmo_hybrid.checkpoint.errors import Refusal, shorten
+from olmo_hybrid.convert import values as v
+from olmo_hybrid.convert.architecture import Architecture, LayerSpec
+from olmo_hybrid.convert.families import keys
+from olmo_hybrid.convert.families.family import Family
+from olmo_hybrid.convert.families.keys import FULL, LINEAR, Config
+from olmo_hybrid.convert.families.modules import DELTA_NET, MLP, POST_NORMS, PRE_NORMS, attention
+from olmo_hybrid.convert.hf.config import HfConfig
+from olmo_hybrid.convert.parts import Attention, DeltaNet, Mlp
+from olmo_hybrid.convert.parts.rope import Rope
 
 # transformers has this as a constant, whatever rms_norm_eps says.
 OUTPUT_NORM_EPS = 1e-5
@@ -54,7 +53,7 @@ class OlmoHybrid(Family):
             else no_rope,
         }
 
-    def read_layers(self, config: HfConfig, count: int) -> list[Layer]:
+    def read_layers(self, config: HfConfig, count: int) -> list[LayerSpec]:
         negative, mlp = config.get("linear_allow_neg_eigval", v.FLAG), keys.read_mlp(config)
         linear = keys.read_delta_net(config, negative_eigenvalues=negative, eps=OUTPUT_NORM_EPS)
         full = keys.read_attention(config, "over all heads", rope=_rope)
@@ -79,12 +78,12 @@ class OlmoHybrid(Family):
         except ValueError:
             theta = 0.0
         if not (theta is None or v.THETA.accepts(theta)):
-            raise Refusal(f"--rope-theta is {brief(rope_theta)}. Give none, or {v.THETA.wanted}.")
+            raise Refusal(f"--rope-theta is {shorten(rope_theta)}. Give none, or {v.THETA.wanted}.")
         note = "transformers runs the original folder with theta 10000, so parity with it fails."
         parameters = {"rope_type": "default", "rope_theta": theta}
         return stored | {"rope_parameters": parameters}, [] if theta == 10_000 else [note]
 
-    def norm_names(self, layer: Layer) -> tuple[str, ...]:
+    def norm_names(self, layer: LayerSpec) -> tuple[str, ...]:
         # The class goes by the layer's type, whatever order the source has.
         return self.norms["pre" if layer.mixer.layer_type == LINEAR else "post"]
 

@@ -3,16 +3,16 @@
 from dataclasses import replace
 from typing import ClassVar
 
-from .. import values as v
-from ..architecture import Architecture, Layer
-from ..custom_code import Bundle
-from ..hf.config import HfConfig
-from ..parts import Attention, DeltaNet
-from . import keys
-from .family import Family
-from .keys import FULL, LINEAR, Config
-from .modules import attention
-from .olmo_hybrid import OlmoHybrid
+from olmo_hybrid.convert import values as v
+from olmo_hybrid.convert.architecture import Architecture, LayerSpec
+from olmo_hybrid.convert.custom_code import Bundle
+from olmo_hybrid.convert.families import keys
+from olmo_hybrid.convert.families.family import Family
+from olmo_hybrid.convert.families.keys import FULL, LINEAR, Config
+from olmo_hybrid.convert.families.modules import attention
+from olmo_hybrid.convert.families.olmo_hybrid import OlmoHybrid
+from olmo_hybrid.convert.hf.config import HfConfig
+from olmo_hybrid.convert.parts import Attention, DeltaNet
 
 
 class OlmoHybridCustom(OlmoHybrid):
@@ -39,7 +39,7 @@ class OlmoHybridCustom(OlmoHybrid):
             "linear_norm_eps": float(arch.parts(DeltaNet)[0].eps),
         }
 
-    def read_layers(self, config: HfConfig, count: int) -> list[Layer]:
+    def read_layers(self, config: HfConfig, count: int) -> list[LayerSpec]:
         orders = config.per_layer("layer_norm_order", v.one_of("pre", "post"), count)
         windows = config.per_layer("layer_windows", v.WINDOW, count)
         stock, layers = super().read_layers(config, count), []
@@ -55,5 +55,5 @@ class OlmoHybridCustom(OlmoHybrid):
     def is_offered(self, arch: Architecture) -> bool:
         return False
 
-    def norm_names(self, layer: Layer) -> tuple[str, ...]:
+    def norm_names(self, layer: LayerSpec) -> tuple[str, ...]:
         return Family.norm_names(self, layer)

@@ -3,14 +3,14 @@
 from collections.abc import Iterator
 from typing import ClassVar
 
-from .. import values as v
-from ..architecture import Architecture, Layer
-from ..hf.config import HfConfig
-from ..parts import Attention, Experts
-from . import keys
-from .family import Family
-from .keys import Config
-from .modules import EXPERTS, PRE_NORMS, attention
+from olmo_hybrid.convert import values as v
+from olmo_hybrid.convert.architecture import Architecture, LayerSpec
+from olmo_hybrid.convert.families import keys
+from olmo_hybrid.convert.families.family import Family
+from olmo_hybrid.convert.families.keys import Config
+from olmo_hybrid.convert.families.modules import EXPERTS, PRE_NORMS, attention
+from olmo_hybrid.convert.hf.config import HfConfig
+from olmo_hybrid.convert.parts import Attention, Experts
 
 
 class Olmoe(Family):
@@ -30,7 +30,7 @@ class Olmoe(Family):
         own = keys.write_rope(arch.parts(Attention)) | keys.write_experts(arch.parts(Experts)[0])
         return super().write(arch) | own | {"clip_qkv": None}
 
-    def read_layers(self, config: HfConfig, count: int) -> list[Layer]:
+    def read_layers(self, config: HfConfig, count: int) -> list[LayerSpec]:
         # OLMo-core clips before the QK norm, and transformers after it.
         config.get("clip_qkv", v.UNSET, None)
         mixer = keys.read_attention(config, "over all heads")
@@ -39,5 +39,5 @@ class Olmoe(Family):
 
     def limits(self, arch: Architecture) -> Iterator[str]:
         mixer = arch.parts(Attention)[0]
-        if mixer.heads * mixer.head_dim != arch.width:
+        if mixer.heads * mixer.head_dim != arch.hidden_size:
             yield "head_dim is not d_model / n_heads, which olmoe's QK norm requires"

@@ -2,14 +2,14 @@
 
 from typing import ClassVar
 
-from .. import values as v
-from ..architecture import Architecture, Layer
-from ..hf.config import HfConfig
-from ..parts import Attention, Mlp
-from . import keys
-from .family import Family
-from .keys import FULL, SLIDING, Config
-from .modules import MLP, PRE_NORMS, attention
+from olmo_hybrid.convert import values as v
+from olmo_hybrid.convert.architecture import Architecture, LayerSpec
+from olmo_hybrid.convert.families import keys
+from olmo_hybrid.convert.families.family import Family
+from olmo_hybrid.convert.families.keys import FULL, SLIDING, Config
+from olmo_hybrid.convert.families.modules import MLP, PRE_NORMS, attention
+from olmo_hybrid.convert.hf.config import HfConfig
+from olmo_hybrid.convert.parts import Attention, Mlp
 
 
 class Qwen3(Family):
@@ -38,7 +38,7 @@ class Qwen3(Family):
             "sliding_window": keys.first_window(arch),
         }
 
-    def read_layers(self, config: HfConfig, count: int) -> list[Layer]:
+    def read_layers(self, config: HfConfig, count: int) -> list[LayerSpec]:
         kinds, usual = [FULL], [FULL] * count
         if config.get("use_sliding_window", v.FLAG) and config.get(
             "sliding_window", v.LENGTH, None

@@ -3,38 +3,38 @@
 from dataclasses import replace
 from typing import ClassVar
 
-from .. import values as v
-from ..architecture import Architecture, Layer
-from ..hf.config import HfConfig
-from ..parts import Attention, DeltaNet, Mlp
-from ..parts.rope import Rope
-from ..weights.rules import Rule
-from . import keys
-from .family import Family
-from .keys import FULL, LINEAR, Config
-from .modules import CONVOLUTIONS, DELTA_NET, MLP, PRE_NORMS, attention
+from olmo_hybrid.convert import values as v
+from olmo_hybrid.convert.architecture import Architecture, LayerSpec
+from olmo_hybrid.convert.families import keys
+from olmo_hybrid.convert.families.family import Family
+from olmo_hybrid.convert.families.keys import FULL, LINEAR, Config
+from olmo_hybrid.convert.families.modules import CONVOLUTIONS, DELTA_NET, MLP, PRE_NORMS, attention
+from olmo_hybrid.convert.hf.config import HfConfig
+from olmo_hybrid.convert.parts import Attention, DeltaNet, Mlp
+from olmo_hybrid.convert.parts.rope import Rope
+from olmo_hybrid.convert.weights.rules import WeightRule
 
 _DELTA_NET = replace(
     DELTA_NET,
     rules=(
-        Rule(tuple(f"w_{letter}.weight" for letter in "qkv"), "in_proj_qkv.weight"),
-        Rule(CONVOLUTIONS, "conv1d.weight"),
-        Rule("w_a.weight", "in_proj_a.weight"),
-        Rule("w_b.weight", "in_proj_b.weight"),
-        Rule("w_g.weight", "in_proj_z.weight"),
-        Rule("w_out.weight", "out_proj.weight"),
-        Rule("o_norm.weight", "norm.weight"),
-        Rule("A_log", "A_log"),
-        Rule("dt_bias", "dt_bias"),
+        WeightRule(tuple(f"w_{letter}.weight" for letter in "qkv"), "in_proj_qkv.weight"),
+        WeightRule(CONVOLUTIONS, "conv1d.weight"),
+        WeightRule("w_a.weight", "in_proj_a.weight"),
+        WeightRule("w_b.weight", "in_proj_b.weight"),
+        WeightRule("w_g.weight", "in_proj_z.weight"),
+        WeightRule("w_out.weight", "out_proj.weight"),
+        WeightRule("o_norm.weight", "norm.weight"),
+        WeightRule("A_log", "A_log"),
+        WeightRule("dt_bias", "dt_bias"),
     ),
     fused={},
-    knobs={"conv_activation": ("activation",), "output_norm_eps": ("norm",)},
+    setting_attributes={"conv_activation": ("activation",), "output_norm_eps": ("norm",)},
     fixed={"negative_eigenvalues": False},
 )
 _PLAIN_ATTENTION = attention(norm_shift=-1)
 _GATED_ATTENTION = replace(
     _PLAIN_ATTENTION,
-    rules=(Rule(("w_q.*", "w_g.*"), "q_proj.*", by_head=True), *_PLAIN_ATTENTION.rules[1:]),
+    rules=(WeightRule(("w_q.*", "w_g.*"), "q_proj.*", by_head=True), *_PLAIN_ATTENTION.rules[1:]),
 )
 
 
@@ -73,7 +73,7 @@ class Qwen35(Family):
             "layer_types": keys.layer_types(arch, windows=False),
         }
 
-    def read_layers(self, config: HfConfig, count: int) -> list[Layer]:
+    def read_layers(self, config: HfConfig, count: int) -> list[LayerSpec]:
         usual = keys.full_every(config.get("full_attention_interval", v.SIZE, 4), count, LINEAR)
         eps, mlp = config.get("rms_norm_eps", v.EPSILON), keys.read_mlp(config)
         mixers = {

@@ -2,15 +2,15 @@
 
 from typing import ClassVar
 
-from .. import values as v
-from ..architecture import Architecture, Layer
-from ..hf.config import HfConfig
-from ..parts import Attention, Experts, Mlp
-from . import keys
-from .family import Family
-from .keys import FULL, SLIDING, Config
-from .modules import EXPERTS, MLP, PRE_NORMS, attention
-from .router_losses import QWEN_RECIPE
+from olmo_hybrid.convert import values as v
+from olmo_hybrid.convert.architecture import Architecture, LayerSpec
+from olmo_hybrid.convert.families import keys
+from olmo_hybrid.convert.families.family import Family
+from olmo_hybrid.convert.families.keys import FULL, SLIDING, Config
+from olmo_hybrid.convert.families.modules import EXPERTS, MLP, PRE_NORMS, attention
+from olmo_hybrid.convert.families.router_losses import QWEN_RECIPE
+from olmo_hybrid.convert.hf.config import HfConfig
+from olmo_hybrid.convert.parts import Attention, Experts, Mlp
 
 _EXPERT_WIDTH = "moe_intermediate_size"
 
@@ -52,7 +52,7 @@ class Qwen3Moe(Family):
             "sliding_window": keys.first_window(arch),
         }
 
-    def read_layers(self, config: HfConfig, count: int) -> list[Layer]:
+    def read_layers(self, config: HfConfig, count: int) -> list[LayerSpec]:
         slides = config.get("use_sliding_window", v.FLAG) and config.get(
             "sliding_window", v.LENGTH, None
         )

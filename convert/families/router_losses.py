@@ -7,9 +7,9 @@ The recipe also says whether that family's keys weight the mean over the layers,
 from statistics import fmean
 from typing import Any
 
-from ..architecture import Architecture
-from ..hf.config import HfConfig
-from ..parts.experts import LOSS_WEIGHT, Experts, RouterLosses
+from olmo_hybrid.convert.architecture import Architecture
+from olmo_hybrid.convert.hf.config import HfConfig
+from olmo_hybrid.convert.parts.experts import LOSS_WEIGHT, Experts, RouterLosses
 
 LOAD_BALANCING_KEY = "router_aux_loss_coef"
 Z_LOSS_KEY = "router_z_loss_coef"

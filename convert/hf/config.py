@@ -2,11 +2,10 @@
 
 from typing import Any
 
-from olmo_hybrid.checkpoint.errors import Refusal, brief
+from olmo_hybrid.checkpoint.errors import Refusal, shorten
 from olmo_hybrid.checkpoint.storage.documents import whole_floats_as_ints
-
-from .. import values as v
-from ..parts import rope
+from olmo_hybrid.convert import values as v
+from olmo_hybrid.convert.parts import rope
 
 _ACTIVATIONS = {name: own for own, names in v.HF_ACTIVATIONS.items() for name in names}
 _CONTEXT = "original_max_position_embeddings"
@@ -23,7 +22,7 @@ class HfConfig:
     def __init__(self, stored: dict[str, Any], defaults: dict[str, Any], path: str = "") -> None:
         self.stored, self._defaults, self._path = stored, defaults, path
 
-    def get(self, key: str, kind: v.Kind, otherwise: Any = ...) -> Any:
+    def get(self, key: str, kind: v.ValueType, otherwise: Any = ...) -> Any:
         """`otherwise` stands in for null, and for a key that is absent and has no default."""
         value = (
             whole_floats_as_ints(self.stored[key])
@@ -34,7 +33,7 @@ class HfConfig:
             return otherwise
         if not kind.accepts(value):
             raise Refusal(
-                f"In config.json, {self._path}{key} is {brief(value, 80)}, but OLMo-core can only "
+                f"In config.json, {self._path}{key} is {shorten(value, 80)}, but OLMo-core can only "
                 f"express {kind.wanted}. See docs/support.md for what converts."
             )
         return value
@@ -45,7 +44,7 @@ class HfConfig:
     def activation(self, key: str = "hidden_act") -> str:
         return _ACTIVATIONS[self.get(key, v.one_of(*_ACTIVATIONS))]
 
-    def per_layer(self, key: str, kind: v.Kind, count: int, otherwise: Any = ...) -> list[Any]:
+    def per_layer(self, key: str, kind: v.ValueType, count: int, otherwise: Any = ...) -> list[Any]:
         items = self.get(key, v.list_of(kind), otherwise)
         if len(items) != count:
             raise Refusal(f"In config.json, {key} should list {count} layers. Mend it.")
@@ -73,7 +72,7 @@ class HfConfig:
         if kind == "longrope":
             long = parameters["long_factor"]
             parameters["short_factor"] = fields.get(
-                "short_factor", v.Kind("the same as long_factor", lambda short: short == long)
+                "short_factor", v.ValueType("the same as long_factor", lambda short: short == long)
             )
             parameters["factor"] = fields.get("factor", v.POSITIVE, 1.0)
         if kind == "yarn":

@@ -5,8 +5,8 @@ They were read in transformers 5.24, vLLM 0.32 and mlx-lm 0.32.
 
 from typing import Any
 
-from ..families.family import Family
-from ..families.keys import Config
+from olmo_hybrid.convert.families.family import Family
+from olmo_hybrid.convert.families.keys import Config
 
 INERT = {
     "training": "attention_dropout gradient_checkpointing init_std initializer_factor "

@@ -54,8 +54,8 @@ _RIVAL_PATTERNS = [
     "adapter_model.*",
     "custom_generate/generate.py",
 ]
-LICENCE_PATTERNS = ["[Ll][Ii][Cc][Ee][Nn]*", "[Nn][Oo][Tt][Ii][Cc][Ee]*", "COPYING*"]
-"""For downloads. They match more than `is_licence` accepts."""
+LICENSE_PATTERNS = ["[Ll][Ii][Cc][Ee][Nn]*", "[Nn][Oo][Tt][Ii][Cc][Ee]*", "COPYING*"]
+"""For downloads. They match more than `is_license_file` accepts."""
 
 _TERMS = (
     r"mit|apache|bsd|[al]?gpl|mpl|cc0|cc(-(by|nc|nd|sa))+|odc-by|lesser|model|weights|code|data"
@@ -69,7 +69,7 @@ _LICENCE = re.compile(
 _RELATIVE_IMPORT = re.compile(r"^\s*from\s+\.(?:(\w+)|\s+import\s+(\([^)]*|.*))", re.MULTILINE)
 
 
-def is_licence(file: str) -> bool:
+def is_license_file(file: str) -> bool:
     """Such as LICENSE, NOTICE.txt or LICENSE-APACHE-2.0, but not license_key.txt."""
     return bool(_LICENCE.fullmatch(file))
 
@@ -102,7 +102,7 @@ def code_files(folder: LocalFolder) -> list[str]:
     return sorted(files)
 
 
-def goes_with_model(file: str) -> bool:
+def belongs_to_model(file: str) -> bool:
     """Whether a file would be stale once the model beside it is replaced."""
     return matches(file, [*MODEL_PATTERNS, *_RIVAL_PATTERNS, RECEIPT])
 

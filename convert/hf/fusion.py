@@ -4,9 +4,8 @@ import math
 from dataclasses import dataclass
 
 from olmo_hybrid.checkpoint.formats.tensors import Shape, StoredTensor, splice
-
-from ..families.family import Family
-from ..weights.rules import expanded
+from olmo_hybrid.convert.families.family import Family
+from olmo_hybrid.convert.weights.rules import expanded
 
 
 @dataclass(frozen=True)

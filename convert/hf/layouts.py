@@ -3,11 +3,10 @@
 import re
 from typing import Any
 
-from olmo_hybrid.checkpoint.errors import Refusal, brief
+from olmo_hybrid.checkpoint.errors import Refusal, shorten
 from olmo_hybrid.checkpoint.formats.tensors import StoredTensor
 from olmo_hybrid.checkpoint.storage.folders import Folder
-
-from .files import ADAPTER
+from olmo_hybrid.convert.hf.files import ADAPTER
 
 _LORA_TENSOR = re.compile(r"\.lora_(embedding_)?[AaBb]\b")
 _MERGE = (
@@ -34,7 +33,7 @@ def refuse_other_layouts(folder: Folder, tensors: dict[str, StoredTensor]) -> No
     """
     for name, tensor in tensors.items():
         if _LORA_TENSOR.search(name):
-            raise Refusal(f"{folder} holds a LoRA adapter's weights ({brief(name)}). {_MERGE}")
+            raise Refusal(f"{folder} holds a LoRA adapter's weights ({shorten(name)}). {_MERGE}")
         has_stacked_experts = ".switch_mlp." in name
         # torch stores a depthwise kernel as (channels, 1, kernel_size), and MLX swaps the last two.
         has_swapped_axes = (
@@ -45,5 +44,5 @@ def refuse_other_layouts(folder: Folder, tensors: dict[str, StoredTensor]) -> No
         if has_stacked_experts or has_swapped_axes:
             raise Refusal(
                 f"{folder} is in mlx-lm's layout, which transformers cannot load: "
-                f"{brief(name)} is {list(tensor.shape)}. {_USE_ORIGINAL}"
+                f"{shorten(name)} is {list(tensor.shape)}. {_USE_ORIGINAL}"
             )

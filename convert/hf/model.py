@@ -8,7 +8,7 @@ from typing import Any
 
 from olmo_hybrid.checkpoint.errors import Refusal
 from olmo_hybrid.checkpoint.formats import dcp
-from olmo_hybrid.checkpoint.formats.dcp_sink import WEIGHTS_FOLDER
+from olmo_hybrid.checkpoint.formats.dcp_writer import WEIGHTS_FOLDER
 from olmo_hybrid.checkpoint.formats.safetensors_files import (
     SINGLE,
     TORCH_SHARD_INDEX,
@@ -22,24 +22,27 @@ from olmo_hybrid.checkpoint.native.saved import CONFIG
 from olmo_hybrid.checkpoint.storage.documents import MAX_BYTES, read_object
 from olmo_hybrid.checkpoint.storage.downloads import Snapshot, is_hub_id, local_or_hub
 from olmo_hybrid.checkpoint.storage.folders import Folder, LocalFolder
-from olmo_hybrid.checkpoint.storage.places import Location
-
-from ..custom_code import Upstream, digest
-from ..families import family_named, is_known_type
-from ..families.family import Family
-from ..values import OBJECT
-from .files import (
+from olmo_hybrid.checkpoint.storage.locations import Location
+from olmo_hybrid.convert.custom_code import Upstream, digest
+from olmo_hybrid.convert.families import family_named, is_known_type
+from olmo_hybrid.convert.families.family import Family
+from olmo_hybrid.convert.hf.files import (
     ADAPTER,
     CARD,
     GENERATION,
-    LICENCE_PATTERNS,
+    LICENSE_PATTERNS,
     RECEIPT,
     SAFETENSORS_PATTERNS,
     TOKENIZER_FILES,
     matches,
     model_files,
 )
-from .layouts import lone_adapter_error, refuse_mlx_quantization, refuse_other_layouts
+from olmo_hybrid.convert.hf.layouts import (
+    lone_adapter_error,
+    refuse_mlx_quantization,
+    refuse_other_layouts,
+)
+from olmo_hybrid.convert.values import OBJECT
 
 _SET_BY_WRAPPER = ("bos_token_id", "eos_token_id", "pad_token_id", "tie_word_embeddings")
 _SMALL_FILES = [CONFIG, GENERATION, ADAPTER, CARD, RECEIPT, "*.py", *TOKENIZER_FILES]
@@ -168,7 +171,7 @@ def open_without_weights(location: Location, revision: str | None) -> LocalFolde
     """Return a model's folder. Of a Hub model, only the small files are downloaded."""
     # Every supported model has a namespace, so a bare name is a path, perhaps mistyped.
     place = location if "/" in str(location) or not is_hub_id(location) else Path(location)
-    folder = local_or_hub(place, [*_SMALL_FILES, *LICENCE_PATTERNS], revision)
+    folder = local_or_hub(place, [*_SMALL_FILES, *LICENSE_PATTERNS], revision)
     if folder.has(dcp.INDEX) or (folder / WEIGHTS_FOLDER).has(dcp.INDEX):
         raise Refusal(
             f"{folder} is an OLMo-core checkpoint, where a Hugging Face model should be. "

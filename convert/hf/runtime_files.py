@@ -7,9 +7,8 @@ from olmo_hybrid.checkpoint.formats.safetensors_files import SHARD_INDEX, weight
 from olmo_hybrid.checkpoint.native.saved import CONFIG
 from olmo_hybrid.checkpoint.storage.documents import MAX_BYTES, read_object, to_json
 from olmo_hybrid.checkpoint.storage.folders import Folder, LocalFolder
-
-from ..custom_code import digest
-from .files import ADAPTER, code_files
+from olmo_hybrid.convert.custom_code import digest
+from olmo_hybrid.convert.hf.files import ADAPTER, code_files
 
 ADAPTER_WEIGHTS = ["adapter_model.safetensors", "adapter_model.bin"]
 _CUSTOM_GENERATE = "custom_generate/generate.py"

@@ -2,9 +2,8 @@
 
 from typing import Any, NamedTuple
 
-from .. import values as v
-from ..parts import PARTS, Experts, FusedExperts, FusedMlp, Mlp, Part
-from .fields import (
+from olmo_hybrid.convert import values as v
+from olmo_hybrid.convert.native.fields import (
     ABSENT,
     DEFAULT,
     NO_BIAS,
@@ -16,6 +15,7 @@ from .fields import (
     Tables,
     inert,
 )
+from olmo_hybrid.convert.parts import PARTS, Experts, FusedExperts, FusedMlp, Mlp, Part
 
 
 class Block(NamedTuple):

@@ -7,22 +7,25 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from olmo_hybrid.checkpoint.errors import Refusal, listed
+from olmo_hybrid.checkpoint.errors import Refusal, join_names
 from olmo_hybrid.checkpoint.formats.tensors import StoredTensor
 from olmo_hybrid.checkpoint.native.classes import CLASS, CLASSES, fields_of
 from olmo_hybrid.checkpoint.native.schema import current_model_config
 from olmo_hybrid.checkpoint.storage.folders import Folder
-
-from ..architecture import Architecture, differences, summarise
-from ..hf.model import text_model
-from ..parts import Experts
-from ..usage import origin as origins
-from ..usage.settings import trained_length
-from ..values import SIZE
-from .fields import Section
-from .open_instruct import RunArguments, with_yarn
-from .reader import read_native
-from .writer import checked_native
+from olmo_hybrid.convert.architecture import (
+    Architecture,
+    architecture_mismatches,
+    summarize_mismatches,
+)
+from olmo_hybrid.convert.hf.model import text_model
+from olmo_hybrid.convert.metadata import provenance as origins
+from olmo_hybrid.convert.metadata.generation_settings import trained_length
+from olmo_hybrid.convert.native.fields import Section
+from olmo_hybrid.convert.native.open_instruct import RunArguments, with_yarn
+from olmo_hybrid.convert.native.reader import read_native
+from olmo_hybrid.convert.native.writer import checked_native
+from olmo_hybrid.convert.parts import Experts
+from olmo_hybrid.convert.values import SIZE
 
 _EMBEDDINGS, _HEAD = "embeddings.weight", "lm_head.w_out.weight"
 _ROWS_COMPARED = 64
@@ -72,11 +75,13 @@ def fine_tuned_experiment(
     # Nothing needs the base model's architecture, so it may be one that cannot be read.
     with suppress(Refusal):
         original = _architecture(base, is_open_instruct=True)
-        changes = summarise(differences(architecture, original, "the base model"))
+        changes = summarize_mismatches(
+            architecture_mismatches(architecture, original, "the base model")
+        )
     if changes:
         notes.append(
             "The run's preset and rope_scaling_factor give another model than its base, and "
-            f"the run's is used: {listed(changes, 3)}."
+            f"the run's is used: {join_names(changes, 3)}."
         )
 
     # Fine-tuning on short texts does not shorten a model, unless it also changed the model.
@@ -122,15 +127,15 @@ def _architecture(source: ConfigSource, *, is_open_instruct: bool) -> Architectu
     return family.read(meant)
 
 
-def _origin(base: ConfigSource) -> origins.Origin:
+def _origin(base: ConfigSource) -> origins.Provenance:
     config, family, _ = text_model(base.config)
     vocab_size = family.view(config).get("vocab_size", SIZE)
-    return origins.origin_of(base.folder, config, family, vocab_size, base.repo)
+    return origins.provenance_of(base.folder, config, family, vocab_size, base.repo)
 
 
 def _native_model(architecture: Architecture, tensors: Tensors) -> Section:
     """Write a Hugging Face model's architecture in the layout that the tensors have."""
-    stored = _stored_embeddings(tensors, tied=architecture.tied)
+    stored = _stored_embeddings(tensors, tied=architecture.tie_word_embeddings)
     native, _ = checked_native(architecture)
     for mixer in _sections(native, "Attention"):
         mixer |= {"name": "fused_v2"} if any(".w_qkv." in name for name in tensors) else {}
@@ -152,13 +157,13 @@ def _stored_embeddings(tensors: Tensors, *, tied: bool) -> Section:
 
 def _kind_of_experts(arch: Architecture, tensors: Tensors) -> str:
     """The two kinds store a matrix transposed to each other."""
-    if arch.parts(Experts)[0].width == arch.width:
+    if arch.parts(Experts)[0].width == arch.hidden_size:
         raise Refusal(
             "The experts are as wide as the model, so their shapes do not show which way round "
             "they are stored. Pass the experiment config as --config."
         )
     widths = {t.shape[-1] for name, t in tensors.items() if name.endswith("experts.mlp.w1")}
-    return "dropless" if widths == {arch.width} else "default"
+    return "dropless" if widths == {arch.hidden_size} else "default"
 
 
 def _sections(value: Any, kind: str) -> Iterator[Section]:

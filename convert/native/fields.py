@@ -7,10 +7,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from olmo_hybrid.checkpoint.errors import brief
+from olmo_hybrid.checkpoint.errors import shorten
 from olmo_hybrid.checkpoint.native.classes import CLASS, CLASSES, KINDS, bad_field
-
-from .. import values as v
+from olmo_hybrid.convert import values as v
 
 Section = dict[str, Any]
 
@@ -18,7 +17,7 @@ Section = dict[str, Any]
 class Read(NamedTuple):
     """A field that is translated. Without a default it must be present."""
 
-    kind: v.Kind
+    kind: v.ValueType
     default: Any = ...
 
 
@@ -61,14 +60,14 @@ class Reader:
         table, fields = self.tables[KINDS[stored[CLASS]]], {CLASS: stored[CLASS]}
         for name in sorted(stored.keys() - table.keys() - {CLASS}):
             self.object_to(
-                f"{path}.{brief(name)} is not a field of OLMo-core 3.0, so its effect is unknown"
+                f"{path}.{shorten(name)} is not a field of OLMo-core 3.0, so its effect is unknown"
             )
         for name, spec in table.items():
             if spec is None:
                 continue
             value = fields[name] = stored.get(name, spec.default)
             if isinstance(spec, Only) and value not in spec.allowed:
-                shown = "set" if isinstance(value, dict) else brief(value, 60)
+                shown = "set" if isinstance(value, dict) else shorten(value, 60)
                 shown += "" if name in stored else " by default"
                 self.object_to(f"{path}.{name} is {shown}, which transformers cannot express")
         for name, spec in table.items():
@@ -85,7 +84,7 @@ class Reader:
 
     def required(self, block: Section, key: str) -> Section:
         if (fields := self.nested(block, f"block.{key}")) is None:
-            raise bad_field(f"block.{key}", None, f"present in a '{brief(block['name'])}' block")
+            raise bad_field(f"block.{key}", None, f"present in a '{shorten(block['name'])}' block")
         return fields
 
     def head_dim(self, mixer: Section) -> int:

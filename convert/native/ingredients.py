@@ -6,14 +6,13 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from olmo_hybrid.checkpoint.errors import Refusal, brief, listed
+from olmo_hybrid.checkpoint.errors import Refusal, join_names, shorten
 from olmo_hybrid.checkpoint.native.step import Checkpoint
-
-from ..architecture import differences, summarise
-from ..support import Support, assess
-from ..usage.origin import ID_KEYS, Lineage, trace_lineage
-from ..usage.tokenizer import SourceTokenizer, find_tokenizer, own_tokenizer
-from ..weights.links import Link
+from olmo_hybrid.convert.architecture import architecture_mismatches, summarize_mismatches
+from olmo_hybrid.convert.metadata.provenance import ID_KEYS, Lineage, trace_lineage
+from olmo_hybrid.convert.metadata.tokenizer import SourceTokenizer, find_tokenizer, own_tokenizer
+from olmo_hybrid.convert.support import Support, assess_support
+from olmo_hybrid.convert.weights.mapping import WeightMapping
 
 _SAME_MODEL = "Average steps of one model."
 
@@ -26,12 +25,12 @@ class Ingredient:
 
     @cached_property
     def support(self) -> Support:
-        return assess(self.checkpoint.model)
+        return assess_support(self.checkpoint.model)
 
     @cached_property
-    def links(self) -> list[Link]:
+    def mappings(self) -> list[WeightMapping]:
         arch = self.support.architecture
-        return self.support.family(custom_code=True).links(arch, arch.vocab)
+        return self.support.family(custom_code=True).mappings(arch, arch.vocab_size)
 
     @cached_property
     def lineage(self) -> Lineage:
@@ -45,16 +44,19 @@ class Ingredient:
         both = f"{first.checkpoint.step} and {self.checkpoint.step}"
         if self.checkpoint.model != first.checkpoint.model:
             ours, theirs = (one.support.architecture for one in (first, self))
-            unlike = summarise(differences(ours, theirs, "the second"))
+            unlike = summarize_mismatches(architecture_mismatches(ours, theirs, "the second"))
             unlike += _unequal(
-                *({"vocab_size": a.vocab, "tie_word_embeddings": a.tied} for a in (ours, theirs))
+                *(
+                    {"vocab_size": a.vocab_size, "tie_word_embeddings": a.tie_word_embeddings}
+                    for a in (ours, theirs)
+                )
             )
             if unlike:
                 raise Refusal(
-                    f"{both} have different architectures: {listed(unlike, 3)}. {_SAME_MODEL}"
+                    f"{both} have different architectures: {join_names(unlike, 3)}. {_SAME_MODEL}"
                 )
             if moved := [
-                a.source.name for a, b in zip(first.links, self.links, strict=False) if a != b
+                a.source.name for a, b in zip(first.mappings, self.mappings, strict=False) if a != b
             ]:
                 raise Refusal(f"{both} lay out {moved[0]} differently. {_SAME_MODEL}")
 
@@ -67,7 +69,9 @@ class Ingredient:
             *({key: one.checkpoint.tokenizer_setting(key) for key in keys} for one in (first, self))
         )
         if unlike:
-            raise Refusal(f"{both} have different tokenizers: {listed(unlike, 3)}. {_SAME_MODEL}")
+            raise Refusal(
+                f"{both} have different tokenizers: {join_names(unlike, 3)}. {_SAME_MODEL}"
+            )
 
     @property
     def _tokenizer_place(self) -> str | None:
@@ -79,7 +83,7 @@ class Ingredient:
 def _unequal(ours: dict[str, Any], theirs: dict[str, Any]) -> list[str]:
     """What only one side records is no difference."""
     return [
-        f"{key} is {brief(json.dumps(value))}, but the second has {brief(json.dumps(theirs[key]))}"
+        f"{key} is {shorten(json.dumps(value))}, but the second has {shorten(json.dumps(theirs[key]))}"
         for key, value in ours.items()
         if None not in (value, theirs[key]) and value != theirs[key]
     ]

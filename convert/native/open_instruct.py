@@ -11,14 +11,13 @@ from typing import Any
 
 from olmo_hybrid.checkpoint.native.classes import CLASS, CLASSES, bad_field
 from olmo_hybrid.checkpoint.native.schema import current_model_config
-from olmo_hybrid.checkpoint.native.step import setting
+from olmo_hybrid.checkpoint.native.step import nested_value
 from olmo_hybrid.checkpoint.storage.documents import whole_floats_as_ints
-
-from ..parts import Attention
-from ..values import LENGTH
-from .fields import Section, section
-from .reader import read_native
-from .writer import arranged
+from olmo_hybrid.convert.native.fields import Section, section
+from olmo_hybrid.convert.native.reader import read_native
+from olmo_hybrid.convert.native.writer import arranged
+from olmo_hybrid.convert.parts import Attention
+from olmo_hybrid.convert.values import LENGTH
 
 # open-instruct's OLMO_MODEL_CONFIG_MAP.
 _PRESET_OF_REPO = {
@@ -59,7 +58,7 @@ class RunArguments:
         model = config["model"] if isinstance(config.get("model"), dict) else config
         if "model_type" in config or "d_model" in model or "model_name_or_path" not in model:
             return None
-        length = model.get("max_seq_length") or setting(config, "training", "max_seq_length")
+        length = model.get("max_seq_length") or nested_value(config, "training", "max_seq_length")
         length = whole_floats_as_ints(length)
         if length is not None and not LENGTH.accepts(length):
             raise bad_field("max_seq_length", length, LENGTH.wanted)
@@ -93,7 +92,7 @@ def with_yarn(model: Section, yarn: Section | None) -> Section:
     for layer, block in zip(architecture.layers, model.pop("blocks"), strict=True):
         rope = block["sequence_mixer"].get("rope")
         if rope and isinstance(layer.mixer, Attention):
-            if setting(rope, "scaling", CLASS) == CLASSES["YaRNRoPEScaling"]:
+            if nested_value(rope, "scaling", CLASS) == CLASSES["YaRNRoPEScaling"]:
                 del rope["scaling"]
             if yarn and layer.mixer.window is None:
                 rope["scaling"] = yarn

@@ -2,26 +2,36 @@
 
 from typing import Any
 
-from olmo_hybrid.checkpoint.errors import Fatal, Refusal, Unable, brief, fatal
-from olmo_hybrid.checkpoint.formats.dcp_sink import WEIGHTS_FOLDER
-from olmo_hybrid.checkpoint.native.saved import CONFIG, Saved, config_folders
-from olmo_hybrid.checkpoint.native.step import Base, Checkpoint, setting
+from olmo_hybrid.checkpoint.errors import (
+    FatalError,
+    Refusal,
+    UnavailableError,
+    errors_are_fatal,
+    shorten,
+)
+from olmo_hybrid.checkpoint.formats.dcp_writer import WEIGHTS_FOLDER
+from olmo_hybrid.checkpoint.native.saved import CONFIG, SavedWeights, config_folders
+from olmo_hybrid.checkpoint.native.step import Base, Checkpoint, nested_value
 from olmo_hybrid.checkpoint.storage.documents import parse_object, read_file, read_object
 from olmo_hybrid.checkpoint.storage.downloads import is_hub_id, local_or_hub
 from olmo_hybrid.checkpoint.storage.folders import Folder, LocalFolder
-from olmo_hybrid.checkpoint.storage.places import Location, Place, local_path
+from olmo_hybrid.checkpoint.storage.locations import Location, ParsedLocation, local_path
 from olmo_hybrid.checkpoint.storage.staging import read_manifest
-
-from ..hf.files import CARD, LICENCE_PATTERNS, TOKENIZER_PATTERNS
-from ..usage import origin as origins
-from .borrowing import ConfigSource, borrowed_experiment, fine_tuned_experiment, without_yarn
-from .open_instruct import RunArguments, find_preset
+from olmo_hybrid.convert.hf.files import CARD, LICENSE_PATTERNS, TOKENIZER_PATTERNS
+from olmo_hybrid.convert.metadata import provenance as origins
+from olmo_hybrid.convert.native.borrowing import (
+    ConfigSource,
+    borrowed_experiment,
+    fine_tuned_experiment,
+    without_yarn,
+)
+from olmo_hybrid.convert.native.open_instruct import RunArguments, find_preset
 
 BORROWED_KEY = "olmo_hybrid_borrowed"
 """In the config of an average, where the architecture of its steps came from."""
 
 _MAX_BASES = 8
-_WITHOUT_WEIGHTS = [CONFIG, CARD, *TOKENIZER_PATTERNS, *LICENCE_PATTERNS]
+_WITHOUT_WEIGHTS = [CONFIG, CARD, *TOKENIZER_PATTERNS, *LICENSE_PATTERNS]
 _TOKENIZER_NOTE = (
     "open-instruct does not save its tokenizer. If the run had another one or another chat "
     "template than the base model, pass --tokenizer or --chat-template."
@@ -29,10 +39,10 @@ _TOKENIZER_NOTE = (
 
 
 def open_source(source: Location, config: Location | None = None) -> Checkpoint:
-    return with_config(Saved.find(source), config)
+    return with_config(SavedWeights.find(source), config)
 
 
-def with_config(saved: Saved, config: Location | None) -> Checkpoint:
+def with_config(saved: SavedWeights, config: Location | None) -> Checkpoint:
     """`config` is an experiment config, or a Hugging Face config, folder or Hub id."""
     if config is None:
         own = saved.own_config()
@@ -40,7 +50,7 @@ def with_config(saved: Saved, config: Location | None) -> Checkpoint:
             return _open_fine_tuned(saved, run, None)
         return Checkpoint.of(saved, own, _base_of_average(saved.step, own))
 
-    with fatal():
+    with errors_are_fatal():
         given = _read_given(config)
         run = RunArguments.from_config(given.config)
     own_run = _own_arguments(saved)
@@ -51,14 +61,18 @@ def with_config(saved: Saved, config: Location | None) -> Checkpoint:
         is_base = given.is_hugging_face or _is_folder(config)
         return _open_fine_tuned(saved, own_run, given, given_is_base=is_base)
     if not given.is_hugging_face:
-        with fatal():
+        with errors_are_fatal():
             return Checkpoint.of(saved, given.config)
     base = Base(given.folder, [_borrowed_note(given.name)])
     return Checkpoint.of(saved, borrowed_experiment(given, saved.index.tensors), base)
 
 
 def _open_fine_tuned(
-    saved: Saved, run: RunArguments, given: ConfigSource | None, *, given_is_base: bool = False
+    saved: SavedWeights,
+    run: RunArguments,
+    given: ConfigSource | None,
+    *,
+    given_is_base: bool = False,
 ) -> Checkpoint:
     """Open a step of open-instruct. `given` is its base model, or else its architecture."""
     tensors, name = saved.index.tensors, run.preset_name
@@ -72,7 +86,7 @@ def _open_fine_tuned(
         trained = _find_config_file(saved.step, name)
     if trained is None and given is None and (run.config_name or is_hub_id(name)):
         raise Refusal(
-            f"The run built its model from '{brief(name)}', which is neither a known preset of "
+            f"The run built its model from '{shorten(name)}', which is neither a known preset of "
             "open-instruct or OLMo-core nor an OLMo-core config file within reach of the step. "
             "Pass the config that it trained as --config, or its base model if the two agree."
         )
@@ -80,7 +94,7 @@ def _open_fine_tuned(
     notes = [_TOKENIZER_NOTE]
     try:
         base = _first_model(given if given and given_is_base else _base_of(run, saved.step))
-    except (Fatal, Unable):
+    except (FatalError, UnavailableError):
         raise
     except Refusal as refusal:
         if trained is None:
@@ -108,25 +122,25 @@ def _base_of_average(step: Folder, experiment: dict[str, Any]) -> Base | None:
     if record is None:
         # Release 0.1.0 kept no record, but only borrowing gave a config these keys.
         looks_borrowed = experiment.keys() == {"model", origins.KEY} or bool(
-            setting(experiment, "training", "max_seq_length")
+            nested_value(experiment, "training", "max_seq_length")
         )
         if not (looks_borrowed and read_manifest(step).get("kind") == "average"):
             return None
-    preset = setting(record, "preset")
+    preset = nested_value(record, "preset")
     note = "The architecture of the averaged steps was borrowed. Only their shapes confirm it."
     return Base(
         None,
         [note],
         preset if isinstance(preset, str) and find_preset(preset) else None,
-        has_copied_tokenizer=setting(record, "base_tokenizer") is True,
+        has_copied_tokenizer=nested_value(record, "base_tokenizer") is True,
     )
 
 
-def _own_arguments(saved: Saved) -> RunArguments | None:
+def _own_arguments(saved: SavedWeights) -> RunArguments | None:
     """--config may be given because the step's own config is missing or damaged."""
     try:
         own = saved.own_config()
-    except Unable:
+    except UnavailableError:
         raise
     except Refusal:
         return None
@@ -137,14 +151,14 @@ def _own_arguments(saved: Saved) -> RunArguments | None:
 
 
 def _is_folder(config: Location) -> bool:
-    return not Place(config).is_url and local_path(config).is_dir()
+    return not ParsedLocation(config).is_url and local_path(config).is_dir()
 
 
 def _read_given(config: Location) -> ConfigSource:
     if is_hub_id(config) and "/" in str(config) and not str(config).endswith(".json"):
         return _from_hub(str(config), None)
-    path, shown = local_path(config), str(Place(config))
-    if _is_folder(config) or (not Place(config).is_url and path.name == CONFIG):
+    path, shown = local_path(config), str(ParsedLocation(config))
+    if _is_folder(config) or (not ParsedLocation(config).is_url and path.name == CONFIG):
         is_inside = not path.is_dir() or path.name == WEIGHTS_FOLDER
         folder = LocalFolder(path.parent if is_inside else path)
         return ConfigSource(read_object(folder, CONFIG), folder, shown)
@@ -163,7 +177,7 @@ def _find_config_file(step: Folder, path: str) -> ConfigSource | None:
         if file.parent.has(file.name):
             folder = file.parent if file.name == CONFIG else None
             found = ConfigSource(read_object(file.parent, file.name), folder, str(file))
-            if setting(found.experiment, "model", "d_model"):
+            if nested_value(found.experiment, "model", "d_model"):
                 return found
     return None
 
@@ -190,6 +204,6 @@ def _base_of(run: RunArguments, step: Folder | None) -> ConfigSource:
         except Refusal as refusal:
             cause = str(refusal).partition(". ")[0]
     raise Refusal(
-        f"The step's config only names its base model, {brief(Place(run.base))}, and {cause}. "
+        f"The step's config only names its base model, {shorten(ParsedLocation(run.base))}, and {cause}. "
         "Pass that model's folder or Hub id as --config."
     )

@@ -1,42 +1,41 @@
 """Read an OLMo-core model config as an architecture."""
 
-from olmo_hybrid.checkpoint.errors import Refusal, Unsupported
+from olmo_hybrid.checkpoint.errors import Refusal, UnsupportedModelError
 from olmo_hybrid.checkpoint.native.classes import CLASS, KINDS, bad_field
-
-from ..architecture import Architecture, Layer, Objection, summarise
-from ..parts import PARTS, Experts, Mixer
-from .blocks import BLOCKS, FIELDS
-from .fields import Reader, Section
+from olmo_hybrid.convert.architecture import Architecture, LayerSpec, Mismatch, summarize_mismatches
+from olmo_hybrid.convert.native.blocks import BLOCKS, FIELDS
+from olmo_hybrid.convert.native.fields import Reader, Section
+from olmo_hybrid.convert.parts import PARTS, Experts, Mixer
 
 MAX_EXPERTS_IN_ALL = 65_536
 
 _MIXERS = {next(iter(part.tables)): part for part in PARTS if issubclass(part, Mixer)}
 
 
-def read_native(model: Section) -> tuple[Architecture, list[Objection]]:
+def read_native(model: Section) -> tuple[Architecture, list[Mismatch]]:
     """The architecture, and the settings that no Hugging Face model has a place for."""
-    objections: list[Objection] = []
+    mismatches: list[Mismatch] = []
     try:
-        return _architecture(model, objections), objections
+        return _architecture(model, mismatches), mismatches
     except Refusal as refusal:
         # A model of an unknown kind need not have the fields of a known one.
-        if objections:
-            own = refusal.reasons if isinstance(refusal, Unsupported) else []
-            raise Unsupported(*summarise(objections), *own) from None
+        if mismatches:
+            own = refusal.reasons if isinstance(refusal, UnsupportedModelError) else []
+            raise UnsupportedModelError(*summarize_mismatches(mismatches), *own) from None
         raise
 
 
-def _architecture(model: Section, objections: list[Objection]) -> Architecture:
-    outside = Reader(FIELDS, lambda text: objections.append(Objection(text)))
+def _architecture(model: Section, mismatches: list[Mismatch]) -> Architecture:
+    outside = Reader(FIELDS, lambda text: mismatches.append(Mismatch(text)))
     fields = outside.fields(model, "model")
     head = outside.fields(fields["lm_head"], "lm_head")
     if head["layer_norm"] is None:
-        raise Unsupported("lm_head has no layer_norm, which every supported family has")
+        raise UnsupportedModelError("lm_head has no layer_norm, which every supported family has")
     embed_norm = outside.nested(fields, "model.embedding_norm")
 
-    def layer(index: int, block: Section) -> Layer:
+    def layer(index: int, block: Section) -> LayerSpec:
         def object_to(text: str) -> None:
-            objections.append(Objection(text, index))
+            mismatches.append(Mismatch(text, index))
 
         return _layer(
             block, Reader(FIELDS, object_to, fields["d_model"], index, fields["n_layers"])
@@ -57,7 +56,7 @@ def _architecture(model: Section, objections: list[Objection]) -> Architecture:
     return arch
 
 
-def _layer(stored: Section, reader: Reader) -> Layer:
+def _layer(stored: Section, reader: Reader) -> LayerSpec:
     fields = reader.fields(stored, "block")
     mixer = _MIXERS[KINDS[fields["sequence_mixer"][CLASS]]].read(fields, reader)
     eps = reader.fields(fields["layer_norm"], "block.layer_norm")["eps"]
@@ -68,4 +67,4 @@ def _layer(stored: Section, reader: Reader) -> Layer:
         (block for block in BLOCKS if block.config_class == KINDS[fields[CLASS]]),
         key=lambda block: (block.fields.items() <= fields.items(), bool(fields[block.mlp.key])),
     )
-    return Layer.of(mixer, block.mlp.read(fields, reader), block.order, eps, block.norms)
+    return LayerSpec.of(mixer, block.mlp.read(fields, reader), block.order, eps, block.norms)

@@ -1,13 +1,13 @@
 """The kinds of mixer and MLP, one in each file."""
 
-from .attention import Attention
-from .delta_net import DeltaNet
-from .experts import Experts
-from .fused_experts import FusedExperts
-from .fused_mlp import FusedMlp
-from .kda import Kda
-from .mlp import Mlp
-from .part import Mixer, Part
+from olmo_hybrid.convert.parts.attention import Attention
+from olmo_hybrid.convert.parts.delta_net import DeltaNet
+from olmo_hybrid.convert.parts.experts import Experts
+from olmo_hybrid.convert.parts.fused_experts import FusedExperts
+from olmo_hybrid.convert.parts.fused_mlp import FusedMlp
+from olmo_hybrid.convert.parts.kda import Kda
+from olmo_hybrid.convert.parts.mlp import Mlp
+from olmo_hybrid.convert.parts.part import Mixer, Part
 
 PARTS: tuple[type[Part], ...] = (Attention, DeltaNet, Kda, Mlp, FusedMlp, Experts, FusedExperts)
 ROLES = {part.kind: "mixer" if issubclass(part, Mixer) else "mlp" for part in PARTS}

@@ -4,9 +4,8 @@ from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Self
 
 from olmo_hybrid.checkpoint.native.classes import bad_field
-
-from .. import values as v
-from ..native.fields import (
+from olmo_hybrid.convert import values as v
+from olmo_hybrid.convert.native.fields import (
     ABSENT,
     OFF,
     OPTIONAL_SECTION,
@@ -19,11 +18,11 @@ from ..native.fields import (
     rms_norm,
     section,
 )
-from ..weights.layout import Layout, Piece
-from ..weights.transforms import Chain, Permute
-from . import rope as ropes
-from .part import Mixer
-from .rope import Rope
+from olmo_hybrid.convert.parts import rope as ropes
+from olmo_hybrid.convert.parts.part import Mixer
+from olmo_hybrid.convert.parts.rope import Rope
+from olmo_hybrid.convert.weights.layout import Layout, Piece
+from olmo_hybrid.convert.weights.transforms import Chain, Permute
 
 TURNED_BY_ROPE = ("w_q.", "w_k.", "q_norm.", "k_norm.")
 """The weights whose rows are channels that RoPE pairs."""

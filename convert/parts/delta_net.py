@@ -5,9 +5,8 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 
 from olmo_hybrid.checkpoint.native.classes import bad_field
-
-from .. import values as v
-from ..native.fields import (
+from olmo_hybrid.convert import values as v
+from olmo_hybrid.convert.native.fields import (
     OFF,
     Read,
     Reader,
@@ -16,8 +15,8 @@ from ..native.fields import (
     inert,
     section,
 )
-from ..weights.layout import Layout
-from .part import Mixer
+from olmo_hybrid.convert.parts.part import Mixer
+from olmo_hybrid.convert.weights.layout import Layout
 
 _TABLES: Tables = {
     "GatedDeltaNet": {

@@ -4,9 +4,8 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple, Self
 
 from olmo_hybrid.checkpoint.native.classes import bad_field
-
-from .. import values as v
-from ..native.fields import (
+from olmo_hybrid.convert import values as v
+from olmo_hybrid.convert.native.fields import (
     ABSENT,
     DEFAULT,
     OFF,
@@ -19,9 +18,9 @@ from ..native.fields import (
     inert,
     section,
 )
-from ..weights.layout import Layout, Piece
-from ..weights.transforms import Chain, Transpose
-from .part import Part
+from olmo_hybrid.convert.parts.part import Part
+from olmo_hybrid.convert.weights.layout import Layout, Piece
+from olmo_hybrid.convert.weights.transforms import Chain, Transpose
 
 LOSS_WEIGHT = v.number("a number, 0 or more", lambda value: 0 <= value < 1e30)
 

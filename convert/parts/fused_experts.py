@@ -4,9 +4,8 @@ from dataclasses import dataclass
 from typing import ClassVar, NamedTuple, Self
 
 from olmo_hybrid.checkpoint.native.classes import bad_field
-
-from .. import values as v
-from ..native.fields import (
+from olmo_hybrid.convert import values as v
+from olmo_hybrid.convert.native.fields import (
     ABSENT,
     OFF,
     ONE,
@@ -20,9 +19,9 @@ from ..native.fields import (
     rms_norm,
     section,
 )
-from ..weights.layout import Layout, Piece
-from .experts import LOSS_WEIGHT, Experts, Latent, RouterLosses
-from .fused_mlp import SWIGLU, TRANSPOSED, FusedMlp, check_width
+from olmo_hybrid.convert.parts.experts import LOSS_WEIGHT, Experts, Latent, RouterLosses
+from olmo_hybrid.convert.parts.fused_mlp import SWIGLU, TRANSPOSED, FusedMlp, check_width
+from olmo_hybrid.convert.weights.layout import Layout, Piece
 
 _ROUTER = "routed_experts_router"
 _SIGMOID_EPSILON = 1e-7

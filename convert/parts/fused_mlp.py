@@ -4,12 +4,21 @@ from dataclasses import dataclass, replace
 from typing import ClassVar, Self
 
 from olmo_hybrid.checkpoint.native.classes import bad_field
-
-from .. import values as v
-from ..native.fields import OFF, ONE, Only, Read, Reader, Section, Tables, inert, section
-from ..weights.layout import Layout, Piece
-from ..weights.transforms import Chain, Transpose
-from .mlp import Mlp
+from olmo_hybrid.convert import values as v
+from olmo_hybrid.convert.native.fields import (
+    OFF,
+    ONE,
+    Only,
+    Read,
+    Reader,
+    Section,
+    Tables,
+    inert,
+    section,
+)
+from olmo_hybrid.convert.parts.mlp import Mlp
+from olmo_hybrid.convert.weights.layout import Layout, Piece
+from olmo_hybrid.convert.weights.transforms import Chain, Transpose
 
 SWIGLU = Only(("swiglu",), "swiglu")
 TRANSPOSED = Chain((Transpose(),))

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 
-from .. import values as v
-from ..native.fields import (
+from olmo_hybrid.convert import values as v
+from olmo_hybrid.convert.native.fields import (
     DEFAULT,
     Read,
     Reader,
@@ -13,8 +13,8 @@ from ..native.fields import (
     inert,
     section,
 )
-from ..weights.layout import Layout
-from .part import Part
+from olmo_hybrid.convert.parts.part import Part
+from olmo_hybrid.convert.weights.layout import Layout
 
 _TABLES: Tables = {
     "FeedForward": {

@@ -3,8 +3,8 @@
 from abc import ABC, abstractmethod
 from typing import Any, ClassVar, Self
 
-from ..native.fields import Reader, Section, Tables
-from ..weights.layout import Layout
+from olmo_hybrid.convert.native.fields import Reader, Section, Tables
+from olmo_hybrid.convert.weights.layout import Layout
 
 
 class Part(ABC):

@@ -17,25 +17,24 @@ from olmo_hybrid.checkpoint.formats.tensors import (
     workers_for,
 )
 from olmo_hybrid.checkpoint.parallel import Progress, Task, run_tasks
-
-from .links import Link
-from .transforms import Chain
+from olmo_hybrid.convert.weights.mapping import WeightMapping
+from olmo_hybrid.convert.weights.transforms import Chain
 
 # Sums of this many float32 values keep their digits, and the operands stay in the CPU's cache.
 _BLOCK = 1 << 16
 
 
-class Half(NamedTuple):
+class ParamSlice(NamedTuple):
     """One model's share of some weights: where it stores them, and how they are laid out."""
 
-    link: Link
+    mapping: WeightMapping
     tensor: StoredTensor
 
     def values(self, start: int, stop: int) -> np.ndarray:
         """Rows of the span."""
-        span = self.link.source
+        span = self.mapping.source
         rows = reshaped(self.tensor, span.shape).read(span.start + start, span.start + stop)
-        return self.link.transform.apply(span.across(rows)).reshape(-1)
+        return self.mapping.transform.apply(span.across(rows)).reshape(-1)
 
 
 @dataclass
@@ -62,7 +61,7 @@ class Change:
 
 
 def measure_changes(
-    pairs: dict[str, list[tuple[Half, Half]]], progress: Progress | None
+    pairs: dict[str, list[tuple[ParamSlice, ParamSlice]]], progress: Progress | None
 ) -> dict[str, Change]:
     changes = {name: Change() for name in pairs}
     pairs = {name: [_simplified(*pair) for pair in group] for name, group in pairs.items()}
@@ -73,7 +72,7 @@ def measure_changes(
     for tensors in sides:
         locate_large_chunks(tensors)
 
-    def compare(name: str, a: Half, b: Half, rows_a: tuple, rows_b: tuple) -> None:
+    def compare(name: str, a: ParamSlice, b: ParamSlice, rows_a: tuple, rows_b: tuple) -> None:
         changes[name].include(_change(a.values(*rows_a), b.values(*rows_b)))
 
     tasks = [
@@ -88,25 +87,30 @@ def measure_changes(
     return changes
 
 
-def _simplified(a: Half, b: Half) -> tuple[Half, Half]:
+def _simplified(a: ParamSlice, b: ParamSlice) -> tuple[ParamSlice, ParamSlice]:
     """What both store alike needs no rearranging."""
-    if (a.link.source.box[1], a.link.transform) != (b.link.source.box[1], b.link.transform):
+    if (a.mapping.source.box[1], a.mapping.transform) != (
+        b.mapping.source.box[1],
+        b.mapping.transform,
+    ):
         return a, b
-    first, second = (Half(replace(half.link, transform=Chain()), half.tensor) for half in (a, b))
+    first, second = (
+        ParamSlice(replace(half.mapping, transform=Chain()), half.tensor) for half in (a, b)
+    )
     return first, second
 
 
-def _bands(a: Half, b: Half) -> Iterator[tuple[tuple[int, int], tuple[int, int], int]]:
+def _bands(a: ParamSlice, b: ParamSlice) -> Iterator[tuple[tuple[int, int], tuple[int, int], int]]:
     """Rows of each that hold the same weights, and how many those are."""
-    ours, theirs = a.link.source, b.link.source
-    if ours.rows != theirs.rows or a.link.transform.transposes != b.link.transform.transposes:
+    ours, theirs = a.mapping.source, b.mapping.source
+    if ours.rows != theirs.rows or a.mapping.transform.transposes != b.mapping.transform.transposes:
         yield (0, ours.rows), (0, theirs.rows), ours.size
         return
-    group = math.lcm(a.link.transform.row_group, b.link.transform.row_group)
+    group = math.lcm(a.mapping.transform.row_group, b.mapping.transform.row_group)
     # The side with more chunks has more to gain from bands that end where those do.
     lead = max(a, b, key=lambda half: len(half.tensor.chunks))
-    span = lead.link.source
-    for start, stop in reshaped(lead.tensor, span.shape).bands(span.start, span.stop, group):
+    span = lead.mapping.source
+    for start, stop in reshaped(lead.tensor, span.shape).row_chunks(span.start, span.stop, group):
         rows = (start - span.start, stop - span.start)
         yield rows, rows, (stop - start) * (span.size // span.rows)
 

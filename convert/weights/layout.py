@@ -7,14 +7,13 @@ plain `w_q`, `w_k` and `w_v`, and of one matrix for each expert.
 from dataclasses import dataclass, field, replace
 
 from olmo_hybrid.checkpoint.formats.tensors import Shape
-
-from .links import Span
-from .transforms import Chain
+from olmo_hybrid.convert.weights.mapping import TensorSlice
+from olmo_hybrid.convert.weights.transforms import Chain
 
 
 @dataclass(frozen=True)
 class Piece:
-    span: Span
+    span: TensorSlice
     transform: Chain = field(default_factory=Chain)
     reshaped: Shape = ()
     heads: int = 1
@@ -32,10 +31,10 @@ class Layout:
         self.pieces: dict[str, Piece] = {}
         """By their plain names."""
 
-    def stored(self, name: str, *shape: int) -> Span:
-        return Span.whole(self._prefix + name, *shape)
+    def stored(self, name: str, *shape: int) -> TensorSlice:
+        return TensorSlice.whole(self._prefix + name, *shape)
 
-    def seen_as(self, name: str, stored: Shape, *shape: int) -> Span:
+    def seen_as(self, name: str, stored: Shape, *shape: int) -> TensorSlice:
         """A tensor of the shape `stored`, seen in another of as many values."""
         return replace(self.stored(name, *shape), stored=stored)
 

@@ -8,14 +8,18 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from olmo_hybrid.checkpoint.formats.safetensors_files import ComparingSink, Differs
+from olmo_hybrid.checkpoint.formats.safetensors_files import ComparingWriter, ContentDiffersError
 from olmo_hybrid.checkpoint.formats.tensors import Shape, StoredTensor
 from olmo_hybrid.checkpoint.parallel import Progress
-from olmo_hybrid.checkpoint.storage.sinks import Sink
-from olmo_hybrid.checkpoint.storage.staging import Destination, write_documents
-
-from .links import Link, Span, check_coverage, target_shapes
-from .stream import stream
+from olmo_hybrid.checkpoint.storage.staging import AtomicOutputDir, write_documents
+from olmo_hybrid.checkpoint.storage.writers import TensorWriter
+from olmo_hybrid.convert.weights.mapping import (
+    TensorSlice,
+    WeightMapping,
+    check_coverage,
+    target_shapes,
+)
+from olmo_hybrid.convert.weights.stream import stream
 
 if TYPE_CHECKING:
     from olmo_hybrid.parity import Report
@@ -26,18 +30,18 @@ class Plan:
     model_type: str
     dtype: np.dtype
     notes: list[str]
-    links: list[Link] = field(repr=False)
+    mappings: list[WeightMapping] = field(repr=False)
     documents: dict[str, bytes] = field(repr=False)
     """Every file besides the weights."""
     sources: dict[str, StoredTensor] = field(repr=False)
-    sink: Sink = field(repr=False)
+    sink: TensorWriter = field(repr=False)
     check_source: Callable[[], None] = field(repr=False)
     """Refuses if the source is incomplete, or has been saved again since it was opened."""
     remembered: dict[str, Any] = field(default_factory=dict, repr=False)
     """What the manifest keeps."""
     chat_template: str | None = None
     """Where the chat template came from, if there is one."""
-    padding: list[Span] = field(default_factory=list, repr=False)
+    padding: list[TensorSlice] = field(default_factory=list, repr=False)
     """What stays zero."""
     repeated: list[str] = field(default_factory=list, repr=False)
     """Tensors that are written as copies of a tied weight."""
@@ -45,12 +49,12 @@ class Plan:
     """Of `convert(parity=True)`."""
 
     def __post_init__(self) -> None:
-        check_coverage(self.links, self.padding)
+        check_coverage(self.mappings, self.padding)
 
     @property
     def tensors(self) -> dict[str, Shape]:
         """The name and shape of each tensor that is written."""
-        return target_shapes(self.links)
+        return target_shapes(self.mappings)
 
     @property
     def parameters(self) -> int:
@@ -73,7 +77,7 @@ class Plan:
 
     def write(
         self,
-        destination: Destination,
+        destination: AtomicOutputDir,
         progress: Progress | None,
         on_ready: Callable[[Path], None] | None = None,
     ) -> None:
@@ -92,13 +96,13 @@ class Plan:
         ):
             return False
         try:
-            self._fill(ComparingSink(self.tensors, self.sink.dtypes), folder, progress)
-        except Differs:
+            self._fill(ComparingWriter(self.tensors, self.sink.dtypes), folder, progress)
+        except ContentDiffersError:
             return False
         return True
 
-    def _fill(self, sink: Sink, folder: Path, progress: Progress | None) -> None:
+    def _fill(self, sink: TensorWriter, folder: Path, progress: Progress | None) -> None:
         self.check_source()
         sink.create(folder)
-        stream(self.links, self.sources, sink, progress)
+        stream(self.mappings, self.sources, sink, progress)
         self.check_source()

@@ -4,13 +4,13 @@ from collections.abc import Container, Iterator
 from dataclasses import dataclass
 from itertools import count, takewhile
 
-from .layout import Piece
-from .links import Link, Span
-from .transforms import Shift
+from olmo_hybrid.convert.weights.layout import Piece
+from olmo_hybrid.convert.weights.mapping import TensorSlice, WeightMapping
+from olmo_hybrid.convert.weights.transforms import Shift
 
 
 @dataclass(frozen=True)
-class Rule:
+class WeightRule:
     """`native` names one weight of a part, or several whose rows are concatenated.
 
     A `*` stands for `weight` and `bias`, and a `#` for each expert. A rule for a weight that the
@@ -24,25 +24,27 @@ class Rule:
     by_head: bool = False
     """Concatenate within each head, rather than end to end."""
 
-    def links(self, pieces: dict[str, Piece], prefix: str, layer: int | None) -> Iterator[Link]:
+    def mappings(
+        self, pieces: dict[str, Piece], prefix: str, layer: int | None
+    ) -> Iterator[WeightMapping]:
         patterns = (self.native,) if isinstance(self.native, str) else self.native
         for *names, hf in expanded((*patterns, self.hf), pieces):
             found = [pieces[name] for name in names]
             groups = found[0].heads if self.by_head else 1
             rows = sum(piece.shape[0] for piece in found)
-            target, filled = Span.whole(prefix + hf, rows, *found[0].shape[1:]), 0
+            target, filled = TensorSlice.whole(prefix + hf, rows, *found[0].shape[1:]), 0
             for group in range(groups):
                 for name, piece in zip(names, found, strict=True):
                     taken, given = piece.span.rows // groups, piece.shape[0] // groups
                     spans = piece.span.part(group * taken, taken), target.part(filled, given)
                     own = piece.transform
-                    yield Link(
+                    yield WeightMapping(
                         *spans, own.then(Shift(self.shift)) if self.shift else own, layer, name
                     )
                     filled += given
 
 
-Rules = tuple[Rule, ...]
+WeightRules = tuple[WeightRule, ...]
 
 
 def expanded(patterns: tuple[str, ...], known: Container[str]) -> Iterator[list[str]]:

@@ -15,24 +15,23 @@ from olmo_hybrid.checkpoint.formats.tensors import (
     workers_for,
 )
 from olmo_hybrid.checkpoint.parallel import Progress, Task, run_tasks
-from olmo_hybrid.checkpoint.storage.sinks import Sink
-
-from .links import Link, Span
+from olmo_hybrid.checkpoint.storage.writers import TensorWriter
+from olmo_hybrid.convert.weights.mapping import TensorSlice, WeightMapping
 
 # Transposing a strip this tall stays within the CPU's cache.
 _STRIP_ROWS = 16
 
 
 def stream(
-    links: list[Link],
+    mappings: list[WeightMapping],
     tensors: dict[str, StoredTensor],
-    sink: Sink,
+    sink: TensorWriter,
     progress: Progress | None,
 ) -> None:
     # Two links to one target are a tied weight that was stored twice.
-    sources: dict[Span, list[Link]] = {}
-    for link in links:
-        sources.setdefault(link.target, []).append(link)
+    sources: dict[TensorSlice, list[WeightMapping]] = {}
+    for mapping in mappings:
+        sources.setdefault(mapping.target, []).append(mapping)
     moves = [_Move(group, tensors, sink) for group in sources.values()]
     total = sum(move.nbytes for move in moves)
     stored = list(tensors.values())
@@ -46,11 +45,13 @@ def stream(
 
 
 class _Move:
-    def __init__(self, links: list[Link], tensors: dict[str, StoredTensor], sink: Sink) -> None:
-        self._link, self._sink = links[0], sink
+    def __init__(
+        self, mappings: list[WeightMapping], tensors: dict[str, StoredTensor], sink: TensorWriter
+    ) -> None:
+        self._link, self._sink = mappings[0], sink
         self._dtype = sink.dtypes[self._link.target.name]
         self._tensor, *self._twins = (
-            reshaped(tensors[link.source.name], link.source.shape) for link in links
+            reshaped(tensors[mapping.source.name], mapping.source.shape) for mapping in mappings
         )
         self.nbytes = self._link.source.rows * self._tensor.row_bytes
 
@@ -65,7 +66,7 @@ class _Move:
 
     def _bands(self) -> Iterator[tuple[int, int]]:
         span = self._link.source
-        return self._tensor.bands(span.start, span.stop, self._link.transform.row_group)
+        return self._tensor.row_chunks(span.start, span.stop, self._link.transform.row_group)
 
     def _read(self, start: int, stop: int) -> np.ndarray:
         rows = self._tensor.read(start, stop)

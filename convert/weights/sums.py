@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from olmo_hybrid.checkpoint.errors import Refusal
-from olmo_hybrid.checkpoint.formats.dcp_sink import DcpSink
+from olmo_hybrid.checkpoint.formats.dcp_writer import DcpWriter
 from olmo_hybrid.checkpoint.formats.dtypes import DTYPES, checked_cast
 from olmo_hybrid.checkpoint.formats.tensors import (
     StoredTensor,
@@ -30,7 +30,7 @@ class Term(NamedTuple):
 
 def add_terms(
     terms: list[Term],
-    sink: DcpSink,
+    sink: DcpWriter,
     *,
     is_first: bool,
     divisor: float,
@@ -70,7 +70,7 @@ def add_terms(
         # Bands that end where the smallest chunks do are the cheapest to read.
         lead = max((term.tensors[name] for term in terms), key=lambda tensor: len(tensor.chunks))
         size = 2 * FLOAT32.itemsize * math.prod(lead.shape[1:])
-        for start, stop in lead.bands(0, lead.shape[0]):
+        for start, stop in lead.row_chunks(0, lead.shape[0]):
             tasks.append(Task(partial(add, name, start, stop), size * (stop - start)))
     nbytes, workers = sum(task.nbytes for task in tasks), max(map(workers_for, stored))
     run_tasks(tasks, workers, on_done and (lambda done: on_done(done / nbytes)))

@@ -4,10 +4,9 @@ import re
 from dataclasses import replace
 from typing import Any
 
-from olmo_hybrid.checkpoint.errors import Refusal, brief
-from olmo_hybrid.checkpoint.native.step import setting
-
-from .steps import Step, number_in_path
+from olmo_hybrid.checkpoint.errors import Refusal, shorten
+from olmo_hybrid.checkpoint.native.step import nested_value
+from olmo_hybrid.hub.run.steps import Step, number_in_path
 
 
 def branch_name(template: str, step: Step) -> str:
@@ -16,7 +15,7 @@ def branch_name(template: str, step: Step) -> str:
     name = re.sub(r"\{(name|stage|step)\}", lambda found: values[found[1]], template)
     if re.search("[{}]", name):
         raise Refusal(
-            f"--branch '{brief(template)}' has an unknown field. Use {{name}}, "
+            f"--branch '{shorten(template)}' has an unknown field. Use {{name}}, "
             f"{{stage}} and {{step}}."
         )
     return name.strip("-_/")
@@ -24,10 +23,10 @@ def branch_name(template: str, step: Step) -> str:
 
 def is_same_save(receipt: dict[str, Any] | None, other: dict[str, Any] | None) -> bool:
     """Whether two receipts are of one checkpoint, whatever options it was converted with."""
-    if setting(receipt, "source", "identity") is None:
+    if nested_value(receipt, "source", "identity") is None:
         return False
     return all(
-        setting(receipt, "source", key) == setting(other, "source", key)
+        nested_value(receipt, "source", key) == nested_value(other, "source", key)
         for key in ("identity", "step")
     )
 

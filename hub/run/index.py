@@ -6,10 +6,9 @@ from pathlib import Path
 
 from olmo_hybrid.checkpoint.native.saved import CONFIG
 from olmo_hybrid.checkpoint.storage.documents import parse_object
-
-from ..card import Card, rewritten
-from .job import MAIN, Publishing
-from .record import Record
+from olmo_hybrid.hub.card import Card, rewritten
+from olmo_hybrid.hub.run.job import MAIN, Publishing
+from olmo_hybrid.hub.run.record import Record
 
 # No step has such a name.
 _RECORD = "_index"
@@ -17,7 +16,7 @@ _RECORD = "_index"
 
 def list_steps_on_main(publishing: Publishing, out: Path, pushed: list[str]) -> None:
     """`pushed` are this run's branches. The example loads the last."""
-    from ..client import Contents
+    from olmo_hybrid.hub.client import Contents
 
     record, release = Record.read(out, _RECORD), publishing.release
     targets = [f"{publishing.repo_id}@{branch}" for branch in pushed]

@@ -7,29 +7,28 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from olmo_hybrid.checkpoint.errors import Fatal, Occupied, Refusal, brief
+from olmo_hybrid.checkpoint.errors import FatalError, OutputExistsError, Refusal, shorten
 from olmo_hybrid.checkpoint.native.saved import CONFIG
-from olmo_hybrid.checkpoint.native.step import Checkpoint, setting
+from olmo_hybrid.checkpoint.native.step import Checkpoint, nested_value
 from olmo_hybrid.checkpoint.parallel import Progress, Turn, delegated
 from olmo_hybrid.checkpoint.storage.documents import to_json
 from olmo_hybrid.checkpoint.storage.folders import free_bytes
 from olmo_hybrid.checkpoint.storage.staging import remove_output
 from olmo_hybrid.convert import Plan
-from olmo_hybrid.convert.exporting import export_destination, plan_export
+from olmo_hybrid.convert.export import export_destination, plan_export
 from olmo_hybrid.convert.native.opening import open_source
 from olmo_hybrid.convert.options import ConvertOptions
+from olmo_hybrid.hub.push import Upload
+from olmo_hybrid.hub.release import Release
+from olmo_hybrid.hub.run.branches import branch_name, is_same_save, steps_with_number
+from olmo_hybrid.hub.run.record import Record, file_hashes, states
+from olmo_hybrid.hub.run.steps import Step, in_training_order, is_finished, stage_number
+from olmo_hybrid.hub.run.summary import StepResult
 from olmo_hybrid.parity.checking import check_converted
 from olmo_hybrid.parity.report.receipt import FileStates, file_states, read_receipt
 
-from ..pushing import Upload
-from ..release import Release
-from .branches import branch_name, is_same_save, steps_with_number
-from .record import Record, file_hashes, states
-from .steps import Step, in_training_order, is_finished, stage_number
-from .summary import StepResult
-
 if TYPE_CHECKING:
-    from ..client import Branch
+    from olmo_hybrid.hub.client import Branch
 
 MAIN = "main"
 STAGES = 3
@@ -46,7 +45,7 @@ class Publishing:
     """The template for the names of the branches."""
 
     def open(self, name: str) -> "Branch":
-        from ..client import Branch
+        from olmo_hybrid.hub.client import Branch
 
         return Branch(self.repo_id, name)
 
@@ -99,11 +98,15 @@ def run_step(
         record = Record.read(job.out, job.step.name)
         return Attempt(_Work(job, record, progress, turn or Turn([]), checker).run())
     except Refusal as refusal:
-        untouched = isinstance(refusal, Fatal | Occupied) and not (record and record.saved)
-        return Attempt(job.result("error", str(refusal)), isinstance(refusal, Fatal), untouched)
+        untouched = isinstance(refusal, FatalError | OutputExistsError) and not (
+            record and record.saved
+        )
+        return Attempt(
+            job.result("error", str(refusal)), isinstance(refusal, FatalError), untouched
+        )
     except Exception as error:
         # One step's surprise must not stop a thousand others.
-        return Attempt(job.result("error", f"Unexpected {type(error).__name__}: {brief(error)}"))
+        return Attempt(job.result("error", f"Unexpected {type(error).__name__}: {shorten(error)}"))
 
 
 @dataclass
@@ -236,13 +239,13 @@ class _Work:
         if is_same_save(receipt, read_receipt(job.export)) or self.record.has_exported(receipt):
             return
         if name == job.branches[0]:
-            raise Occupied(
+            raise OutputExistsError(
                 f"{publishing.repo_id}@{name} holds another model than {job.step.source}. "
                 "Choose other names with --branch, or pass --overwrite to replace it."
             )
         on_main = _step_on_main(job, publishing)
         if on_main is None or _is_later(on_main, job):
-            raise Occupied(
+            raise OutputExistsError(
                 f"{job.step.name} is on its own branch, but {publishing.repo_id}@{MAIN} holds a "
                 "model that is not known to be an earlier step of this run. Pass --overwrite to "
                 "replace it, or drop --main."
@@ -253,7 +256,7 @@ def _step_on_main(job: Job, publishing: Publishing) -> Step | None:
     """Return the step of this run that main holds, or None if it holds no known one."""
     main = publishing.open(MAIN)
     receipt = main.receipt()
-    number = setting(receipt, "source", "step")
+    number = nested_value(receipt, "source", "step")
     if receipt is None or not isinstance(number, int | None):
         return None
     branches = main.retried(main.others)
@@ -274,7 +277,7 @@ def _is_receipt_of(step: Step, receipt: dict[str, Any], job: Job, publishing: Pu
         identity = open_source(step.source, job.options.config).identity
     except Refusal:
         return False
-    return bool(identity == setting(receipt, "source", "identity"))
+    return bool(identity == nested_value(receipt, "source", "identity"))
 
 
 def _is_later(step: Step, job: Job) -> bool:
@@ -299,7 +302,9 @@ def _export(
     export, source = job.export, str(job.step.source)
     objection = record.objection(export, source, work, checkpoint.identity)
     if objection and not job.overwrite:
-        raise Occupied(f"{export} {objection}. Choose another output folder, or pass --overwrite.")
+        raise OutputExistsError(
+            f"{export} {objection}. Choose another output folder, or pass --overwrite."
+        )
 
     def claim(draft: Path) -> None:
         # Before the move, so that a kill at any moment leaves an export that is known as ours.

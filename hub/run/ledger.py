@@ -6,18 +6,17 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from olmo_hybrid.checkpoint.errors import Fatal, Refusal
+from olmo_hybrid.checkpoint.errors import FatalError, Refusal
 from olmo_hybrid.checkpoint.storage.documents import to_json
-from olmo_hybrid.checkpoint.storage.places import Location
+from olmo_hybrid.checkpoint.storage.locations import Location
 from olmo_hybrid.checkpoint.storage.staging import write_file
-
-from ..pushing import check_names
-from .branches import branch_name
-from .index import list_steps_on_main
-from .job import MAIN, Attempt, Job
-from .steps import Step, Warn
-from .summary import Halted, SeriesResult, StepResult
-from .workers import Report
+from olmo_hybrid.hub.push import check_names
+from olmo_hybrid.hub.run.branches import branch_name
+from olmo_hybrid.hub.run.index import list_steps_on_main
+from olmo_hybrid.hub.run.job import MAIN, Attempt, Job
+from olmo_hybrid.hub.run.steps import Step, Warn
+from olmo_hybrid.hub.run.summary import SeriesResult, SeriesStoppedError, StepResult
+from olmo_hybrid.hub.run.workers import Report
 
 
 @dataclass
@@ -112,7 +111,7 @@ class Ledger:
         self.attempts[result.name] = attempt
         if attempt.is_fatal:
             if attempt.changed_nothing and all(r.status == "error" for r in self._ended().values()):
-                raise Fatal(result.message)
-            raise Halted(f"Stopped at {result.name}. {result.message}", self.save())
+                raise FatalError(result.message)
+            raise SeriesStoppedError(f"Stopped at {result.name}. {result.message}", self.save())
         if self.on_step:
             self.on_step(result)

@@ -7,20 +7,19 @@ from dataclasses import asdict, dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
-from olmo_hybrid.checkpoint.errors import Refusal, listed
-from olmo_hybrid.checkpoint.native.step import setting
+from olmo_hybrid.checkpoint.errors import Refusal, join_names
+from olmo_hybrid.checkpoint.native.step import nested_value
 from olmo_hybrid.checkpoint.storage.documents import read_versioned, to_json
 from olmo_hybrid.checkpoint.storage.folders import LocalFolder
-from olmo_hybrid.checkpoint.storage.places import Place
+from olmo_hybrid.checkpoint.storage.locations import ParsedLocation
 from olmo_hybrid.checkpoint.storage.staging import MANIFEST, RECEIPT, write_file
+from olmo_hybrid.hub.run.steps import Step, steps_in
 from olmo_hybrid.parity.report.receipt import (
     file_states,
     published_receipt,
     read_receipt,
-    receipt_fault,
+    receipt_problem,
 )
-
-from .steps import Step, steps_in
 
 FOLDER = ".series"
 VERSION = 1
@@ -41,7 +40,7 @@ def file_hashes(export: Path) -> dict[str, str]:
 
 def weights_digest(receipt: dict[str, Any] | None) -> str | None:
     """Return one digest of all the weight files that a receipt lists."""
-    hashes = setting(receipt, "files")
+    hashes = nested_value(receipt, "files")
     if not isinstance(hashes, dict):
         return None
     weights = [digest for name, digest in hashes.items() if name.endswith(".safetensors")]
@@ -82,7 +81,7 @@ class Record:
     def vouches_for(self, export: Path) -> bool:
         """Whether the export is as it was when it passed."""
         try:
-            return self.files == states(export) and not receipt_fault(read_receipt(export))
+            return self.files == states(export) and not receipt_problem(read_receipt(export))
         except Refusal:
             return False
 
@@ -104,14 +103,14 @@ class Record:
         present = states(export)
         if self.source is None:
             # Release 0.1.0 did not record the source, but its receipts identify it.
-            checked = setting(read_receipt(export), "source", "identity") == identity
+            checked = nested_value(read_receipt(export), "source", "identity") == identity
             if (present or self.commits) and not (self.files and (checked or self.work == work)):
                 return "is not known to be an export that series made of this source"
         elif self.source != source and (present or (self.commits and self.work != work)):
             return f"was made from another source, {self.source}"
         known = [self.files or {}, *self.written]
         if edited := [n for n in present if all(present[n] != own.get(n) for own in known)]:
-            return f"has been changed since series wrote it ({listed(edited)})"
+            return f"has been changed since series wrote it ({join_names(edited)})"
         return None
 
     def claim(self, new: States, replaced: States, source: str) -> None:
@@ -139,7 +138,7 @@ def orphans(out: Path, run: Path) -> list[Step]:
             record = Record.read(out, export.name)
             source = Path(record.source or "")
             if record.files and source.parent == Path(os.path.abspath(run)) and not source.exists():
-                found.append(replace(export, source=Place(source)))
+                found.append(replace(export, source=ParsedLocation(source)))
     return found
 
 

@@ -12,12 +12,12 @@ from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
 
-from olmo_hybrid.checkpoint.errors import Refusal, brief, listed
-from olmo_hybrid.checkpoint.formats.dcp_sink import WEIGHTS_FOLDER
-from olmo_hybrid.checkpoint.native.saved import Saved
+from olmo_hybrid.checkpoint.errors import Refusal, join_names, shorten
+from olmo_hybrid.checkpoint.formats.dcp_writer import WEIGHTS_FOLDER
+from olmo_hybrid.checkpoint.native.saved import SavedWeights
 from olmo_hybrid.checkpoint.native.step import step_number
 from olmo_hybrid.checkpoint.storage.documents import decode_text, read_file
-from olmo_hybrid.checkpoint.storage.places import Location, Place, local_path
+from olmo_hybrid.checkpoint.storage.locations import Location, ParsedLocation, local_path
 
 MAX_STEPS = 100_000
 _MAX_LIST_BYTES = 16 << 20
@@ -40,7 +40,7 @@ _LOCATION_COLUMNS = ("checkpointdirectory", "checkpoint", "directory", "path", "
 
 @dataclass(frozen=True)
 class Step:
-    source: Place
+    source: ParsedLocation
     number: int
     stage: str = ""
     variant: str = ""
@@ -62,13 +62,13 @@ def find_steps(
     `warn` is given for a run that is still growing. That need not have steps yet, nor exist, and
     a last line that may be half-written is reported to `warn` and left out.
     """
-    shown = str(Place(run))
-    if Place(run).is_url and not shown.lower().endswith((".csv", ".tsv", ".txt")):
+    shown = str(ParsedLocation(run))
+    if ParsedLocation(run).is_url and not shown.lower().endswith((".csv", ".tsv", ".txt")):
         ranges, wants_last = _parse_wanted(wanted)
         steps = _remote_steps(os.fspath(run), [] if wants_last else ranges)
     elif _is_folder(run):
         steps = steps_in(local_path(run))
-    elif warn and not (Place(run).is_url or local_path(run).exists()):
+    elif warn and not (ParsedLocation(run).is_url or local_path(run).exists()):
         steps = []
     else:
         steps = list(dict.fromkeys(_listed_steps(run, warn)))
@@ -95,7 +95,7 @@ def select_steps(
     `wanted` holds step numbers, ranges such as '1000-5000' and 'last', alone or with commas.
     With `warn`, the run need not have those yet, and a step whose name is taken is left out.
     """
-    shown = str(Place(run))
+    shown = str(ParsedLocation(run))
     ranges, wants_last = _parse_wanted(wanted)
     if not steps:
         return []
@@ -133,7 +133,7 @@ def select_steps(
 
 
 def _is_folder(run: Location) -> bool:
-    return not Place(run).is_url and local_path(run).is_dir()
+    return not ParsedLocation(run).is_url and local_path(run).is_dir()
 
 
 def _wrong_count(shown: str, count: str) -> Refusal:
@@ -184,7 +184,7 @@ def candidates_for_last(steps: list[Step]) -> list[Step]:
     return candidates
 
 
-def number_in_path(source: Place) -> int | None:
+def number_in_path(source: ParsedLocation) -> int | None:
     """Return the step number in the last part of the path that has one."""
     for part in reversed(re.split(r"[/\\]", str(source))):
         if (number := step_number(part)) is not None:
@@ -195,7 +195,7 @@ def number_in_path(source: Place) -> int | None:
 def is_finished(step: Step, config: Location | None) -> bool:
     """The index is written last of the weights. The Trainer's marker and the config follow it."""
     try:
-        saved = Saved.find(step.source)
+        saved = SavedWeights.find(step.source)
         is_trainers = (saved.step / "train").has("rank0.pt")
         if is_trainers and not saved.step.has(_TRAINERS_MARKER):
             return False
@@ -208,7 +208,7 @@ def steps_in(folder: Path) -> list[Step]:
     """Not a save that is under way, nor a Hugging Face model that a trainer left beside a step."""
     found = ((path, _STEP_FOLDER.fullmatch(path.name)) for path in folder.iterdir())
     steps = [
-        Step(Place(os.path.abspath(path)), int(name[1]), variant=_variant(path.name))
+        Step(ParsedLocation(os.path.abspath(path)), int(name[1]), variant=_variant(path.name))
         for path, name in found
         if name and path.is_dir() and not _NOT_A_STEP.search(path.name)
     ]
@@ -237,8 +237,8 @@ def _of_stages(steps: list[Step], stages: Sequence[str], shown: str) -> list[Ste
         pattern = ("^[^0-9]*" if stage.strip().isdecimal() else "") + re.escape(words(stage))
         if not (found := [name for name in known if re.search(pattern, words(name))]):
             raise Refusal(
-                f"{shown} has no stage '{brief(stage)}'. "
-                + (f"Choose from {listed(known, 12)}." if known else "Leave out --stage.")
+                f"{shown} has no stage '{shorten(stage)}'. "
+                + (f"Choose from {join_names(known, 12)}." if known else "Leave out --stage.")
             )
         kept.update(found)
     return [step for step in steps if not kept or step.stage in kept]
@@ -248,7 +248,7 @@ def _range(word: str) -> range:
     found = re.fullmatch(r"(?:step)?([0-9]{1,12})(?:-(?:step)?([0-9]{1,12}))?", word.strip())
     if not found:
         raise Refusal(
-            f"--steps has '{brief(word)}'. Write steps like 1000,2000 or 1000-5000, or last."
+            f"--steps has '{shorten(word)}'. Write steps like 1000,2000 or 1000-5000, or last."
         )
     return range(int(found[1]), int(found[2] or found[1]) + 1)
 
@@ -260,18 +260,20 @@ def _remote_steps(url: str, ranges: list[range]) -> list[Step]:
         )
     base, mark, query = url.partition("?")
     return [
-        Step(Place(f"{base.rstrip('/')}/step{span.start}{mark}{query}"), span.start)
+        Step(ParsedLocation(f"{base.rstrip('/')}/step{span.start}{mark}{query}"), span.start)
         for span in dict.fromkeys(ranges)
     ]
 
 
 def _listed_steps(location: Location, warn: Warn | None) -> Iterator[Step]:
-    shown = str(Place(location))
+    shown = str(ParsedLocation(location))
     text = decode_text(read_file(location, _MAX_LIST_BYTES), shown)
     try:
         rows = list(islice(_rows(text), MAX_STEPS + 1))
     except csv.Error as error:
-        raise Refusal(f"{shown} is not a readable list: {brief(error)}. Save it as CSV.") from None
+        raise Refusal(
+            f"{shown} is not a readable list: {shorten(error)}. Save it as CSV."
+        ) from None
     if len(rows) > MAX_STEPS:
         raise _wrong_count(shown, f"more than {MAX_STEPS:,}")
     unended_line = text.count("\n") + 1
@@ -287,15 +289,15 @@ def _listed_step(row: dict[str, str], location: Location, where: str) -> Step:
     source = row["source"]
     if not source:
         raise Refusal(f"{where} names no checkpoint. Fill it in, or remove the row.")
-    in_path = number_in_path(Place(source))
+    in_path = number_in_path(ParsedLocation(source))
     number = _step_cell(row["step"], in_path, where) if row.get("step") else in_path
     if number is None:
         raise Refusal(
-            f"{where} has no step number: '{brief(str(Place(source)), 80)}'. "
+            f"{where} has no step number: '{shorten(str(ParsedLocation(source)), 80)}'. "
             "List stepN folders, or use the columns Stage,Step,Checkpoint Directory."
         )
     stage = "-".join(filter(None, (_stage(row, column, where) for column in _STAGE_COLUMNS)))
-    return Step(Place(_resolved(source, location, where)), number, stage)
+    return Step(ParsedLocation(_resolved(source, location, where)), number, stage)
 
 
 def _may_be_cut(row: dict[str, str], location: Location) -> bool:
@@ -324,7 +326,7 @@ def _may_be_cut(row: dict[str, str], location: Location) -> bool:
 def _stage(row: dict[str, str], column: str, where: str) -> str:
     stage = _plain(cell := row.get(column, ""))
     if not stage and re.search(r"\w", cell):
-        raise Refusal(f"{where} has the {column} '{brief(cell, 40)}'. Name it in Latin letters.")
+        raise Refusal(f"{where} has the {column} '{shorten(cell, 40)}'. Name it in Latin letters.")
     return column + stage if stage.isdecimal() else stage
 
 
@@ -373,13 +375,13 @@ def _step_cell(cell: str, in_path: int | None, where: str) -> int:
     # Spreadsheets round long numbers to this form, so only the path can say what it was.
     if in_path is not None and re.fullmatch(r"[0-9][.,]?[0-9]*[eE]\+?[0-9]{1,2}", cell):
         return in_path
-    raise Refusal(f"{where} has the step '{brief(cell, 40)}'. Write it as a whole number.")
+    raise Refusal(f"{where} has the step '{shorten(cell, 40)}'. Write it as a whole number.")
 
 
 def _resolved(source: str, location: Location, where: str) -> str:
-    if Place(source).is_url:
+    if ParsedLocation(source).is_url:
         return source
-    if Place(location).is_url:
+    if ParsedLocation(location).is_url:
         raise Refusal(f"{where} is a local path, in a remote list. List full URLs.")
     # A relative path starts beside the list, or failing that in the current directory.
     path = local_path(source)

@@ -4,7 +4,7 @@ from collections import defaultdict
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from olmo_hybrid.checkpoint.errors import Refusal, listed
+from olmo_hybrid.checkpoint.errors import Refusal, join_names
 
 SUMMARY = "series.json"
 SUMMARY_VERSION = 1
@@ -42,7 +42,9 @@ class SeriesResult:
             if step.weights:
                 alike[step.weights].append(step.name)
         twins = [
-            f"{listed(names)} have identical weights." for names in alike.values() if len(names) > 1
+            f"{join_names(names)} have identical weights."
+            for names in alike.values()
+            if len(names) > 1
         ]
         notes = (note for step in self.steps for note in step.notes)
         return [*twins, *dict.fromkeys(notes), *self.notes]
@@ -56,7 +58,7 @@ class SeriesResult:
         }
 
 
-class Halted(Refusal):
+class SeriesStoppedError(Refusal):
     """A series stopped part of the way. `result` says how far it came."""
 
     def __init__(self, message: str, result: SeriesResult) -> None:

@@ -7,12 +7,11 @@ import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
-from olmo_hybrid.checkpoint.errors import Refusal, brief
-from olmo_hybrid.checkpoint.formats.dcp_sink import WEIGHTS_FOLDER
+from olmo_hybrid.checkpoint.errors import Refusal, shorten
+from olmo_hybrid.checkpoint.formats.dcp_writer import WEIGHTS_FOLDER
 from olmo_hybrid.checkpoint.parallel import pause
-from olmo_hybrid.checkpoint.storage.places import Location, local_path
-
-from .steps import Step, Warn, candidates_for_last, is_finished
+from olmo_hybrid.checkpoint.storage.locations import Location, local_path
+from olmo_hybrid.hub.run.steps import Step, Warn, candidates_for_last, is_finished
 
 POLL_SECONDS = 2.0
 REMOTE_POLL_SECONDS = 60.0
@@ -52,7 +51,7 @@ class Watch:
             try:
                 self.steps = self.find()
             except (Refusal, OSError) as error:
-                self.warn(f"Still watching the steps found so far. {brief(error, 500)}")
+                self.warn(f"Still watching the steps found so far. {shorten(error, 500)}")
             fresh, again = self._look(now := time.monotonic())
             look_seconds = time.monotonic() - started
             if fresh or again:

@@ -5,11 +5,10 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
-from olmo_hybrid.checkpoint.errors import Refusal, brief
+from olmo_hybrid.checkpoint.errors import Refusal, shorten
 from olmo_hybrid.checkpoint.parallel import Progress, Task, Turn, run_tasks
-from olmo_hybrid.checkpoint.storage.places import Place
-
-from .job import STAGES, Attempt, Job, run_step
+from olmo_hybrid.checkpoint.storage.locations import ParsedLocation
+from olmo_hybrid.hub.run.job import STAGES, Attempt, Job, run_step
 
 _CONNECT_SECONDS = 15
 
@@ -53,7 +52,7 @@ def run_on_cluster(jobs: list[Job], report: Report, address: str) -> None:
         client = Client(address, timeout=_CONNECT_SECONDS, set_as_default=False)
     except (OSError, ValueError):
         raise Refusal(
-            f"No Dask scheduler answers at {Place(address)}. Check the address."
+            f"No Dask scheduler answers at {ParsedLocation(address)}. Check the address."
         ) from None
     with client:
         futures = {client.submit(run_step, job, pure=False): job for job in jobs}
@@ -62,7 +61,7 @@ def run_on_cluster(jobs: list[Job], report: Report, address: str) -> None:
                 attempt = future.result()
             except Exception as error:
                 message = (
-                    f"The cluster could not run it ({type(error).__name__}: {brief(error)}). "
+                    f"The cluster could not run it ({type(error).__name__}: {shorten(error)}). "
                     "Run again."
                 )
                 attempt = Attempt(futures[future].result("error", message))

@@ -7,14 +7,17 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from olmo_hybrid.checkpoint.errors import Refusal, brief
+from olmo_hybrid.checkpoint.errors import Refusal, shorten
 from olmo_hybrid.checkpoint.native.saved import CONFIG
-from olmo_hybrid.convert.architecture import Architecture, differences, summarise
+from olmo_hybrid.convert.architecture import (
+    Architecture,
+    architecture_mismatches,
+    summarize_mismatches,
+)
 from olmo_hybrid.convert.families.keys import Config
 from olmo_hybrid.convert.hf.config_keys import INERT, neutral_values
 from olmo_hybrid.convert.hf.model import HfModel
-
-from ..findings import Finding, Note, Outcome
+from olmo_hybrid.parity.findings import Finding, Note, Outcome
 
 _OTHER_DEFAULTS = {
     "linear_allow_neg_eigval": ("vLLM", False),
@@ -37,8 +40,8 @@ def check_config(export: HfModel, source: Architecture | None) -> Iterator[Outco
     except Refusal as refusal:
         yield _fault(str(refusal).partition(", but ")[0] + ", which the source cannot have")
         return
-    faults = summarise(differences(source or built, built, "the export"))
-    if source and built.tied and not source.tied:
+    faults = summarize_mismatches(architecture_mismatches(source or built, built, "the export"))
+    if source and built.tie_word_embeddings and not source.tie_word_embeddings:
         faults.append("tie_word_embeddings is true, but the source has a head of its own")
     yield from map(_fault, faults)
     if not faults and not export.family.misfits(built):
@@ -74,7 +77,7 @@ def _check_rope(export: HfModel, written: Config) -> Iterator[Outcome]:
     def differs(left_out: str, wanted: Config) -> bool:
         try:
             alone = family.read({key: value for key, value in config.items() if key != left_out})
-            return any(differences(family.read(wanted), alone, ""))
+            return any(architecture_mismatches(family.read(wanted), alone, ""))
         except Refusal:
             return True
 
@@ -110,4 +113,4 @@ def _fault(message: str) -> Finding:
 
 
 def _shown(value: Any) -> str:
-    return brief(json.dumps(value), 80)
+    return shorten(json.dumps(value), 80)

@@ -4,17 +4,16 @@ import torch
 from torch import Tensor
 
 from olmo_hybrid.checkpoint.parallel import Progress
-
-from ..sides.side import Side
-from .outputs import Difference
-from .routing import following
+from olmo_hybrid.parity.checks.outputs import Difference
+from olmo_hybrid.parity.checks.routing import following
+from olmo_hybrid.parity.runners.base import ModelRunner
 
 DRAWS = 4
 _NOISE = torch.finfo(torch.float32).eps
 
 
 def measure_drift(
-    side: Side, input_ids: Tensor, names: list[dict[str, str]], progress: Progress | None
+    side: ModelRunner, input_ids: Tensor, names: list[dict[str, str]], progress: Progress | None
 ) -> dict[str, Difference]:
     """For each output, the differences of several noisy runs from a plain one, token by token.
 
@@ -46,6 +45,6 @@ def measure_drift(
     normed = side.final_norm(torch.cat(states))
     drift["lm_head.norm"] = Difference.of(*apart(normed))
     drift["logits"] = Difference(DRAWS * input_ids.numel())
-    for tokens in side.bands(normed[..., 0].numel()):
+    for tokens in side.row_chunks(normed[..., 0].numel()):
         drift["logits"].add(*apart(side.head(tokens).logits(normed)))
     return drift

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import suppress
 
-from olmo_hybrid.checkpoint.errors import Refusal, brief, listed
+from olmo_hybrid.checkpoint.errors import Refusal, join_names, shorten
 from olmo_hybrid.checkpoint.formats.safetensors_files import (
     SHARD_INDEX,
     read_model_files,
@@ -14,8 +14,7 @@ from olmo_hybrid.checkpoint.native.saved import CONFIG
 from olmo_hybrid.checkpoint.storage.documents import read_object
 from olmo_hybrid.convert.hf.files import CODE_PATTERNS, code_files, matches, model_files
 from olmo_hybrid.convert.hf.model import HfFolder, HfModel
-
-from ..findings import Finding, Outcome, Unchecked
+from olmo_hybrid.parity.findings import Finding, Outcome, Unchecked
 
 _OR_TRUST = ", or have it run with --trust-remote-code"
 # Each has a loader run or read other files than the usual ones. `model_file` is mlx-lm's.
@@ -47,7 +46,7 @@ def check_files(export: HfFolder, *, trusted: bool = False) -> Iterator[Outcome]
             document = read_object(folder, file)
             for key in keys:
                 if (document.get(key) or None) != (wanted.get(key) or None):
-                    value = brief(document.get(key), 80)
+                    value = shorten(document.get(key), 80)
                     yield _fault(file, f"{key} in {file} is {value}, not what parity ran")
 
     # Likewise loading, for weights that cannot be read.
@@ -59,7 +58,7 @@ def check_files(export: HfFolder, *, trusted: bool = False) -> Iterator[Outcome]
         prefixes = known.family.unused_tensors if known else ()
         unused = [name for name in read_model_files(folder) if name.startswith(prefixes)]
         if unused or (known and known.wrapper):
-            what = listed(unused, 2) or "the multimodal wrapper"
+            what = join_names(unused, 2) or "the multimodal wrapper"
             yield Unchecked(f"Only the language model was checked, not {what}.")
 
 

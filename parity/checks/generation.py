@@ -5,10 +5,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..sides.side import UNKNOWN, Output, Routing
-from ..sides.transformers.side import TransformersSide
-from .outputs import Difference
-from .routing import following
+from olmo_hybrid.parity.checks.outputs import Difference
+from olmo_hybrid.parity.checks.routing import following
+from olmo_hybrid.parity.runners.base import UNKNOWN, LayerOutput, Routing
+from olmo_hybrid.parity.runners.transformers.runner import TransformersRunner
 
 DECODED_TOKENS = 4
 CACHED = "cached decoding"
@@ -25,7 +25,7 @@ class Run(NamedTuple):
 
 
 def generation_runs(
-    export: TransformersSide, input_ids: Tensor, expected: list[Output]
+    export: TransformersRunner, input_ids: Tensor, expected: list[LayerOutput]
 ) -> dict[str, Run]:
     """`expected` is the original's output of each layer. The caller compares the logits."""
     length = input_ids.numel()
@@ -47,7 +47,7 @@ def decoded_run(logits: Tensor, length: int) -> dict[str, Run]:
 
 
 def _run(
-    export: TransformersSide, ids: Tensor, expected: list[Output], steps: tuple[Tensor, ...]
+    export: TransformersRunner, ids: Tensor, expected: list[LayerOutput], steps: tuple[Tensor, ...]
 ) -> Run:
     outputs: list[list[Tensor]] = [[] for _ in expected]
     normed = []

@@ -10,12 +10,11 @@ from typing import Any
 import torch
 from transformers import GenerationConfig, LlamaConfig, LlamaForCausalLM
 
-from olmo_hybrid.checkpoint.errors import brief
+from olmo_hybrid.checkpoint.errors import shorten
 from olmo_hybrid.checkpoint.native.saved import CONFIG
 from olmo_hybrid.convert.hf.model import HfFolder
 from olmo_hybrid.convert.values import SIZE
-
-from ..findings import Finding
+from olmo_hybrid.parity.findings import Finding
 
 
 def check_generation_config(export: HfFolder, file: str) -> Iterator[Finding]:
@@ -31,7 +30,7 @@ def check_generation_config(export: HfFolder, file: str) -> Iterator[Finding]:
     except MemoryError:
         raise
     except Exception as error:
-        message = f"transformers cannot generate with {file}: {brief(error).rstrip('.')}"
+        message = f"transformers cannot generate with {file}: {shorten(error).rstrip('.')}"
         yield Finding("config", None, file, message)
 
 

@@ -6,21 +6,20 @@ import torch
 from torch import Tensor
 
 from olmo_hybrid.checkpoint.parallel import Progress
-
-from ..findings import Finding, Measured, Note, Outcome, Ran
-from ..sides.side import Side
-from .outputs import Difference, Judge
+from olmo_hybrid.parity.checks.outputs import Difference, Tolerances
+from olmo_hybrid.parity.findings import Finding, Measured, Note, Outcome, Ran
+from olmo_hybrid.parity.runners.base import ModelRunner
 
 PRECISION_MULTIPLE = 4
 """How many times the original's own error in a narrow dtype a runtime in that dtype may be off."""
 
 
 def check_log_probabilities(
-    original: Side,
+    original: ModelRunner,
     trace: dict[str, Tensor],
     prompt: int,
     dtype: str,
-    judge: Judge,
+    judge: Tolerances,
     progress: Progress | None,
 ) -> Iterator[Outcome]:
     """The trace has a row of `tokens` and of their `log_probabilities` for each position."""
@@ -58,7 +57,7 @@ def _sizes(error: Tensor) -> tuple[float, float]:
 
 
 def _run(
-    side: Side, trace: dict[str, Tensor], dtype: torch.dtype, progress: Progress | None
+    side: ModelRunner, trace: dict[str, Tensor], dtype: torch.dtype, progress: Progress | None
 ) -> Tensor:
     """With products and hidden states in `dtype`."""
     ids, tokens = trace["input_ids"], trace["tokens"]
@@ -72,7 +71,7 @@ def _run(
                 progress("Running the original", index + 1, side.depth)
         normed, totals = side.final_norm(hidden.float()), []
         logits = torch.full(tokens.shape, torch.nan)
-        for band in side.bands(ids.numel()):
+        for band in side.row_chunks(ids.numel()):
             # The export may have dropped the padding.
             if (kept := min(band.stop, int(trace["vocab"])) - band.start) > 0:
                 own = side.head(band).logits(normed)[0, :, :kept].float().cpu()

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from ..findings import Finding, Measure, Point
-from ..options import ParityOptions
+from olmo_hybrid.parity.findings import Finding, Measure, OutputComparison
+from olmo_hybrid.parity.options import ParityOptions
 
 _MAX_POSITIONS = 160
 NOISE_MULTIPLE = 8
@@ -50,7 +50,7 @@ class Difference:
         )
 
 
-class Judge:
+class Tolerances:
     """Holds differences to a run's tolerances."""
 
     def __init__(self, options: ParityOptions) -> None:
@@ -70,13 +70,15 @@ class Judge:
 
     def point(
         self, name: str, layer: int | None, whole: Difference, alone: Difference | None = None
-    ) -> Point:
+    ) -> OutputComparison:
         isolated = self.measure(name, alone, isolated=True) if alone else None
-        point = Point(**vars(self.measure(name, whole)), name=name, layer=layer, isolated=isolated)
+        point = OutputComparison(
+            **vars(self.measure(name, whole)), name=name, layer=layer, isolated=isolated
+        )
         point.passed &= point.own.passed
         return point
 
 
-def output_finding(point: Point, measure: Measure) -> Finding:
+def output_finding(point: OutputComparison, measure: Measure) -> Finding:
     message = f"{point.name} is {measure} from token {measure.first_position}"
     return Finding("function", point.layer, point.name, message)

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 from tokenizers import Tokenizer
 
-from olmo_hybrid.checkpoint.errors import brief
-from olmo_hybrid.convert.usage.tokenizer import added_tokens
-from olmo_hybrid.convert.usage.tokenizer_stages import STAGES, model_settings, stage_steps
+from olmo_hybrid.checkpoint.errors import shorten
+from olmo_hybrid.convert.metadata.tokenizer import added_tokens
+from olmo_hybrid.convert.metadata.tokenizer_stages import STAGES, model_settings, stage_steps
 
 
 def pipeline_differences(wanted: Tokenizer, actual: Tokenizer, named: set[str]) -> Iterator[str]:
@@ -25,5 +25,5 @@ def pipeline_differences(wanted: Tokenizer, actual: Tokenizer, named: set[str]) 
         if tokens[0]["content"] in named:
             tokens = [token | {"special": True} for token in (tokens[0], tokens[-1])]
         if len(tokens) == 1 or tokens[0] != tokens[1]:
-            yield f"the added token {brief(tokens[0]['content'], 40)!r} is not as the source has it"
+            yield f"the added token {shorten(tokens[0]['content'], 40)!r} is not as the source has it"
             break

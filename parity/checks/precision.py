@@ -2,12 +2,11 @@
 
 from collections.abc import Iterator
 
-from olmo_hybrid.checkpoint.errors import brief
+from olmo_hybrid.checkpoint.errors import shorten
 from olmo_hybrid.checkpoint.formats.tensors import StoredTensor, main_dtype
 from olmo_hybrid.checkpoint.native.saved import CONFIG
 from olmo_hybrid.convert.hf.model import HfFolder, layer_of
-
-from ..findings import CONVERT_AGAIN, Diagnosis, Finding, Outcome
+from olmo_hybrid.parity.findings import CONVERT_AGAIN, Diagnosis, Finding, Outcome
 
 
 def check_precision(export: HfFolder, tensors: dict[str, StoredTensor]) -> Iterator[Outcome]:
@@ -15,7 +14,7 @@ def check_precision(export: HfFolder, tensors: dict[str, StoredTensor]) -> Itera
     for key in ("dtype", "torch_dtype"):
         if export.config.get(key) not in (None, dtype):
             message = (
-                f"{key} is {brief(export.config[key], 40)}, which runtimes would cast the weights "
+                f"{key} is {shorten(export.config[key], 40)}, which runtimes would cast the weights "
                 f"to, but they are stored as {dtype}"
             )
             yield Finding("precision", None, CONFIG, message)

@@ -4,13 +4,12 @@ import torch
 from torch import Tensor
 
 from olmo_hybrid.checkpoint.parallel import Progress
-
-from ..sides.side import Side, run_layers
+from olmo_hybrid.parity.runners.base import ModelRunner, run_layers
 
 
 def rounding_cost(
-    exact: Side,
-    rounded: Side,
+    exact: ModelRunner,
+    rounded: ModelRunner,
     normed: Tensor,
     input_ids: Tensor,
     vocab: int,
@@ -21,15 +20,15 @@ def rounding_cost(
         hidden = output.values["layer"]
         if progress:
             progress("Measuring rounding", done, exact.depth)
-    sides, bands = ((exact, exact.final_norm(hidden)), (rounded, normed)), []
-    for tokens in exact.bands(input_ids.numel()):
+    sides, row_chunks = ((exact, exact.final_norm(hidden)), (rounded, normed)), []
+    for tokens in exact.row_chunks(input_ids.numel()):
         if tokens.start < vocab:
             logits = [
                 side.head(tokens).logits(own)[0, :, : vocab - tokens.start] for side, own in sides
             ]
-            bands.append(_summed_up(torch.stack(logits).double(), tokens.start))
+            row_chunks.append(_summed_up(torch.stack(logits).double(), tokens.start))
     # Each is (band, side, position).
-    totals, best, token, gap = torch.stack(bands, dim=1)
+    totals, best, token, gap = torch.stack(row_chunks, dim=1)
     whole = totals.logsumexp(0)
     kl = ((totals[:, 0].softmax(0) * gap[:, 0]).sum(0) - whole[0] + whole[1]).clamp(min=0)
     top = token.gather(0, best.argmax(0, keepdim=True))[0]

@@ -5,16 +5,15 @@ from collections.abc import Iterable, Iterator
 import torch
 from torch import Tensor
 
-from olmo_hybrid_ref.steering import Steer
-
-from ..findings import Measured, Outcome
-from ..sides.side import Output, Routing
+from olmo_hybrid.parity.findings import Measured, Outcome
+from olmo_hybrid.parity.runners.base import LayerOutput, Routing
+from olmo_hybrid_ref.router_replay import RoutingOverride
 
 # Scores this close, relatively, are a tie that rounding noise may break either way.
 TIE = 1e-4
 
 
-def following(routing: Routing | None) -> Steer | None:
+def following(routing: Routing | None) -> RoutingOverride | None:
     """Take the given choice, wherever it names experts that this router has."""
     if routing is None:
         return None
@@ -26,7 +25,7 @@ def following(routing: Routing | None) -> Steer | None:
     return steer
 
 
-def breaking_ties(routing: Routing | None) -> Steer | None:
+def breaking_ties(routing: Routing | None) -> RoutingOverride | None:
     """Take the given choice only where the scores of both sides call it a tie."""
     if routing is None or routing.scores is None:
         return None
@@ -41,7 +40,7 @@ def breaking_ties(routing: Routing | None) -> Steer | None:
     return steer
 
 
-def side_by_side(*steers: Steer | None) -> Steer:
+def side_by_side(*steers: RoutingOverride | None) -> RoutingOverride:
     """For a batch with one sequence for each."""
 
     def steer(scores: Tensor, chosen: Tensor) -> Tensor:
@@ -56,7 +55,7 @@ def _tied(scores: Tensor, first: Tensor, second: Tensor) -> Tensor:
     return torch.isclose(ours, theirs, rtol=TIE, atol=0).all(-1, keepdim=True)
 
 
-def capacity_figures(outputs: Iterable[Output]) -> Iterator[Outcome]:
+def capacity_figures(outputs: Iterable[LayerOutput]) -> Iterator[Outcome]:
     """How many (token, expert) pairs a capacity limit would have dropped, and of how many."""
     dropped = routed = 0
     for output in outputs:

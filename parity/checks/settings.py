@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ..findings import Finding, Outcome, Ran
+from olmo_hybrid.parity.findings import Finding, Outcome, Ran
 
 Settings = dict[str, Any]
 

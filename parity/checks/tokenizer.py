@@ -8,11 +8,11 @@ from typing import Any
 from tokenizers import Tokenizer
 from transformers import AutoTokenizer
 
-from olmo_hybrid.checkpoint.errors import Refusal, brief
+from olmo_hybrid.checkpoint.errors import Refusal, shorten
 from olmo_hybrid.checkpoint.storage.documents import MAX_BYTES, decode_text, read_object
 from olmo_hybrid.checkpoint.storage.folders import Folder
 from olmo_hybrid.convert.hf.model import HfFolder
-from olmo_hybrid.convert.usage.tokenizer import (
+from olmo_hybrid.convert.metadata.tokenizer import (
     DEFAULT_SETTINGS,
     FILE,
     SourceTokenizer,
@@ -20,11 +20,10 @@ from olmo_hybrid.convert.usage.tokenizer import (
     processor_template,
     read_tokenizer,
 )
-
-from ..expected import Expected, Maker
-from ..failures import ExportFailure, blaming_export
-from ..findings import Diagnosis, Finding, Note, Outcome, Ran, Unchecked
-from .pipeline import pipeline_differences
+from olmo_hybrid.parity.checks.pipeline import pipeline_differences
+from olmo_hybrid.parity.expected import Expected, Maker
+from olmo_hybrid.parity.failures import ModelRunError, errors_blame_model
+from olmo_hybrid.parity.findings import Diagnosis, Finding, Note, Outcome, Ran, Unchecked
 
 # Where pre-tokenizers part ways: digits, contractions, white space, code and other scripts.
 _PROBES = (
@@ -46,20 +45,20 @@ def check_tokenizer(export: HfFolder, expected: Expected) -> Iterator[Outcome]:
         return
     yield Ran("tokenizer")
     try:
-        with blaming_export("AutoTokenizer cannot load it"):
+        with errors_blame_model("AutoTokenizer cannot load it"):
             loaded = AutoTokenizer.from_pretrained(
                 export.folder.path, trust_remote_code=False, local_files_only=True
             )
             faults = list(_loaded_faults(loaded, source))
             additions = list(_additions(loaded, source, export, expected))
-        with blaming_export("its files cannot be read"):
+        with errors_blame_model("its files cannot be read"):
             in_files = list(_file_faults(export.folder, source))
             template = loaded.chat_template
             # A published model may leave its template to the processor, but an export may not.
             is_published = expected.is_import or source.template_is_processors
             if not template and is_published and expected.maker is Maker.OTHER:
                 template = processor_template(export.folder)
-    except ExportFailure as failure:
+    except ModelRunError as failure:
         yield Finding("tokenizer", None, "tokenizer", str(failure))
         return
 
@@ -129,7 +128,7 @@ def _loaded_faults(loaded: Any, source: SourceTokenizer) -> Iterator[str]:
     specials = " a".join(token["content"] for token in list(added.values())[:64])
     for text in (*_PROBES, specials, own_words):
         if loaded(text)["input_ids"] != source.encode(text):
-            yield f"AutoTokenizer gives other ids than the source's for {brief(text, 40)!r}"
+            yield f"AutoTokenizer gives other ids than the source's for {shorten(text, 40)!r}"
             break
     for key, token in source.special.items():
         actual, wanted = getattr(loaded, f"{key}_id", None), source.backend.token_to_id(token)
@@ -138,7 +137,7 @@ def _loaded_faults(loaded: Any, source: SourceTokenizer) -> Iterator[str]:
     yield from pipeline_differences(source.backend, loaded.backend_tokenizer, source.named_tokens)
     for key, usual in _SETTINGS.items():
         if (value := getattr(loaded, key)) != (wanted := source.settings.get(key, usual)):
-            yield f"the tokenizer's {key} is {brief(value, 60)}, not {wanted}"
+            yield f"the tokenizer's {key} is {shorten(value, 60)}, not {wanted}"
 
 
 def _additions(
@@ -149,7 +148,7 @@ def _additions(
         yield f"the tokenizer has a {key}, and the source's has none"
     flagged = {t["content"] for t in added_tokens(source.backend).values() if t["special"]}
     if extra := set(loaded.all_special_tokens) - source.named_tokens - flagged:
-        yield f"the tokenizer takes {brief(min(extra), 40)!r} for a special token"
+        yield f"the tokenizer takes {shorten(min(extra), 40)!r} for a special token"
     length, limit = export.config.get("max_position_embeddings"), loaded.model_max_length
     is_enough = expected.maker is Maker.OTHER and type(length) is int and limit >= length
     if not (is_enough or limit in (length, expected.usage.length)):
@@ -161,7 +160,7 @@ def _template_faults(loaded: Any, wanted: dict[str, str]) -> Iterator[str]:
     for name in sorted(templates.keys() | wanted.keys()):
         if templates.get(name) != wanted.get(name):
             state = "is not the source's" if name in templates else "is missing"
-            yield f"the {brief(name, 40)} chat template {state}"
+            yield f"the {shorten(name, 40)} chat template {state}"
 
 
 def _file_faults(folder: Folder, source: SourceTokenizer) -> Iterator[str]:
@@ -191,7 +190,7 @@ def _file_faults(folder: Folder, source: SourceTokenizer) -> Iterator[str]:
     for key, token in document("special_tokens_map.json").items():
         text = token.get("content") if isinstance(token, dict) else token
         if source.special.get(key, text) != text:
-            yield f"special_tokens_map.json has another {brief(key, 40)} than the source's"
+            yield f"special_tokens_map.json has another {shorten(key, 40)} than the source's"
     for file in ("vocab.json", "added_tokens.json"):
         if any(source.backend.token_to_id(token) != i for token, i in document(file).items()):
             yield f"{file} is not the source's vocabulary"

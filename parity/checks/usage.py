@@ -5,17 +5,16 @@ from typing import Any
 
 from transformers import GenerationConfig
 
-from olmo_hybrid.checkpoint.errors import Refusal, Unable, brief
+from olmo_hybrid.checkpoint.errors import Refusal, UnavailableError, shorten
 from olmo_hybrid.checkpoint.native.saved import CONFIG
 from olmo_hybrid.checkpoint.storage.documents import read_object
 from olmo_hybrid.convert.hf.files import GENERATION
 from olmo_hybrid.convert.hf.model import HfFolder
-from olmo_hybrid.convert.usage.origin import EOS, ID_KEYS
-from olmo_hybrid.convert.usage.tokenizer import token_ids
-
-from ..expected import Expected, Maker
-from ..findings import Finding, Note, Outcome, Unchecked
-from .generation_config import check_generation_config
+from olmo_hybrid.convert.metadata.provenance import EOS, ID_KEYS
+from olmo_hybrid.convert.metadata.tokenizer import token_ids
+from olmo_hybrid.parity.checks.generation_config import check_generation_config
+from olmo_hybrid.parity.expected import Expected, Maker
+from olmo_hybrid.parity.findings import Finding, Note, Outcome, Unchecked
 
 _NO_EFFECT_ON_TEXT = """_commit_hash _from_model_config output_attentions output_hidden_states
 transformers_version use_cache"""
@@ -35,7 +34,7 @@ def _check_all(export: HfFolder, expected: Expected) -> Iterator[Outcome]:
     file = GENERATION if export.folder.has(GENERATION) else CONFIG
     try:
         generation = read_object(export.folder, file) if file == GENERATION else export.config
-    except Unable:
+    except UnavailableError:
         raise
     except Refusal as refusal:
         yield Finding("config", None, file, str(refusal).rstrip("."))
@@ -52,7 +51,7 @@ def _check_length(export: HfFolder, expected: Expected) -> Iterator[Outcome]:
     length = export.length
     if length == wanted:
         return
-    message = f"{key} is {brief(length, 40)}, but the source's is {wanted or 'unknown'}"
+    message = f"{key} is {shorten(length, 40)}, but the source's is {wanted or 'unknown'}"
     if expected.maker is Maker.CONVERT and wanted:
         yield Finding("config", None, CONFIG, message)
     elif expected.maker is Maker.FORGETFUL_CONVERT:
@@ -69,7 +68,7 @@ def _check_ids(
         value, right = stored.get(key), wanted.get(key)
         if value == right or (key, file) == (EOS, GENERATION):
             continue
-        message = f"{key} in {file} is {brief(value, 40)}, but the source's is {right}"
+        message = f"{key} in {file} is {shorten(value, 40)}, but the source's is {right}"
         ids = token_ids(value)
         well_formed = ids == (value if isinstance(value, list) else [value])
         if expected.maker is Maker.CONVERT and expected.is_whole:
@@ -109,7 +108,7 @@ def _check_defaults(file: str, stored: dict[str, Any], expected: Expected) -> It
     for key in sorted(keys):
         value, right = (_effective(key, settings.get(key)) for settings in (stored, wanted))
         if value != right:
-            message = f"{key} in {file} is {brief(value, 40)}, but the source's is {right}"
+            message = f"{key} in {file} is {shorten(value, 40)}, but the source's is {right}"
             if expected.maker is Maker.CONVERT or None not in (value, right):
                 yield Finding("config", None, file, message)
             elif right is None:

@@ -7,27 +7,28 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from olmo_hybrid.checkpoint.errors import listed
+from olmo_hybrid.checkpoint.errors import join_names
 from olmo_hybrid.checkpoint.formats.dtypes import DTYPES
 from olmo_hybrid.checkpoint.formats.tensors import StoredTensor, main_dtype
 from olmo_hybrid.checkpoint.parallel import Task, run_tasks
 from olmo_hybrid.checkpoint.storage.folders import cores
 from olmo_hybrid.convert.hf.model import layer_of
-from olmo_hybrid.convert.weights.links import Link
+from olmo_hybrid.convert.weights.mapping import WeightMapping
 from olmo_hybrid.convert.weights.transforms import Chain, Transform
+from olmo_hybrid.parity.findings import CONVERT_AGAIN, Diagnosis, Finding, Outcome
+from olmo_hybrid.parity.runners.base import Weights
 from olmo_hybrid_ref.reference import Rounding
-
-from ..findings import CONVERT_AGAIN, Diagnosis, Finding, Outcome
-from ..sides.side import Weights
 
 
 def roundings(
-    links: list[Link], dtypes: dict[str, np.dtype], otherwise: np.dtype
+    mappings: list[WeightMapping], dtypes: dict[str, np.dtype], otherwise: np.dtype
 ) -> dict[str, Rounding]:
     """How each native tensor is rounded on its way into the export."""
     return {
-        link.source.name: Rounding(dtypes.get(link.target.name, otherwise), link.transform.shift)
-        for link in links
+        mapping.source.name: Rounding(
+            dtypes.get(mapping.target.name, otherwise), mapping.transform.shift
+        )
+        for mapping in mappings
     }
 
 
@@ -63,33 +64,39 @@ def identical(ours: Tensor, theirs: Tensor) -> bool:
     )
 
 
-def differing_weights(links: Iterable[Link], source: Weights, loaded: Weights) -> list[str]:
+def differing_weights(
+    mappings: Iterable[WeightMapping], source: Weights, loaded: Weights
+) -> list[str]:
     """The export's tensors that are absent, misshapen or not the source's."""
-    every, wrong = list(links), set()
+    every, wrong = list(mappings), set()
 
-    def compare(link: Link) -> None:
-        theirs, sizes = loaded.get(link.target.name), link.source.box[1]
-        if theirs is not None and theirs.shape == link.target.shape:
-            rows = theirs[link.target.start : link.target.stop]
-            rows = rows.reshape(sizes[::-1] if link.transform.transposes else sizes)
+    def compare(mapping: WeightMapping) -> None:
+        theirs, sizes = loaded.get(mapping.target.name), mapping.source.box[1]
+        if theirs is not None and theirs.shape == mapping.target.shape:
+            rows = theirs[mapping.target.start : mapping.target.stop]
+            rows = rows.reshape(sizes[::-1] if mapping.transform.transposes else sizes)
             # Compared as the model uses them: taking a shift off again would round.
-            if identical(_source_values(link, source), transformed(link.transform.inverse(), rows)):
+            if identical(
+                _source_values(mapping, source), transformed(mapping.transform.inverse(), rows)
+            ):
                 return
-        wrong.add(link.target.name)
+        wrong.add(mapping.target.name)
 
-    run_tasks((Task(partial(compare, link)) for link in every), cores())
-    return [name for name in dict.fromkeys(link.target.name for link in every) if name in wrong]
+    run_tasks((Task(partial(compare, mapping)) for mapping in every), cores())
+    return [
+        name for name in dict.fromkeys(mapping.target.name for mapping in every) if name in wrong
+    ]
 
 
-def expected_weight(links: Iterable[Link], name: str, source: Weights) -> Tensor:
+def expected_weight(mappings: Iterable[WeightMapping], name: str, source: Weights) -> Tensor:
     """What the export's tensor of that name should be."""
-    own = [link for link in links if link.target.name == name]
-    pieces = [transformed(link.transform, _source_values(link, source)) for link in own]
+    own = [mapping for mapping in mappings if mapping.target.name == name]
+    pieces = [transformed(mapping.transform, _source_values(mapping, source)) for mapping in own]
     return torch.cat(pieces).reshape(own[0].target.shape)
 
 
-def _source_values(link: Link, source: Weights) -> Tensor:
-    span = link.source
+def _source_values(mapping: WeightMapping, source: Weights) -> Tensor:
+    span = mapping.source
     return span.across(source[span.name].view(span.shape)[span.start : span.stop])
 
 
@@ -106,7 +113,7 @@ def table_faults(name: str, rows: list[int], *, wrongly_tied: bool = False) -> I
         return
     message = (
         f"{name} differs from the source's in {len(rows):,} of its rows "
-        f"({listed(map(str, rows), 4)})"
+        f"({join_names(map(str, rows), 4)})"
     )
     yield Finding("weights", None, name, message)
     if wrongly_tied:
@@ -123,7 +130,9 @@ def weight_faults(names: Iterable[str]) -> Iterator[Outcome]:
             yield Diagnosis(None, "damaged tensor", f"{name} is not the source's", CONVERT_AGAIN)
 
 
-def check_all_placed(links: Iterable[Link], source_names: Iterable[str]) -> Iterator[Outcome]:
-    for name in sorted(set(source_names) - {link.source.name for link in links}):
+def check_all_placed(
+    mappings: Iterable[WeightMapping], source_names: Iterable[str]
+) -> Iterator[Outcome]:
+    for name in sorted(set(source_names) - {mapping.source.name for mapping in mappings}):
         message = f"the source's {name} has no place in the export"
         yield Finding("weights", layer_of(name), name, message)

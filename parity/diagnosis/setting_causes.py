@@ -6,8 +6,14 @@ from typing import Any
 import transformers
 from packaging.version import Version
 
-from ..checks.settings import Settings, difference_in_words, plain_rope, plain_theta, shown
-from ..findings import Diagnosis
+from olmo_hybrid.parity.checks.settings import (
+    Settings,
+    difference_in_words,
+    plain_rope,
+    plain_theta,
+    shown,
+)
+from olmo_hybrid.parity.findings import Diagnosis
 
 KNOWN_BUG = "known transformers bug"
 

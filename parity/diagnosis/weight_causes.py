@@ -10,8 +10,7 @@ from torch import Tensor
 from olmo_hybrid.convert.families.family import NORM_GAIN
 from olmo_hybrid.convert.parts.attention import TURNED_BY_ROPE
 from olmo_hybrid.convert.weights.transforms import Permute
-
-from ..checks.weights import transformed
+from olmo_hybrid.parity.checks.weights import transformed
 
 Tensors = Mapping[str, Tensor]
 """By their names within the layer."""

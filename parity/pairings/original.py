@@ -5,41 +5,40 @@ import torch
 
 from olmo_hybrid.checkpoint.errors import Refusal
 from olmo_hybrid.convert.hf.fusion import Fusion
-from olmo_hybrid.convert.weights.links import Link, target_shapes
+from olmo_hybrid.convert.weights.mapping import WeightMapping, target_shapes
+from olmo_hybrid.parity.checks.weights import roundings
+from olmo_hybrid.parity.failures import ModelRunError
+from olmo_hybrid.parity.findings import Finding
+from olmo_hybrid.parity.options import ParityOptions
+from olmo_hybrid.parity.runners.base import ModelRunner
+from olmo_hybrid.parity.runners.olmo_core import OlmoCoreRunner
+from olmo_hybrid.parity.runners.transformers.loading import load_export
+from olmo_hybrid.parity.source import ExportSource, NativeSource, Source
 from olmo_hybrid_ref import Reference
-
-from ..checks.weights import roundings
-from ..failures import ExportFailure
-from ..findings import Finding
-from ..options import ParityOptions
-from ..sides.olmo_core import OlmoCoreSide
-from ..sides.side import Side
-from ..sides.transformers.loading import load_export
-from ..source import ExportSource, NativeSource, Source
 
 
 def source_side(
     source: Source,
-    links: list[Link],
+    mappings: list[WeightMapping],
     dtypes: dict[str, np.dtype],
     otherwise: np.dtype,
     options: ParityOptions,
-) -> Side:
-    """`dtypes` goes by the targets of `links`. Without links, nothing is rounded."""
-    rounding = roundings(links, dtypes, otherwise)
+) -> ModelRunner:
+    """`dtypes` goes by the targets of `mappings`. Without links, nothing is rounded."""
+    rounding = roundings(mappings, dtypes, otherwise)
     if isinstance(source, NativeSource):
         choices = {"device": options.device, "kernels": options.kernels}
         reference = Reference(source.checkpoint, rounding, **choices)
-        return OlmoCoreSide(reference, torch.tensor([source.input_ids]))
+        return OlmoCoreRunner(reference, torch.tensor([source.input_ids]))
     assert isinstance(source, ExportSource)
-    shapes = target_shapes(source.links(source.family))
+    shapes = target_shapes(source.mappings(source.family))
     fusion = Fusion.of(source.family, shapes, len(source.architecture.layers))
     try:
         side, outcomes = load_export(
             source.model, fusion.recut(source.tensors), fusion, options.device
         )
         faults = [outcome.message for outcome in outcomes if isinstance(outcome, Finding)]
-    except ExportFailure as failure:
+    except ModelRunError as failure:
         faults = [str(failure)]
     if faults:
         raise Refusal(
@@ -49,19 +48,19 @@ def source_side(
     return side
 
 
-def require_same_sizes(original: Side, depth: object, width: object) -> None:
+def require_same_sizes(original: ModelRunner, depth: object, width: object) -> None:
     if depth != original.depth:
         first_odd = min(depth, original.depth) if type(depth) is int and depth >= 0 else None
-        raise ExportFailure(
+        raise ModelRunError(
             f"it has {depth} layers where the source has {original.depth}", first_odd
         )
     if width != original.width:
-        raise ExportFailure(f"its width is {width} where the source's is {original.width}")
+        raise ModelRunError(f"its width is {width} where the source's is {original.width}")
 
 
-def require_vocab(original: Side, vocab: int, used: int, *, may_pad: bool) -> None:
+def require_vocab(original: ModelRunner, vocab: int, used: int, *, may_pad: bool) -> None:
     """Either side may have dropped the padding, unless the source is all that vouches for it."""
     if vocab < used or (vocab > original.vocab and not may_pad):
-        raise ExportFailure(
+        raise ModelRunError(
             f"it has {vocab:,} embeddings where the source has {original.vocab:,} and uses {used:,}"
         )

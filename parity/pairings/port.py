@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from olmo_hybrid.checkpoint.errors import listed
+from olmo_hybrid.checkpoint.errors import join_names
 from olmo_hybrid.checkpoint.formats.dtypes import DTYPES
 from olmo_hybrid.checkpoint.formats.safetensors_files import read_model_files
 from olmo_hybrid.checkpoint.parallel import Progress
@@ -18,28 +18,27 @@ from olmo_hybrid.convert.hf.files import code_files
 from olmo_hybrid.convert.hf.fusion import Fusion
 from olmo_hybrid.convert.hf.model import HfFolder, HfModel
 from olmo_hybrid.convert.parts import Attention
-from olmo_hybrid.convert.weights.links import Link, target_shapes
-
-from ..checks.files import check_files
-from ..checks.generation import decoded_run
-from ..checks.outputs import Judge
-from ..checks.precision import check_precision
-from ..checks.tokenizer import check_tokenizer
-from ..checks.usage import check_usage
-from ..checks.weights import precisions
-from ..comparison import Comparison
-from ..diagnosis.inside import Examiner
-from ..examination import Examination
-from ..failures import ExportFailure, blaming_export
-from ..findings import Finding, Measured, Note, Outcome, Ran, Unchecked
-from ..options import ParityOptions
-from ..sides.lazy import Lazy
-from ..sides.port.loading import CLASS_KEY, load_port
-from ..sides.port.modules import find_modules
-from ..sides.port.side import PortSide
-from ..sides.side import run_layers
-from ..source import Source
-from .original import require_same_sizes, require_vocab, source_side
+from olmo_hybrid.convert.weights.mapping import WeightMapping, target_shapes
+from olmo_hybrid.parity.checks.files import check_files
+from olmo_hybrid.parity.checks.generation import decoded_run
+from olmo_hybrid.parity.checks.outputs import Tolerances
+from olmo_hybrid.parity.checks.precision import check_precision
+from olmo_hybrid.parity.checks.tokenizer import check_tokenizer
+from olmo_hybrid.parity.checks.usage import check_usage
+from olmo_hybrid.parity.checks.weights import precisions
+from olmo_hybrid.parity.comparison import Comparison
+from olmo_hybrid.parity.diagnosis.inside import Examiner
+from olmo_hybrid.parity.examination import Examination
+from olmo_hybrid.parity.failures import ModelRunError, errors_blame_model
+from olmo_hybrid.parity.findings import Finding, Measured, Note, Outcome, Ran, Unchecked
+from olmo_hybrid.parity.options import ParityOptions
+from olmo_hybrid.parity.pairings.original import require_same_sizes, require_vocab, source_side
+from olmo_hybrid.parity.runners.base import run_layers
+from olmo_hybrid.parity.runners.lazy import LazyWeights
+from olmo_hybrid.parity.runners.port.loading import CLASS_KEY, load_port
+from olmo_hybrid.parity.runners.port.modules import find_modules
+from olmo_hybrid.parity.runners.port.runner import PortRunner
+from olmo_hybrid.parity.source import Source
 
 Dtypes = tuple[dict[str, np.dtype], np.dtype]
 
@@ -49,7 +48,7 @@ def against_port_folder(
 ) -> Iterator[Outcome]:
     yield from (Ran("files"), *check_files(port, trusted=True), *check_usage(port, source.expected))
     try:
-        with blaming_export("its weights cannot be read"):
+        with errors_blame_model("its weights cannot be read"):
             stored = read_model_files(port.folder)
         yield from (Ran("precision"), *check_precision(port, stored))
         model, outcomes = load_port(port, stored)
@@ -57,7 +56,7 @@ def against_port_folder(
         yield from (Measured("code", code), *outcomes)
         family = port.family if isinstance(port, HfModel) else source.family
         yield from _examine(model, family, precisions(stored), source, options, progress)
-    except ExportFailure as failure:
+    except ModelRunError as failure:
         yield Finding("load", failure.layer, "the port", str(failure))
     yield from check_tokenizer(port, source.expected)
 
@@ -70,7 +69,7 @@ def against_model(
     yield Measured("code", {"class": f"{kind.__module__}.{kind.__qualname__}", "files": []})
     try:
         yield from _examine(model, source.family, _rounded_to(model), source, options, progress)
-    except ExportFailure as failure:
+    except ModelRunError as failure:
         yield Finding("load", failure.layer, "the model", str(failure))
 
 
@@ -82,16 +81,20 @@ def _examine(
     options: ParityOptions,
     progress: Progress | None,
 ) -> Iterator[Outcome]:
-    ids, links, arch = torch.tensor([source.input_ids]), source.links(family), source.architecture
+    ids, mappings, arch = (
+        torch.tensor([source.input_ids]),
+        source.mappings(family),
+        source.architecture,
+    )
     yield from (Measured("length", ids.numel()), Measured("dtype", dtypes[1].name))
     modules = find_modules(model, options.module_names)
-    original = source_side(source, links, *dtypes, options)
+    original = source_side(source, mappings, *dtypes, options)
     if modules.layers:
         require_same_sizes(original, len(modules.layers), original.width)
-    known, unknown = _known_weights(model, family, links, original.depth)
-    weights = Lazy(known, lambda name: known[name].to(options.device, torch.float32))
-    side, routings = PortSide(model, modules, weights), [None] * original.depth
-    if any(part.idle_parameters(arch.width) for part in arch.every_part):
+    known, unknown = _known_weights(model, family, mappings, original.depth)
+    weights = LazyWeights(known, lambda name: known[name].to(options.device, torch.float32))
+    side, routings = PortRunner(model, modules, weights), [None] * original.depth
+    if any(part.idle_parameters(arch.hidden_size) for part in arch.every_part):
         routings = [output.routing for _, output in run_layers(original, ids)]  # type: ignore[misc]
 
     outcomes: list[Outcome] = []
@@ -101,8 +104,8 @@ def _examine(
         model.eval()
         whole = side.record(ids, routings)
         require_vocab(original, whole.vocab, source.used_vocab, may_pad=False)
-        comparison = Comparison(original, whole, ids, judge := Judge(options), isolated=side)
-        checked = [link for link in links if link.target.name in known]
+        comparison = Comparison(original, whole, ids, judge := Tolerances(options), isolated=side)
+        checked = [mapping for mapping in mappings if mapping.target.name in known]
         own = replace(options, check_weights=options.check_weights and bool(checked))
         Examination(
             comparison,
@@ -114,9 +117,9 @@ def _examine(
         ).run(progress)
     yield from outcomes
 
-    absent = sorted({link.target.name for link in links} - known.keys())
+    absent = sorted({mapping.target.name for mapping in mappings} - known.keys())
     if options.check_weights and (unknown or absent):
-        what = listed(unknown, 3) if unknown else f"whatever holds {listed(absent, 3)}"
+        what = join_names(unknown, 3) if unknown else f"whatever holds {join_names(absent, 3)}"
         yield Unchecked(
             f"Weights with names or shapes that are not known were not checked: {what}."
         )
@@ -132,18 +135,18 @@ def _examine(
 
 
 def _known_weights(
-    model: Any, family: Family, links: list[Link], depth: int
+    model: Any, family: Family, mappings: list[WeightMapping], depth: int
 ) -> tuple[dict[str, Tensor], list[str]]:
     """The parameters that have the family's names and shapes, unfused, and the others' names."""
-    shapes = target_shapes(links)
+    shapes = target_shapes(mappings)
     fusion, known, unknown = Fusion.of(family, shapes, depth), dict[str, Tensor](), []
-    tables = {links[0].target.name, links[-1].target.name, HEAD}
+    tables = {mappings[0].target.name, mappings[-1].target.name, HEAD}
     for name, weight in model.named_parameters(remove_duplicate=False):
         if sum(sizes := fusion.sizes(name)) == weight.numel():
             pieces = zip(fusion.groups[name], weight.data.reshape(-1).split(sizes), strict=True)
             known |= {part: piece.view(shapes[part]) for part, piece in pieces}
         elif shapes.get(name) == weight.shape or (
-            name in tables and weight.shape[1:] == links[0].target.shape[1:]
+            name in tables and weight.shape[1:] == mappings[0].target.shape[1:]
         ):
             known[name] = weight.data
         else:

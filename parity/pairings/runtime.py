@@ -12,21 +12,20 @@ from olmo_hybrid.checkpoint.parallel import Progress
 from olmo_hybrid.convert.hf.model import HfModel
 from olmo_hybrid.convert.parts import Attention
 from olmo_hybrid.convert.runtime_limits import runtime_limits
-
-from ..checks.generation import DECODED_TOKENS, decoded_run
-from ..checks.log_probabilities import check_log_probabilities
-from ..checks.outputs import Judge
-from ..checks.routing import TIE
-from ..checks.weights import precisions
-from ..comparison import Comparison
-from ..examination import Examination
-from ..findings import Diagnosis, Finding, Measured, Outcome, Ran
-from ..options import RUNTIMES, ParityOptions
-from ..runtimes.process import RuntimeFailure, run_script
-from ..sides.recording import Recording
-from ..sides.side import Side
-from ..source import Source
-from .original import source_side
+from olmo_hybrid.parity.checks.generation import DECODED_TOKENS, decoded_run
+from olmo_hybrid.parity.checks.log_probabilities import check_log_probabilities
+from olmo_hybrid.parity.checks.outputs import Tolerances
+from olmo_hybrid.parity.checks.routing import TIE
+from olmo_hybrid.parity.checks.weights import precisions
+from olmo_hybrid.parity.comparison import Comparison
+from olmo_hybrid.parity.examination import Examination
+from olmo_hybrid.parity.findings import Diagnosis, Finding, Measured, Outcome, Ran
+from olmo_hybrid.parity.options import RUNTIMES, ParityOptions
+from olmo_hybrid.parity.pairings.original import source_side
+from olmo_hybrid.parity.runners.base import ModelRunner
+from olmo_hybrid.parity.runners.recording import Recording
+from olmo_hybrid.parity.runtimes.process import RuntimeFailure, run_script
+from olmo_hybrid.parity.source import Source
 
 _ISOLATED = "isolated/"
 
@@ -36,7 +35,7 @@ def against_runtime(
 ) -> Iterator[Outcome]:
     name, (dtypes, usual) = RUNTIMES[str(options.runtime)], precisions(export.tensors())
     yield from (Measured("length", len(source.input_ids)), Measured("dtype", usual.name))
-    original = source_side(source, source.links(export.family), dtypes, usual, options)
+    original = source_side(source, source.mappings(export.family), dtypes, usual, options)
     attention = source.architecture.parts(Attention)
     request = {
         "model": str(export.folder.path),
@@ -62,7 +61,11 @@ def against_runtime(
 
 
 def _check_mlx(
-    live: Side, request: dict, folder: Path, options: ParityOptions, progress: Progress | None
+    live: ModelRunner,
+    request: dict,
+    folder: Path,
+    options: ParityOptions,
+    progress: Progress | None,
 ) -> Iterator[Outcome]:
     ids = torch.tensor([request["input_ids"]])
     original = Recording.of(live, ids, progress, "Running the original")
@@ -75,7 +78,7 @@ def _check_mlx(
     runtime = {"name": RUNTIMES["mlx"], "version": version, "dtype": "float32"}
     outcomes: list[Outcome] = [Measured("runtime", runtime), Ran("load")]
     Examination(
-        Comparison(original, whole, ids, Judge(options), isolated=alone),
+        Comparison(original, whole, ids, Tolerances(options), isolated=alone),
         [],
         replace(options, check_weights=False, generation=True),
         outcomes,
@@ -85,7 +88,11 @@ def _check_mlx(
 
 
 def _check_vllm(
-    original: Side, request: dict, folder: Path, options: ParityOptions, progress: Progress | None
+    original: ModelRunner,
+    request: dict,
+    folder: Path,
+    options: ParityOptions,
+    progress: Progress | None,
 ) -> Iterator[Outcome]:
     try:
         version = run_script(options, folder, request | {"dtype": (dtype := "float32")})
@@ -97,4 +104,6 @@ def _check_vllm(
     yield from (Measured("runtime", runtime), Ran("load"))
     trace = load_file(folder / "trace.safetensors") | {"vocab": torch.tensor(request["vocab"])}
     prompt = len(request["input_ids"])
-    yield from check_log_probabilities(original, trace, prompt, dtype, Judge(options), progress)
+    yield from check_log_probabilities(
+        original, trace, prompt, dtype, Tolerances(options), progress
+    )

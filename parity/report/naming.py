@@ -4,15 +4,14 @@ import re
 from collections import defaultdict
 from dataclasses import replace
 
-from olmo_hybrid.convert.weights.links import Link
+from olmo_hybrid.convert.weights.mapping import WeightMapping
+from olmo_hybrid.parity.findings import Finding
 
-from ..findings import Finding
 
-
-def with_native_names(findings: list[Finding], links: list[Link]) -> list[Finding]:
+def with_native_names(findings: list[Finding], mappings: list[WeightMapping]) -> list[Finding]:
     sources: dict[str, dict[str, None]] = defaultdict(dict)
-    for link in links:
-        sources[link.target.name][link.source.name] = None
+    for mapping in mappings:
+        sources[mapping.target.name][mapping.source.name] = None
 
     def named(finding: Finding) -> Finding:
         if finding.name not in sources:

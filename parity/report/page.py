@@ -5,7 +5,7 @@ from importlib.resources import files
 
 from jinja2 import Environment, StrictUndefined
 
-from .report import Report, library_versions
+from olmo_hybrid.parity.report.report import Report, library_versions
 
 # The powers of ten that the chart and the heat map span.
 _LOWEST, _HIGHEST = -8, 1

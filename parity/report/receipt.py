@@ -11,17 +11,16 @@ from pathlib import Path
 from threading import Condition
 from typing import Any
 
-from olmo_hybrid.checkpoint.errors import Refusal, listed
-from olmo_hybrid.checkpoint.native.step import setting
+from olmo_hybrid.checkpoint.errors import Refusal, join_names
+from olmo_hybrid.checkpoint.native.step import nested_value
 from olmo_hybrid.checkpoint.parallel import interruptible
 from olmo_hybrid.checkpoint.storage.documents import read_file, read_versioned, to_json
 from olmo_hybrid.checkpoint.storage.folders import LocalFolder, cores, unreadable
 from olmo_hybrid.checkpoint.storage.staging import write_file
 from olmo_hybrid.convert.hf.files import RECEIPT, TOKENIZER_FILES, matches, model_files
-from olmo_hybrid.convert.usage.told import KEY, read_told
-
-from ..options import DEFAULT_LENGTH, TOLERANCES
-from .report import Report
+from olmo_hybrid.convert.metadata.export_metadata import KEY, read_export_metadata
+from olmo_hybrid.parity.options import DEFAULT_LENGTH, TOLERANCES
+from olmo_hybrid.parity.report.report import Report
 
 RECEIPT_VERSION = 1
 _BLOCK_BYTES = 4 << 20
@@ -53,7 +52,7 @@ def sha256(path: Path, may_go_on: Callable[[int], bool] = lambda done: True) -> 
     return digest.hexdigest()
 
 
-class Hashing:
+class BackgroundHasher:
     """Hashes a folder's model files in the background, for the length of a `with` block.
 
     It keeps only a little ahead of the pace that it is given, so that a large model, which other
@@ -65,7 +64,7 @@ class Hashing:
         self._pool, self._moved = ThreadPoolExecutor(cores()), Condition()
         self._done, self._allowed, self._is_cancelled = 0, float(_LEAD_BYTES), False
 
-    def __enter__(self) -> "Hashing":
+    def __enter__(self) -> "BackgroundHasher":
         self._digests = {
             name: self._pool.submit(sha256, self._folder / name, self._may_go_on)
             for name in self._states
@@ -129,7 +128,7 @@ def write_receipt(
         "points": points,
         "unchecked": report.unchecked,
     }
-    if told := read_told(LocalFolder(folder)):
+    if told := read_export_metadata(LocalFolder(folder)):
         receipt[KEY] = replace(told, tokenizer_place=None).to_record()
     if (earlier := current_receipt(folder, files, source)) and "runtimes" in earlier:
         receipt["runtimes"] = earlier["runtimes"]
@@ -141,12 +140,12 @@ def without_parent_folders(receipt: dict[str, Any]) -> dict[str, Any]:
 
     An average names its steps with the parent folders that tell them apart, which may be private.
     """
-    ingredients = setting(receipt, "source", "ingredients")
+    ingredients = nested_value(receipt, "source", "ingredients")
     if not isinstance(ingredients, list):
         return receipt
     public = []
     for ingredient in ingredients:
-        name = setting(ingredient, "name")
+        name = nested_value(ingredient, "name")
         if isinstance(name, str):
             ingredient = ingredient | {"name": name.rpartition("/")[2]}
         public.append(ingredient)
@@ -175,7 +174,7 @@ def current_receipt(
     """The receipt, if it says that these files passed against this source."""
     with suppress(Refusal):
         receipt = read_receipt(folder) or {}
-        same_source = setting(receipt, "source", "identity") == source["identity"]
+        same_source = nested_value(receipt, "source", "identity") == source["identity"]
         if receipt.get("passed") is True and receipt.get("files") == files and same_source:
             return receipt
     return None
@@ -192,7 +191,7 @@ def published_receipt(folder: Path) -> bytes:
     return read_file(folder / RECEIPT) if public == receipt else to_json(public)
 
 
-def receipt_fault(receipt: dict[str, Any] | None) -> str | None:
+def receipt_problem(receipt: dict[str, Any] | None) -> str | None:
     """Why a receipt does not vouch for the files that it lists, if it does not."""
     if receipt is None:
         return "it has no parity receipt"
@@ -227,4 +226,6 @@ def staleness(receipt: dict[str, Any], files: dict[str, str]) -> str | None:
     changed = sorted(
         name for name in receipt["files"] | files if receipt["files"].get(name) != files.get(name)
     )
-    return f"its receipt is stale: {listed(changed)} changed since parity ran" if changed else None
+    return (
+        f"its receipt is stale: {join_names(changed)} changed since parity ran" if changed else None
+    )

@@ -7,10 +7,9 @@ from dataclasses import asdict, dataclass, field
 from importlib.metadata import PackageNotFoundError, version
 from typing import Any
 
-from olmo_hybrid.checkpoint.errors import layer_list, listed
+from olmo_hybrid.checkpoint.errors import format_layers, join_names
 from olmo_hybrid.checkpoint.storage.documents import finite
-
-from ..findings import (
+from olmo_hybrid.parity.findings import (
     OTHER_WEIGHTS,
     UNKNOWN,
     Diagnosis,
@@ -18,7 +17,7 @@ from ..findings import (
     Measured,
     Note,
     Outcome,
-    Point,
+    OutputComparison,
     Ran,
     Unchecked,
 )
@@ -49,10 +48,10 @@ class Report:
     ran: set[str] = field(default_factory=set)
     findings: list[Finding] = field(default_factory=list)
     diagnoses: list[Diagnosis] = field(default_factory=list)
-    points: list[Point] = field(default_factory=list)
-    inside: list[Point] = field(default_factory=list)
+    points: list[OutputComparison] = field(default_factory=list)
+    inside: list[OutputComparison] = field(default_factory=list)
     """Projections, convolutions, norms and gates of the first failing layers, isolated."""
-    generation: list[Point] = field(default_factory=list)
+    generation: list[OutputComparison] = field(default_factory=list)
     rounding: dict[str, float] | None = None
     capacity: dict[str, int] | None = None
     noise: dict[str, Any] | None = None
@@ -82,7 +81,7 @@ class Report:
                     report.notes.append(outcome.message)
                 case Ran():
                     report.ran.add(outcome.check)
-                case Measured(name, Point() as point):
+                case Measured(name, OutputComparison() as point):
                     getattr(report, name).append(point)
                 case Measured(name, value):
                     setattr(report, name, value)
@@ -135,7 +134,9 @@ class Report:
             return f"These are other weights of the same architecture: {other.detail}. {other.fix}"
         where = first.name if first.layer is None else f"layer {first.layer}"
         blamed = (
-            f" Blamed: {layer_list(self.failing_layers)}." if len(self.failing_layers) > 1 else ""
+            f" Blamed: {format_layers(self.failing_layers)}."
+            if len(self.failing_layers) > 1
+            else ""
         )
         if self.runtime:
             where = f"{self.runner}, {where}" if first.check != "load" else "loading or running"
@@ -167,7 +168,7 @@ class Report:
             groups[diagnosis.cause, diagnosis.detail, diagnosis.fix].append(diagnosis)
         return [
             (
-                layer_list(layers)
+                format_layers(layers)
                 if (layers := [d.layer for d in group if d.layer is not None])
                 else "model",
                 max(group, key=lambda diagnosis: diagnosis.restores_agreement),
@@ -179,11 +180,11 @@ class Report:
         """The notes, and the informational figures in words."""
         remarks = []
         if self.code:
-            files = f", from {listed(self.code['files'])}" if self.code["files"] else ""
+            files = f", from {join_names(self.code['files'])}" if self.code["files"] else ""
             remarks.append(f"The code that ran is {self.code['class']}{files}.")
         if self.unpaired:
             remarks.append(
-                f"Nothing could be paired with {listed(self.unpaired, 12)}. "
+                f"Nothing could be paired with {join_names(self.unpaired, 12)}. "
                 "Name your own modules with --module ROLE=NAME."
             )
         if self.rounding:

@@ -14,11 +14,10 @@ from typing import Any
 
 import psutil
 
-from olmo_hybrid.checkpoint.errors import Refusal, Unable, brief
-from olmo_hybrid.checkpoint.storage.places import local_path
-
-from ..failures import ExportFailure, lacks_memory
-from ..options import RUNTIMES, ParityOptions
+from olmo_hybrid.checkpoint.errors import Refusal, UnavailableError, shorten
+from olmo_hybrid.checkpoint.storage.locations import local_path
+from olmo_hybrid.parity.failures import ModelRunError, lacks_memory
+from olmo_hybrid.parity.options import RUNTIMES, ParityOptions
 
 IDLE_SECONDS = 60
 _BUSY_CPU_SECONDS = 1.0
@@ -36,7 +35,7 @@ _SETTINGS = {
 }
 
 
-class RuntimeFailure(ExportFailure):
+class RuntimeFailure(ModelRunError):
     def __init__(self, message: str, version: str) -> None:
         super().__init__(message)
         self.version = version
@@ -83,25 +82,25 @@ def run_script(options: ParityOptions, folder: Path, request: dict[str, Any]) ->
         log.seek(max(0, os.fstat(log.fileno()).st_size - _LOG_BYTES))
         printed = log.read().decode(errors="replace")
     status = json.loads((folder / "status.json").read_text() or "{}")
-    stage, version = status.get("stage"), brief(status.get("version", ""), 40)
-    runtime, last = f"{name} {version}".strip(), brief(printed.strip().rpartition("\n")[2], 300)
+    stage, version = status.get("stage"), shorten(status.get("version", ""), 40)
+    runtime, last = f"{name} {version}".strip(), shorten(printed.strip().rpartition("\n")[2], 300)
     if stage == "done":
         return version
     if stall:
-        raise Unable(
+        raise UnavailableError(
             f"{runtime} {stall}, so it was stopped and there is no verdict. "
             f"It last said: {last or 'nothing'}"
         )
     if "error" not in status:
         code = process.returncode
         how = (signal.strsignal(-code) or code) if code < 0 else f"exit status {code}"
-        raise Unable(
+        raise UnavailableError(
             f"{runtime} crashed in {python} ({how}), so there is no verdict. Check that "
             f"environment, and free memory. It last said: {last or 'nothing'}"
         )
     # A worker's own error is in the log, and the engine says only that it died.
     inner = _ERROR_LINE.findall(printed) if re.search("Engine|Worker", status["error"]) else []
-    said = brief(
+    said = shorten(
         next((e for e in inner if not re.search("Engine|Worker", e)), status["error"]), 400
     ).rstrip(".")
     if stage == "import":
@@ -110,7 +109,9 @@ def run_script(options: ParityOptions, folder: Path, request: dict[str, Any]) ->
             "and pass that python as --runtime-python."
         )
     if lacks_memory(said):
-        raise Unable(f"{runtime} ran out of memory ({said}), so there is no verdict. Free some.")
+        raise UnavailableError(
+            f"{runtime} ran out of memory ({said}), so there is no verdict. Free some."
+        )
     raise RuntimeFailure(f"{runtime} cannot {stage} it: {said}", version)
 
 

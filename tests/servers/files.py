@@ -4,7 +4,7 @@ import re
 import time
 from urllib.parse import parse_qsl, unquote, urlencode, urlsplit
 
-from .base import Server
+from tests.servers.base import Server
 
 
 class FileServer(Server):

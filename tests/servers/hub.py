@@ -12,8 +12,8 @@ from urllib.parse import unquote, urlsplit
 
 import yaml
 
-from .base import Server
-from .xet import XetStore
+from tests.servers.base import Server
+from tests.servers.xet import XetStore
 
 TOKEN = "hf_dummy_token_for_loopback"
 USER = "tester"

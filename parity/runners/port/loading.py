@@ -1,0 +1,42 @@
+"""Load a folder with its own modeling files, as its users will."""
+
+from typing import Any
+
+import torch
+from transformers import AutoModelForCausalLM
+
+from olmo_hybrid.checkpoint.errors import Refusal, shorten
+from olmo_hybrid.checkpoint.formats.tensors import StoredTensor, main_dtype
+from olmo_hybrid.convert.hf.model import HfFolder
+from olmo_hybrid.parity.failures import errors_blame_model
+from olmo_hybrid.parity.findings import Outcome, Ran
+from olmo_hybrid.parity.runners.transformers.loading import key_faults
+
+CLASS_KEY = "AutoModelForCausalLM"
+# A larger model stays mapped as it is stored, and is widened a layer at a time.
+_MOST_VALUES_IN_FLOAT32 = 400_000_000
+
+
+def load_port(port: HfFolder, stored: dict[str, StoredTensor]) -> tuple[Any, list[Outcome]]:
+    targets = port.config["auto_map"]
+    if not (isinstance(targets, dict) and isinstance(targets.get(CLASS_KEY), str)):
+        raise Refusal(f"The auto_map in {port.folder} names no {CLASS_KEY}. Add your class to it.")
+    if elsewhere := [target for target in targets.values() if "--" in str(target)]:
+        raise Refusal(
+            f"The auto_map in {port.folder} names code in another repo ({shorten(elsewhere[0])}). "
+            "Copy that code into the folder."
+        )
+    values = sum(tensor.nbytes // tensor.dtype.itemsize for tensor in stored.values())
+    dtype = "float32" if values <= _MOST_VALUES_IN_FLOAT32 else main_dtype(stored)
+    with errors_blame_model("transformers cannot load it"):
+        loaded: Any = AutoModelForCausalLM.from_pretrained(
+            port.folder.path,
+            trust_remote_code=True,
+            dtype=getattr(torch, dtype),
+            use_safetensors=True,
+            local_files_only=True,
+            ignore_mismatched_sizes=True,
+            output_loading_info=True,
+        )
+    model, info = loaded
+    return model, [Ran("load"), *key_faults(info, ())]

@@ -1,0 +1,129 @@
+import errno
+import os
+import shutil
+import signal
+import subprocess
+import time
+
+import pytest
+
+from olmo_hybrid.checkpoint import Refusal
+from olmo_hybrid.convert import convert
+from tests.servers.files import FileServer
+from tests.support import CLI, cli, contents
+
+
+def test_existing_export_needs_overwrite(hybrid, export):
+    before = contents(export)
+    assert "--overwrite" in cli("convert", hybrid, export, status=2)
+    assert contents(export) == before
+
+
+def test_overwrite_drops_stale_files_and_keeps_the_users(hybrid, out):
+    convert(hybrid, out, max_shard_size="200KB")
+    (out / "notes").mkdir()
+    (out / "notes" / "eval.txt").write_text("mine")
+    (out / "parity_receipt.json").write_text("{}")
+    convert(hybrid, out, overwrite=True, no_tokenizer=True)
+    assert contents(out).keys() == {
+        "config.json",
+        "generation_config.json",
+        "model.safetensors",
+        "olmo_hybrid_manifest.json",
+        "notes/eval.txt",
+    }
+
+
+def test_overwrite_never_takes_the_source_or_a_foreign_folder(step, export, tmp_path):
+    (export / "olmo_hybrid_manifest.json").unlink()
+    (tmp_path / "file").write_text("mine")
+    (tmp_path / "link").symlink_to(step)
+    before = contents(tmp_path)
+    for target in (
+        step,
+        step.parent,
+        step / "model_and_optim",
+        export,
+        tmp_path / "file",
+        tmp_path / "link",
+    ):
+        with pytest.raises(Refusal):
+            convert(step, target, overwrite=True)
+    assert contents(tmp_path) == before
+
+
+def test_export_that_holds_its_source_is_not_replaced(step, export):
+    inner = shutil.copytree(step.parent, export / "run") / step.name
+    with pytest.raises(Refusal, match="holds the source"):
+        convert(inner, export, overwrite=True)
+
+
+def test_empty_folder_and_missing_parents_are_fine(hybrid, out):
+    out.mkdir()
+    convert(hybrid, out)
+    convert(hybrid, out.parent / "a" / "b")
+    assert contents(out) == contents(out.parent / "a" / "b")
+
+
+def test_replacement_is_flushed_before_the_earlier_export_moves(hybrid, export, monkeypatch):
+    flushed = set()
+
+    def note(descriptor):
+        if (export / "parity_receipt.json").exists():
+            flushed.add(os.fstat(descriptor).st_ino)
+
+    monkeypatch.setattr(os, "fsync", note)
+    convert(hybrid, export, overwrite=True)
+    assert {path.stat().st_ino for path in export.iterdir()} <= flushed
+
+
+def test_full_disk_leaves_the_earlier_export(hybrid, export, monkeypatch):
+    def full(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    before = contents(export.parent)
+    monkeypatch.setattr(
+        "olmo_hybrid.checkpoint.formats.safetensors_files.SafetensorsWriter.write", full
+    )
+    assert "No space left" in cli("convert", hybrid, export, "--overwrite", status=2)
+    assert contents(export.parent) == before
+
+
+@pytest.mark.parametrize("sent", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+def test_interrupted_run_leaves_the_earlier_export(sent, hybrid, export):
+    before = contents(export)
+    with FileServer(hybrid.parent) as server:
+        command = [
+            *CLI,
+            "convert",
+            f"{server.url}/step300",
+            export,
+            "--overwrite",
+            "--dtype",
+            "float32",
+        ]
+        server.fail("distcp", *["stall"] * 64)
+        process = subprocess.Popen(command, stderr=subprocess.PIPE, text=True)
+        while not any("distcp" in path for _, path in server.requests):
+            assert process.poll() is None
+            time.sleep(0.01)
+        with pytest.raises(Refusal, match="Another process"):
+            convert(hybrid, export, overwrite=True)
+        process.send_signal(sent)
+        printed = process.communicate(timeout=30)[1]
+    assert contents(export) == before
+    if sent == signal.SIGKILL:
+        assert len(os.listdir(export.parent)) == 2
+        convert(hybrid, export, overwrite=True)
+    else:
+        assert (process.returncode, printed.count("\n")) == (2, 1) and "Interrupted" in printed
+    assert os.listdir(export.parent) == ["export"]
+
+
+def test_export_stranded_between_the_two_renames_comes_back(hybrid, export):
+    before = contents(export)
+    (work := export.with_name(".export.olmo-hybrid-partial")).mkdir()
+    export.rename(work / "old")
+    with pytest.raises(Refusal, match="--overwrite"):
+        convert(hybrid, export)
+    assert contents(export) == before and not work.exists()
