@@ -208,7 +208,9 @@ def _vouched_for(
 
 def _unverified(folder: Path, reason: str | None) -> Refusal:
     return Refusal(
-        f"Not pushing {folder}: {reason}. Check it against its checkpoint with:\n"
+        "unverified_export",
+        f"Not pushing {folder}: {reason}.",
+        "Check it against its checkpoint with:\n"
         f"  olmo-hybrid parity SOURCE {shlex.quote(str(folder))}\n"
         "Or pass --no-verify, and the model card will say so."
     )

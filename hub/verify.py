@@ -73,11 +73,11 @@ def _is_loaded(file: str) -> bool:
 def _receipt(data: bytes | None, place: object) -> dict[str, Any]:
     advice = "Check it against its checkpoint with `olmo-hybrid parity`."
     if data is None:
-        raise Refusal(f"{place} has no {RECEIPT}, so nothing vouches for it. {advice}")
+        raise Refusal("unverified_export", f"{place} has no {RECEIPT}.", advice)
     receipt = parse_object(data, where := f"{RECEIPT} of {place}")
     check_version(receipt, RECEIPT_VERSION, where)
     if "passed" not in receipt or not isinstance(receipt.get("files"), dict):
-        raise Refusal(f"{where} is damaged. {advice}")
+        raise Refusal("damaged_record", f"{where} is damaged.", advice)
     return receipt
 
 
