@@ -38,7 +38,11 @@ def file_states(folder: Path) -> FileStates:
 
 def require_states(folder: Path, states: FileStates) -> None:
     if file_states(folder) != states:
-        raise Refusal(f"{folder} changed while it was being read. Run again when it is still.")
+        raise Refusal(
+            "source_changed",
+            f"{folder} changed while it was being read.",
+            "Run again when nothing is writing to it.",
+        )
 
 
 def sha256(path: Path, may_go_on: Callable[[int], bool] = lambda done: True) -> str:

@@ -46,8 +46,9 @@ def runtime_python(options: ParityOptions) -> str:
     path = local_path(options.runtime_python or sys.executable)
     if not (found := shutil.which(path / "bin" / "python" if path.is_dir() else path)):
         raise Refusal(
-            f"--runtime-python {path} is not a program. Give the python of the environment "
-            f"that has {RUNTIMES[str(options.runtime)]}."
+            "invalid_runtime_python",
+            f"--runtime-python {path} is not a program.",
+            f"Give the python of the environment that has {RUNTIMES[str(options.runtime)]}.",
         )
     return os.path.abspath(found)
 
@@ -76,7 +77,9 @@ def run_script(options: ParityOptions, folder: Path, request: dict[str, Any]) ->
             )
         except OSError as error:
             raise Refusal(
-                f"Cannot start {python}: {error.strerror}. Check --runtime-python."
+                "invalid_runtime_python",
+                f"Cannot start {python}: {error.strerror}.",
+                "Check --runtime-python.",
             ) from None
         stall = _supervise(process, options.runtime_timeout)
         log.seek(max(0, os.fstat(log.fileno()).st_size - _LOG_BYTES))
@@ -88,15 +91,19 @@ def run_script(options: ParityOptions, folder: Path, request: dict[str, Any]) ->
         return version
     if stall:
         raise UnavailableError(
+            "runtime_stopped",
             f"{runtime} {stall}, so it was stopped and there is no verdict. "
-            f"It last said: {last or 'nothing'}"
+            f"It last said: {last or 'nothing'}",
+            "Check that environment, and run again.",
         )
     if "error" not in status:
         code = process.returncode
         how = (signal.strsignal(-code) or code) if code < 0 else f"exit status {code}"
         raise UnavailableError(
-            f"{runtime} crashed in {python} ({how}), so there is no verdict. Check that "
-            f"environment, and free memory. It last said: {last or 'nothing'}"
+            "runtime_crashed",
+            f"{runtime} crashed in {python} ({how}), so there is no verdict. "
+            f"It last said: {last or 'nothing'}",
+            "Check that environment, and free memory.",
         )
     # A worker's own error is in the log, and the engine says only that it died.
     inner = _ERROR_LINE.findall(printed) if re.search("Engine|Worker", status["error"]) else []
@@ -105,12 +112,15 @@ def run_script(options: ParityOptions, folder: Path, request: dict[str, Any]) ->
     ).rstrip(".")
     if stage == "import":
         raise Refusal(
-            f"{python} cannot import {name} ({said}). Install it in an environment of its own, "
-            "and pass that python as --runtime-python."
+            "missing_dependency",
+            f"{python} cannot import {name} ({said}).",
+            "Install it in an environment of its own, and pass that python as --runtime-python.",
         )
     if lacks_memory(said):
         raise UnavailableError(
-            f"{runtime} ran out of memory ({said}), so there is no verdict. Free some."
+            "out_of_memory",
+            f"{runtime} ran out of memory ({said}), so there is no verdict.",
+            "Free some memory, and run again.",
         )
     raise RuntimeFailure(f"{runtime} cannot {stage} it: {said}", version)
 

@@ -20,11 +20,16 @@ _MOST_VALUES_IN_FLOAT32 = 400_000_000
 def load_port(port: HfFolder, stored: dict[str, StoredTensor]) -> tuple[Any, list[Outcome]]:
     targets = port.config["auto_map"]
     if not (isinstance(targets, dict) and isinstance(targets.get(CLASS_KEY), str)):
-        raise Refusal(f"The auto_map in {port.folder} names no {CLASS_KEY}. Add your class to it.")
+        raise Refusal(
+            "invalid_auto_map",
+            f"The auto_map in {port.folder} names no {CLASS_KEY}.",
+            "Add your class to it.",
+        )
     if elsewhere := [target for target in targets.values() if "--" in str(target)]:
         raise Refusal(
-            f"The auto_map in {port.folder} names code in another repo ({shorten(elsewhere[0])}). "
-            "Copy that code into the folder."
+            "code_in_other_repo",
+            f"The auto_map in {port.folder} names code in another repo ({shorten(elsewhere[0])}).",
+            "Copy that code into the folder.",
         )
     values = sum(tensor.nbytes // tensor.dtype.itemsize for tensor in stored.values())
     dtype = "float32" if values <= _MOST_VALUES_IN_FLOAT32 else main_dtype(stored)

@@ -33,8 +33,9 @@ def find_modules(model: nn.Module, given: Mapping[str, list[str]]) -> Modules:
         for name in names:
             if not any(f".{path}".endswith(f".{name}") for path in every):
                 raise Refusal(
-                    f"--module {role}={shorten(name)} names no module of the model. "
-                    "Give the end of a path that named_modules() lists."
+                    "module_not_found",
+                    f"--module {role}={shorten(name)} names no module of the model.",
+                    "Give the end of a path that named_modules() lists.",
                 )
 
     def first(role: str, paths: list[str], within: str = "") -> str | None:
