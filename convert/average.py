@@ -14,6 +14,7 @@ from olmo_hybrid.checkpoint.parallel import Progress
 from olmo_hybrid.checkpoint.storage.documents import to_json
 from olmo_hybrid.checkpoint.storage.locations import Location
 from olmo_hybrid.checkpoint.storage.staging import AtomicOutputDir, write_documents
+from olmo_hybrid.convert.architecture.writer import arranged
 from olmo_hybrid.convert.export import licence_files
 from olmo_hybrid.convert.hf.files import GENERATION
 from olmo_hybrid.convert.metadata import provenance as origins
@@ -21,7 +22,6 @@ from olmo_hybrid.convert.metadata.export_metadata import ExportMetadata
 from olmo_hybrid.convert.metadata.generation_settings import plan_generation_settings
 from olmo_hybrid.convert.native.ingredients import Ingredient
 from olmo_hybrid.convert.native.opening import BORROWED_KEY, open_source
-from olmo_hybrid.convert.native.writer import arranged
 from olmo_hybrid.convert.weights.mapping import source_shapes
 from olmo_hybrid.convert.weights.similarity import RelatednessCheck
 from olmo_hybrid.convert.weights.sums import FLOAT32, Term, add_terms

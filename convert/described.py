@@ -20,6 +20,7 @@ from olmo_hybrid.convert.architecture import (
     summarize_mismatches,
 )
 from olmo_hybrid.convert.families.family import EMBEDDINGS, HEAD, Family
+from olmo_hybrid.convert.families.support import assess_support
 from olmo_hybrid.convert.hf.files import ADAPTER, GENERATION
 from olmo_hybrid.convert.hf.fusion import Fusion
 from olmo_hybrid.convert.hf.model import HfModel, open_hf_folder, stored_tensors, text_model
@@ -35,7 +36,6 @@ from olmo_hybrid.convert.metadata.tokenizer import (
     read_tokenizer,
 )
 from olmo_hybrid.convert.native.opening import open_source
-from olmo_hybrid.convert.support import assess_support
 from olmo_hybrid.convert.weights.changes import ParamSlice
 from olmo_hybrid.convert.weights.mapping import (
     TensorSlice,

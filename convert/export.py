@@ -15,6 +15,7 @@ from olmo_hybrid.checkpoint.storage.locations import Location, ParsedLocation
 from olmo_hybrid.checkpoint.storage.staging import AtomicOutputDir
 from olmo_hybrid.convert.architecture import Architecture
 from olmo_hybrid.convert.families.family import Family
+from olmo_hybrid.convert.families.support import assess_support
 from olmo_hybrid.convert.hf.files import GENERATION, belongs_to_model, is_license_file
 from olmo_hybrid.convert.metadata import export_metadata as memory
 from olmo_hybrid.convert.metadata.export_metadata import ExportMetadata
@@ -35,7 +36,6 @@ from olmo_hybrid.convert.options import (
     byte_count,
     from_arguments,
 )
-from olmo_hybrid.convert.support import assess_support
 from olmo_hybrid.convert.weights.mapping import WeightMapping, source_shapes, target_shapes
 from olmo_hybrid.convert.weights.plan import Plan
 

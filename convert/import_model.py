@@ -16,7 +16,7 @@ from olmo_hybrid.checkpoint.storage.documents import MAX_BYTES, to_json
 from olmo_hybrid.checkpoint.storage.downloads import Snapshot
 from olmo_hybrid.checkpoint.storage.locations import Location
 from olmo_hybrid.checkpoint.storage.staging import AtomicOutputDir
-from olmo_hybrid.convert import values as v
+from olmo_hybrid.convert.architecture.writer import checked_native
 from olmo_hybrid.convert.families.family import EMBEDDINGS, HEAD
 from olmo_hybrid.convert.families.router_losses import notes_on_missing_weights
 from olmo_hybrid.convert.hf.files import GENERATION, PROCESSOR_TEMPLATE
@@ -31,8 +31,8 @@ from olmo_hybrid.convert.hf.model import (
 from olmo_hybrid.convert.metadata import provenance as origins
 from olmo_hybrid.convert.metadata import tokenizer as tokenizers
 from olmo_hybrid.convert.metadata.provenance import EOS, PAD, Provenance
-from olmo_hybrid.convert.native.writer import checked_native
 from olmo_hybrid.convert.parts import Experts
+from olmo_hybrid.convert.settings import values as v
 from olmo_hybrid.convert.weights.mapping import source_shapes, target_shapes
 from olmo_hybrid.convert.weights.plan import Plan
 

@@ -11,8 +11,8 @@ from olmo_hybrid.checkpoint.parallel import Task, run_tasks
 from olmo_hybrid.checkpoint.storage.folders import LocalFolder
 from olmo_hybrid.checkpoint.storage.locations import Location
 from olmo_hybrid.convert.export import checked_links
+from olmo_hybrid.convert.families.support import assess_support
 from olmo_hybrid.convert.native.opening import with_config
-from olmo_hybrid.convert.support import assess_support
 
 
 @dataclass(frozen=True)

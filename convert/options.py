@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from olmo_hybrid.checkpoint.errors import Refusal, shorten
 from olmo_hybrid.checkpoint.formats.dtypes import dtype_named
 from olmo_hybrid.checkpoint.storage.locations import Location
-from olmo_hybrid.convert.values import LENGTH
+from olmo_hybrid.convert.settings.values import LENGTH
 
 T = TypeVar("T")
 

@@ -9,7 +9,7 @@ from olmo_hybrid.checkpoint.errors import Refusal, shorten
 from olmo_hybrid.checkpoint.native.platforms import require_olmo_core
 from olmo_hybrid.checkpoint.storage.locations import Location
 from olmo_hybrid.convert import ConvertOptions
-from olmo_hybrid.convert.runtime_limits import MLX, VLLM
+from olmo_hybrid.convert.families.runtime_limits import MLX, VLLM
 
 # Past two 64-token chunks, so that recurrent state is carried from one to the next twice.
 DEFAULT_LENGTH = 135

@@ -11,10 +11,10 @@ from olmo_hybrid.checkpoint.parallel import Progress
 from olmo_hybrid.checkpoint.storage.locations import Location
 from olmo_hybrid.checkpoint.storage.result_files import check_not_model_file
 from olmo_hybrid.checkpoint.storage.staging import local_output, write_file
+from olmo_hybrid.convert.families.support import assess_support
 from olmo_hybrid.convert.kinds import is_native
 from olmo_hybrid.convert.native.opening import open_source
 from olmo_hybrid.convert.options import from_arguments
-from olmo_hybrid.convert.support import assess_support
 from olmo_hybrid.parity.failures import errors_blame_machine
 from olmo_hybrid.parity.options import ParityOptions
 from olmo_hybrid.parity.source import NativeSource

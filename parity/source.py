@@ -12,13 +12,13 @@ from olmo_hybrid.checkpoint.storage.staging import read_manifest
 from olmo_hybrid.convert.architecture import Architecture, Mismatch
 from olmo_hybrid.convert.export import read_options
 from olmo_hybrid.convert.families.family import Family
+from olmo_hybrid.convert.families.support import assess_support
 from olmo_hybrid.convert.hf.model import HfFolder, HfModel
 from olmo_hybrid.convert.metadata.export_metadata import ExportMetadata
 from olmo_hybrid.convert.metadata.generation_settings import used_vocab
 from olmo_hybrid.convert.metadata.provenance import trace_lineage
 from olmo_hybrid.convert.metadata.tokenizer import SourceTokenizer, own_tokenizer, read_tokenizer
 from olmo_hybrid.convert.options import ConvertOptions
-from olmo_hybrid.convert.support import assess_support
 from olmo_hybrid.convert.weights.mapping import WeightMapping
 from olmo_hybrid.convert.weights.transforms import Chain
 from olmo_hybrid.parity.expected import Expected, expect, expect_like

@@ -43,5 +43,7 @@ def family_named(model_type: object) -> Family:
             return family
     known = ", ".join(family.model_type for family in FAMILIES)
     raise Refusal(
-        f"The model_type '{shorten(model_type)}' is not supported. Use a model of type {known}."
+        "unsupported_model",
+        f"The model_type '{shorten(model_type)}' is not supported.",
+        f"Use a model of type {known}.",
     )

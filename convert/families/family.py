@@ -6,8 +6,7 @@ from typing import ClassVar
 
 from olmo_hybrid.checkpoint.errors import Refusal
 from olmo_hybrid.checkpoint.native.schema import MAX_LAYERS
-from olmo_hybrid.convert import values as v
-from olmo_hybrid.convert.architecture import (
+from olmo_hybrid.convert.architecture.spec import (
     FIELD_PREFIXES,
     Architecture,
     LayerSpec,
@@ -15,12 +14,13 @@ from olmo_hybrid.convert.architecture import (
     architecture_mismatches,
 )
 from olmo_hybrid.convert.custom_code import Bundle
+from olmo_hybrid.convert.families.hf_config import HfConfig
 from olmo_hybrid.convert.families.keys import Config
 from olmo_hybrid.convert.families.modules import ModuleSpec
 from olmo_hybrid.convert.families.router_losses import OLMOE_RECIPE, write_router_losses
-from olmo_hybrid.convert.hf.config import HfConfig
 from olmo_hybrid.convert.parts import Attention, Experts
 from olmo_hybrid.convert.parts.experts import RouterLosses
+from olmo_hybrid.convert.settings import values as v
 from olmo_hybrid.convert.weights.layout import Layout
 from olmo_hybrid.convert.weights.mapping import TensorSlice, WeightMapping
 from olmo_hybrid.convert.weights.rules import WeightRule
@@ -111,7 +111,11 @@ class Family(ABC):
         `rope_theta` is the option that settles what a config leaves open.
         """
         if rope_theta is not None:
-            raise Refusal("This model's config says what RoPE it has. Leave out --rope-theta.")
+            raise Refusal(
+                "conflicting_options",
+                "This model's config says what RoPE it has.",
+                "Leave out --rope-theta.",
+            )
         return stored, []
 
     def view(self, stored: Config) -> HfConfig:

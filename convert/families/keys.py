@@ -3,13 +3,13 @@
 from collections.abc import Callable
 from typing import Any
 
-from olmo_hybrid.convert import values as v
 from olmo_hybrid.convert.architecture import Architecture, LayerSpec
+from olmo_hybrid.convert.families.hf_config import HfConfig
 from olmo_hybrid.convert.families.router_losses import read_router_losses
-from olmo_hybrid.convert.hf.config import HfConfig
 from olmo_hybrid.convert.parts import Attention, DeltaNet, Experts, Mlp, Part
 from olmo_hybrid.convert.parts.experts import RouterLosses
 from olmo_hybrid.convert.parts.rope import Rope
+from olmo_hybrid.convert.settings import values as v
 
 Config = dict[str, Any]
 ReadRope = Callable[[HfConfig, int, bool], Rope | None]

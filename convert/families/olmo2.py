@@ -5,9 +5,9 @@ from typing import ClassVar
 from olmo_hybrid.convert.architecture import Architecture, LayerSpec
 from olmo_hybrid.convert.families import keys
 from olmo_hybrid.convert.families.family import Family
+from olmo_hybrid.convert.families.hf_config import HfConfig
 from olmo_hybrid.convert.families.keys import Config
 from olmo_hybrid.convert.families.modules import MLP, POST_NORMS, attention
-from olmo_hybrid.convert.hf.config import HfConfig
 from olmo_hybrid.convert.parts import Attention, Mlp
 
 

@@ -3,11 +3,11 @@
 from dataclasses import replace
 from typing import ClassVar
 
-from olmo_hybrid.convert import values as v
 from olmo_hybrid.convert.architecture import Architecture, LayerSpec
 from olmo_hybrid.convert.custom_code import Bundle, Upstream
 from olmo_hybrid.convert.families import keys
 from olmo_hybrid.convert.families.family import Family
+from olmo_hybrid.convert.families.hf_config import HfConfig
 from olmo_hybrid.convert.families.keys import FULL, LINEAR, SLIDING, Config
 from olmo_hybrid.convert.families.modules import (
     CONVOLUTIONS,
@@ -18,11 +18,11 @@ from olmo_hybrid.convert.families.modules import (
     attention,
 )
 from olmo_hybrid.convert.families.router_losses import OLMO_3_5_RECIPE, read_router_losses
-from olmo_hybrid.convert.hf.config import HfConfig
 from olmo_hybrid.convert.parts import Attention, Experts, FusedExperts, FusedMlp, Kda, Mlp
 from olmo_hybrid.convert.parts.experts import Latent
 from olmo_hybrid.convert.parts.fused_experts import Emo
 from olmo_hybrid.convert.parts.rope import Rope
+from olmo_hybrid.convert.settings import values as v
 from olmo_hybrid.convert.weights.rules import WeightRule
 
 _PLAIN_ATTENTION = attention(windows=True)

@@ -3,15 +3,15 @@
 from typing import ClassVar
 
 from olmo_hybrid.checkpoint.errors import Refusal, shorten
-from olmo_hybrid.convert import values as v
 from olmo_hybrid.convert.architecture import Architecture, LayerSpec
 from olmo_hybrid.convert.families import keys
 from olmo_hybrid.convert.families.family import Family
+from olmo_hybrid.convert.families.hf_config import HfConfig
 from olmo_hybrid.convert.families.keys import FULL, LINEAR, Config
 from olmo_hybrid.convert.families.modules import DELTA_NET, MLP, POST_NORMS, PRE_NORMS, attention
-from olmo_hybrid.convert.hf.config import HfConfig
 from olmo_hybrid.convert.parts import Attention, DeltaNet, Mlp
 from olmo_hybrid.convert.parts.rope import Rope
+from olmo_hybrid.convert.settings import values as v
 
 # transformers has this as a constant, whatever rms_norm_eps says.
 OUTPUT_NORM_EPS = 1e-5
@@ -69,16 +69,21 @@ class OlmoHybrid(Family):
             return super().as_meant(stored, rope_theta)
         if rope_theta is None:
             raise Refusal(
+                "missing_option",
                 "The config has no rope_parameters, which is ambiguous. transformers runs that "
-                "with theta 10000, but hybrids trained without RoPE have been published so. "
-                "Pass --rope-theta none for no RoPE, or --rope-theta 10000."
+                "with theta 10000, but hybrids trained without RoPE have been published so.",
+                "Pass --rope-theta none for no RoPE, or --rope-theta 10000.",
             )
         try:
             theta = None if rope_theta.lower() == "none" else float(rope_theta)
         except ValueError:
             theta = 0.0
         if not (theta is None or v.THETA.accepts(theta)):
-            raise Refusal(f"--rope-theta is {shorten(rope_theta)}. Give none, or {v.THETA.wanted}.")
+            raise Refusal(
+                "invalid_option",
+                f"--rope-theta is {shorten(rope_theta)}.",
+                f"Give none, or {v.THETA.wanted}.",
+            )
         note = "transformers runs the original folder with theta 10000, so parity with it fails."
         parameters = {"rope_type": "default", "rope_theta": theta}
         return stored | {"rope_parameters": parameters}, [] if theta == 10_000 else [note]

@@ -3,16 +3,16 @@
 from dataclasses import replace
 from typing import ClassVar
 
-from olmo_hybrid.convert import values as v
 from olmo_hybrid.convert.architecture import Architecture, LayerSpec
 from olmo_hybrid.convert.custom_code import Bundle
 from olmo_hybrid.convert.families import keys
 from olmo_hybrid.convert.families.family import Family
+from olmo_hybrid.convert.families.hf_config import HfConfig
 from olmo_hybrid.convert.families.keys import FULL, LINEAR, Config
 from olmo_hybrid.convert.families.modules import attention
 from olmo_hybrid.convert.families.olmo_hybrid import OlmoHybrid
-from olmo_hybrid.convert.hf.config import HfConfig
 from olmo_hybrid.convert.parts import Attention, DeltaNet
+from olmo_hybrid.convert.settings import values as v
 
 
 class OlmoHybridCustom(OlmoHybrid):

@@ -3,15 +3,15 @@
 from dataclasses import replace
 from typing import ClassVar
 
-from olmo_hybrid.convert import values as v
 from olmo_hybrid.convert.architecture import Architecture, LayerSpec
 from olmo_hybrid.convert.families import keys
 from olmo_hybrid.convert.families.family import Family
+from olmo_hybrid.convert.families.hf_config import HfConfig
 from olmo_hybrid.convert.families.keys import FULL, LINEAR, Config
 from olmo_hybrid.convert.families.modules import CONVOLUTIONS, DELTA_NET, MLP, PRE_NORMS, attention
-from olmo_hybrid.convert.hf.config import HfConfig
 from olmo_hybrid.convert.parts import Attention, DeltaNet, Mlp
 from olmo_hybrid.convert.parts.rope import Rope
+from olmo_hybrid.convert.settings import values as v
 from olmo_hybrid.convert.weights.rules import WeightRule
 
 _DELTA_NET = replace(

@@ -8,7 +8,7 @@ from statistics import fmean
 from typing import Any
 
 from olmo_hybrid.convert.architecture import Architecture
-from olmo_hybrid.convert.hf.config import HfConfig
+from olmo_hybrid.convert.families.hf_config import HfConfig
 from olmo_hybrid.convert.parts.experts import LOSS_WEIGHT, Experts, RouterLosses
 
 LOAD_BALANCING_KEY = "router_aux_loss_coef"

@@ -42,7 +42,7 @@ from olmo_hybrid.convert.hf.layouts import (
     refuse_mlx_quantization,
     refuse_other_layouts,
 )
-from olmo_hybrid.convert.values import OBJECT
+from olmo_hybrid.convert.settings.values import OBJECT
 
 _SET_BY_WRAPPER = ("bos_token_id", "eos_token_id", "pad_token_id", "tie_word_embeddings")
 _SMALL_FILES = [CONFIG, GENERATION, ADAPTER, CARD, RECEIPT, "*.py", *TOKENIZER_FILES]

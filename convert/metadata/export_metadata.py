@@ -6,8 +6,8 @@ from typing import Any
 from olmo_hybrid.checkpoint.storage.documents import read_object
 from olmo_hybrid.checkpoint.storage.folders import Folder
 from olmo_hybrid.checkpoint.storage.staging import MANIFEST, RECEIPT, read_manifest
-from olmo_hybrid.convert import values as v
 from olmo_hybrid.convert.metadata.provenance import Provenance
+from olmo_hybrid.convert.settings import values as v
 
 KEY = "told"
 

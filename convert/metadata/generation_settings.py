@@ -16,7 +16,7 @@ from olmo_hybrid.convert.metadata.export_metadata import ExportMetadata
 from olmo_hybrid.convert.metadata.generation import with_required_types
 from olmo_hybrid.convert.metadata.provenance import BOS, EOS, ID_KEYS, PAD
 from olmo_hybrid.convert.metadata.tokenizer import SourceTokenizer, token_ids
-from olmo_hybrid.convert.values import LENGTH, whole
+from olmo_hybrid.convert.settings.values import LENGTH, whole
 
 _LENGTH_FIELDS = (
     ("train_module", "max_sequence_length"),

@@ -19,7 +19,6 @@ from olmo_hybrid.checkpoint.storage.downloads import HubFolder, Snapshot
 from olmo_hybrid.checkpoint.storage.folders import Folder, LocalFolder
 from olmo_hybrid.checkpoint.storage.locations import ParsedLocation, local_path
 from olmo_hybrid.checkpoint.storage.staging import read_manifest
-from olmo_hybrid.convert import values as v
 from olmo_hybrid.convert.families.family import Family
 from olmo_hybrid.convert.hf.files import (
     CARD,
@@ -28,6 +27,7 @@ from olmo_hybrid.convert.hf.files import (
     TOKENIZER_PATTERNS,
     is_license_file,
 )
+from olmo_hybrid.convert.settings import values as v
 
 KEY = "olmo_hybrid_import"
 VERSION = 1

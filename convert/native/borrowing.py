@@ -17,15 +17,15 @@ from olmo_hybrid.convert.architecture import (
     architecture_mismatches,
     summarize_mismatches,
 )
+from olmo_hybrid.convert.architecture.reader import read_native
+from olmo_hybrid.convert.architecture.writer import checked_native
 from olmo_hybrid.convert.hf.model import text_model
 from olmo_hybrid.convert.metadata import provenance as origins
 from olmo_hybrid.convert.metadata.generation_settings import trained_length
-from olmo_hybrid.convert.native.fields import Section
 from olmo_hybrid.convert.native.open_instruct import RunArguments, with_yarn
-from olmo_hybrid.convert.native.reader import read_native
-from olmo_hybrid.convert.native.writer import checked_native
 from olmo_hybrid.convert.parts import Experts
-from olmo_hybrid.convert.values import SIZE
+from olmo_hybrid.convert.settings.fields import Section
+from olmo_hybrid.convert.settings.values import SIZE
 
 _EMBEDDINGS, _HEAD = "embeddings.weight", "lm_head.w_out.weight"
 _ROWS_COMPARED = 64

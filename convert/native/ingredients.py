@@ -9,9 +9,9 @@ from typing import Any
 from olmo_hybrid.checkpoint.errors import Refusal, join_names, shorten
 from olmo_hybrid.checkpoint.native.step import Checkpoint
 from olmo_hybrid.convert.architecture import architecture_mismatches, summarize_mismatches
+from olmo_hybrid.convert.families.support import Support, assess_support
 from olmo_hybrid.convert.metadata.provenance import ID_KEYS, Lineage, trace_lineage
 from olmo_hybrid.convert.metadata.tokenizer import SourceTokenizer, find_tokenizer, own_tokenizer
-from olmo_hybrid.convert.support import Support, assess_support
 from olmo_hybrid.convert.weights.mapping import WeightMapping
 
 _SAME_MODEL = "Average steps of one model."

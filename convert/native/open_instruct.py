@@ -13,11 +13,11 @@ from olmo_hybrid.checkpoint.native.classes import CLASS, CLASSES, bad_field
 from olmo_hybrid.checkpoint.native.schema import current_model_config
 from olmo_hybrid.checkpoint.native.step import nested_value
 from olmo_hybrid.checkpoint.storage.documents import whole_floats_as_ints
-from olmo_hybrid.convert.native.fields import Section, section
-from olmo_hybrid.convert.native.reader import read_native
-from olmo_hybrid.convert.native.writer import arranged
+from olmo_hybrid.convert.architecture.reader import read_native
+from olmo_hybrid.convert.architecture.writer import arranged
 from olmo_hybrid.convert.parts import Attention
-from olmo_hybrid.convert.values import LENGTH
+from olmo_hybrid.convert.settings.fields import Section, section
+from olmo_hybrid.convert.settings.values import LENGTH
 
 # open-instruct's OLMO_MODEL_CONFIG_MAP.
 _PRESET_OF_REPO = {

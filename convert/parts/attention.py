@@ -4,8 +4,11 @@ from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Self
 
 from olmo_hybrid.checkpoint.native.classes import bad_field
-from olmo_hybrid.convert import values as v
-from olmo_hybrid.convert.native.fields import (
+from olmo_hybrid.convert.parts import rope as ropes
+from olmo_hybrid.convert.parts.part import Mixer
+from olmo_hybrid.convert.parts.rope import Rope
+from olmo_hybrid.convert.settings import values as v
+from olmo_hybrid.convert.settings.fields import (
     ABSENT,
     OFF,
     OPTIONAL_SECTION,
@@ -18,9 +21,6 @@ from olmo_hybrid.convert.native.fields import (
     rms_norm,
     section,
 )
-from olmo_hybrid.convert.parts import rope as ropes
-from olmo_hybrid.convert.parts.part import Mixer
-from olmo_hybrid.convert.parts.rope import Rope
 from olmo_hybrid.convert.weights.layout import Layout, Piece
 from olmo_hybrid.convert.weights.transforms import Chain, Permute
 

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 
 from olmo_hybrid.checkpoint.native.classes import bad_field
-from olmo_hybrid.convert import values as v
-from olmo_hybrid.convert.native.fields import (
+from olmo_hybrid.convert.parts.part import Mixer
+from olmo_hybrid.convert.settings import values as v
+from olmo_hybrid.convert.settings.fields import (
     OFF,
     Read,
     Reader,
@@ -15,7 +16,6 @@ from olmo_hybrid.convert.native.fields import (
     inert,
     section,
 )
-from olmo_hybrid.convert.parts.part import Mixer
 from olmo_hybrid.convert.weights.layout import Layout
 
 _TABLES: Tables = {

@@ -4,8 +4,9 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple, Self
 
 from olmo_hybrid.checkpoint.native.classes import bad_field
-from olmo_hybrid.convert import values as v
-from olmo_hybrid.convert.native.fields import (
+from olmo_hybrid.convert.parts.part import Part
+from olmo_hybrid.convert.settings import values as v
+from olmo_hybrid.convert.settings.fields import (
     ABSENT,
     DEFAULT,
     OFF,
@@ -18,7 +19,6 @@ from olmo_hybrid.convert.native.fields import (
     inert,
     section,
 )
-from olmo_hybrid.convert.parts.part import Part
 from olmo_hybrid.convert.weights.layout import Layout, Piece
 from olmo_hybrid.convert.weights.transforms import Chain, Transpose
 

@@ -4,8 +4,10 @@ from dataclasses import dataclass
 from typing import ClassVar, NamedTuple, Self
 
 from olmo_hybrid.checkpoint.native.classes import bad_field
-from olmo_hybrid.convert import values as v
-from olmo_hybrid.convert.native.fields import (
+from olmo_hybrid.convert.parts.experts import LOSS_WEIGHT, Experts, Latent, RouterLosses
+from olmo_hybrid.convert.parts.fused_mlp import SWIGLU, TRANSPOSED, FusedMlp, check_width
+from olmo_hybrid.convert.settings import values as v
+from olmo_hybrid.convert.settings.fields import (
     ABSENT,
     OFF,
     ONE,
@@ -19,8 +21,6 @@ from olmo_hybrid.convert.native.fields import (
     rms_norm,
     section,
 )
-from olmo_hybrid.convert.parts.experts import LOSS_WEIGHT, Experts, Latent, RouterLosses
-from olmo_hybrid.convert.parts.fused_mlp import SWIGLU, TRANSPOSED, FusedMlp, check_width
 from olmo_hybrid.convert.weights.layout import Layout, Piece
 
 _ROUTER = "routed_experts_router"

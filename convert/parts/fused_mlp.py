@@ -4,8 +4,9 @@ from dataclasses import dataclass, replace
 from typing import ClassVar, Self
 
 from olmo_hybrid.checkpoint.native.classes import bad_field
-from olmo_hybrid.convert import values as v
-from olmo_hybrid.convert.native.fields import (
+from olmo_hybrid.convert.parts.mlp import Mlp
+from olmo_hybrid.convert.settings import values as v
+from olmo_hybrid.convert.settings.fields import (
     OFF,
     ONE,
     Only,
@@ -16,7 +17,6 @@ from olmo_hybrid.convert.native.fields import (
     inert,
     section,
 )
-from olmo_hybrid.convert.parts.mlp import Mlp
 from olmo_hybrid.convert.weights.layout import Layout, Piece
 from olmo_hybrid.convert.weights.transforms import Chain, Transpose
 

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from typing import ClassVar, Self
 
 from olmo_hybrid.checkpoint.native.classes import bad_field
-from olmo_hybrid.convert import values as v
-from olmo_hybrid.convert.native.fields import Read, Reader, Section, Tables, inert
 from olmo_hybrid.convert.parts.delta_net import DeltaNet
+from olmo_hybrid.convert.settings import values as v
+from olmo_hybrid.convert.settings.fields import Read, Reader, Section, Tables, inert
 from olmo_hybrid.convert.weights.layout import Layout
 
 _TABLES: Tables = {

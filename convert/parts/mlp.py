@@ -3,8 +3,9 @@
 from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 
-from olmo_hybrid.convert import values as v
-from olmo_hybrid.convert.native.fields import (
+from olmo_hybrid.convert.parts.part import Part
+from olmo_hybrid.convert.settings import values as v
+from olmo_hybrid.convert.settings.fields import (
     DEFAULT,
     Read,
     Reader,
@@ -13,7 +14,6 @@ from olmo_hybrid.convert.native.fields import (
     inert,
     section,
 )
-from olmo_hybrid.convert.parts.part import Part
 from olmo_hybrid.convert.weights.layout import Layout
 
 _TABLES: Tables = {

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from typing import Any, ClassVar, Self
 
-from olmo_hybrid.convert.native.fields import Reader, Section, Tables
+from olmo_hybrid.convert.settings.fields import Reader, Section, Tables
 from olmo_hybrid.convert.weights.layout import Layout
 
 

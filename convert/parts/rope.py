@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from olmo_hybrid.checkpoint.native.classes import CLASS, CLASSES, KINDS
-from olmo_hybrid.convert import values as v
-from olmo_hybrid.convert.native.fields import OPTIONAL_SECTION, Only, Read, Tables, inert
+from olmo_hybrid.convert.settings import values as v
+from olmo_hybrid.convert.settings.fields import OPTIONAL_SECTION, Only, Read, Tables, inert
 
 Parameters = dict[str, Any]
 

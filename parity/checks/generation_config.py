@@ -13,7 +13,7 @@ from transformers import GenerationConfig, LlamaConfig, LlamaForCausalLM
 from olmo_hybrid.checkpoint.errors import shorten
 from olmo_hybrid.checkpoint.native.saved import CONFIG
 from olmo_hybrid.convert.hf.model import HfFolder
-from olmo_hybrid.convert.values import SIZE
+from olmo_hybrid.convert.settings.values import SIZE
 from olmo_hybrid.parity.findings import Finding
 
 

@@ -13,9 +13,9 @@ from olmo_hybrid.checkpoint.native.saved import CONFIG
 from olmo_hybrid.checkpoint.parallel import Progress
 from olmo_hybrid.checkpoint.storage.locations import Location
 from olmo_hybrid.convert.architecture import Architecture, Mismatch, architecture_mismatches
+from olmo_hybrid.convert.architecture.reader import read_native
 from olmo_hybrid.convert.hf.fusion import Fusion
 from olmo_hybrid.convert.hf.model import HfModel, layer_of
-from olmo_hybrid.convert.native.reader import read_native
 from olmo_hybrid.convert.weights.mapping import target_shapes
 from olmo_hybrid.parity.checks.config import check_config
 from olmo_hybrid.parity.checks.files import check_files

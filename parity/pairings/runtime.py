@@ -9,9 +9,9 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from olmo_hybrid.checkpoint.parallel import Progress
+from olmo_hybrid.convert.families.runtime_limits import runtime_limits
 from olmo_hybrid.convert.hf.model import HfModel
 from olmo_hybrid.convert.parts import Attention
-from olmo_hybrid.convert.runtime_limits import runtime_limits
 from olmo_hybrid.parity.checks.generation import DECODED_TOKENS, decoded_run
 from olmo_hybrid.parity.checks.log_probabilities import check_log_probabilities
 from olmo_hybrid.parity.checks.outputs import Tolerances

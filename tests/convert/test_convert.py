@@ -14,7 +14,7 @@ from olmo_hybrid.checkpoint.native.schema import current_model_config
 from olmo_hybrid.checkpoint.storage.folders import Folder
 from olmo_hybrid.configs import example_config
 from olmo_hybrid.convert import convert
-from olmo_hybrid.convert.support import assess_support
+from olmo_hybrid.convert.families.support import assess_support
 from olmo_hybrid.convert.weights.mapping import source_shapes, target_shapes
 from olmo_hybrid.parity import parity
 from olmo_hybrid_ref import load_model

@@ -74,7 +74,7 @@ def test_drawn_architecture_is_refused_or_right(drawn, seed, tmp_path, out):
 
 def test_draws_reach_every_verdict():
     from olmo_hybrid.checkpoint.native.schema import current_model_config
-    from olmo_hybrid.convert.support import assess_support
+    from olmo_hybrid.convert.families.support import assess_support
 
     drawn = (draw(random.Random(seed)).as_config_dict() for seed in range(60))
     verdicts = [

@@ -14,9 +14,9 @@ from olmo_hybrid.checkpoint import Refusal
 from olmo_hybrid.checkpoint.native.classes import CLASSES
 from olmo_hybrid.checkpoint.native.schema import current_model_config
 from olmo_hybrid.convert import convert
-from olmo_hybrid.convert.native.blocks import FIELDS
-from olmo_hybrid.convert.native.reader import read_native
-from olmo_hybrid.convert.support import assess_support
+from olmo_hybrid.convert.architecture.blocks import FIELDS
+from olmo_hybrid.convert.architecture.reader import read_native
+from olmo_hybrid.convert.families.support import assess_support
 from tests import architectures as a
 from tests.support import cli, contents, editing, fixture, read_json
 

@@ -17,7 +17,7 @@ from olmo_hybrid.configs import example_config
 from olmo_hybrid.convert import convert, import_model, inspect
 from olmo_hybrid.convert.custom_code import Bundle
 from olmo_hybrid.convert.families.olmo3moe import Olmo3Moe
-from olmo_hybrid.convert.support import assess_support
+from olmo_hybrid.convert.families.support import assess_support
 from olmo_hybrid.hub import series
 from olmo_hybrid.parity import parity, record
 from olmo_hybrid_ref import load_model

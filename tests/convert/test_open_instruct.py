@@ -9,9 +9,9 @@ from olmo_core.nn.transformer import TransformerConfig
 from olmo_hybrid.checkpoint.native.schema import current_model_config
 from olmo_hybrid.convert import average, convert
 from olmo_hybrid.convert.architecture import architecture_mismatches
+from olmo_hybrid.convert.architecture.reader import read_native
 from olmo_hybrid.convert.native.open_instruct import find_preset, with_yarn
 from olmo_hybrid.convert.native.opening import open_source
-from olmo_hybrid.convert.native.reader import read_native
 from olmo_hybrid.hub import push
 from olmo_hybrid.parity import parity
 from tests import architectures as a

@@ -19,8 +19,8 @@ from olmo_hybrid.checkpoint.native.schema import current_model_config
 from olmo_hybrid.checkpoint.native.step import open_checkpoint
 from olmo_hybrid.checkpoint.storage.folders import Folder, LocalFolder
 from olmo_hybrid.convert import convert, import_model
+from olmo_hybrid.convert.architecture.reader import read_native
 from olmo_hybrid.convert.families import FAMILIES
-from olmo_hybrid.convert.native.reader import read_native
 from olmo_hybrid.convert.weights.mapping import TensorSlice, WeightMapping
 from olmo_hybrid.convert.weights.stream import stream
 from olmo_hybrid.convert.weights.transforms import Chain, Permute, Shift, Transform, Transpose

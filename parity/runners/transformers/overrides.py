@@ -11,7 +11,7 @@ import torch
 from torch import nn
 from transformers.activations import ACT2FN
 
-from olmo_hybrid.convert.values import HF_ACTIVATIONS
+from olmo_hybrid.convert.settings.values import HF_ACTIVATIONS
 from olmo_hybrid.parity.failures import ModelRunError
 from olmo_hybrid.parity.runners.base import Settings
 from olmo_hybrid.parity.runners.transformers.patches import Call

@@ -2,8 +2,9 @@
 
 from typing import Any, NamedTuple
 
-from olmo_hybrid.convert import values as v
-from olmo_hybrid.convert.native.fields import (
+from olmo_hybrid.convert.parts import PARTS, Experts, FusedExperts, FusedMlp, Mlp, Part
+from olmo_hybrid.convert.settings import values as v
+from olmo_hybrid.convert.settings.fields import (
     ABSENT,
     DEFAULT,
     NO_BIAS,
@@ -15,7 +16,6 @@ from olmo_hybrid.convert.native.fields import (
     Tables,
     inert,
 )
-from olmo_hybrid.convert.parts import PARTS, Experts, FusedExperts, FusedMlp, Mlp, Part
 
 
 class Block(NamedTuple):

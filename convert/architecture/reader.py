@@ -2,10 +2,15 @@
 
 from olmo_hybrid.checkpoint.errors import Refusal, UnsupportedModelError
 from olmo_hybrid.checkpoint.native.classes import CLASS, KINDS, bad_field
-from olmo_hybrid.convert.architecture import Architecture, LayerSpec, Mismatch, summarize_mismatches
-from olmo_hybrid.convert.native.blocks import BLOCKS, FIELDS
-from olmo_hybrid.convert.native.fields import Reader, Section
+from olmo_hybrid.convert.architecture.blocks import BLOCKS, FIELDS
+from olmo_hybrid.convert.architecture.spec import (
+    Architecture,
+    LayerSpec,
+    Mismatch,
+    summarize_mismatches,
+)
 from olmo_hybrid.convert.parts import PARTS, Experts, Mixer
+from olmo_hybrid.convert.settings.fields import Reader, Section
 
 MAX_EXPERTS_IN_ALL = 65_536
 

@@ -3,12 +3,12 @@
 from dataclasses import dataclass
 from typing import Any
 
-from olmo_hybrid.checkpoint.errors import Refusal
+from olmo_hybrid.checkpoint.errors import SEE_SUPPORTED_MODELS, Refusal
 from olmo_hybrid.convert.architecture import Architecture, Mismatch, summarize_mismatches
+from olmo_hybrid.convert.architecture.reader import read_native
 from olmo_hybrid.convert.families import CUSTOM, FAMILIES, OlmoHybrid
 from olmo_hybrid.convert.families.family import Family
-from olmo_hybrid.convert.native.reader import read_native
-from olmo_hybrid.convert.runtime_limits import runtime_limits
+from olmo_hybrid.convert.families.runtime_limits import runtime_limits
 
 
 @dataclass(frozen=True)
@@ -44,14 +44,15 @@ class Support:
         advice = (
             "Pass --custom-code to bundle a small modeling file that can."
             if self.custom_code_helps
-            else (
-                "--custom-code does not cover all of this either. "
-                "See docs/support.md for what converts."
-            )
+            else ("--custom-code does not cover all of this either. " + SEE_SUPPORTED_MODELS)
         )
         name = self.stock.model_type if self.stock.bundle else f"Stock {self.stock.model_type}"
         lines = [f"{name} cannot express this model, so an export would be wrong:"]
-        raise Refusal("\n".join([*lines, *(f"  {reason}" for reason in self.reasons), advice]))
+        raise Refusal(
+            "needs_custom_code" if self.custom_code_helps else "unsupported_model",
+            "\n".join([*lines, *(f"  {reason}" for reason in self.reasons)]),
+            advice,
+        )
 
 
 def assess_support(model: dict[str, Any]) -> Support:

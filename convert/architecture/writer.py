@@ -1,16 +1,16 @@
 """Write an architecture as an OLMo-core model config."""
 
-from olmo_hybrid.checkpoint.errors import Refusal
+from olmo_hybrid.checkpoint.errors import SEE_SUPPORTED_MODELS, Refusal
 from olmo_hybrid.checkpoint.native.schema import current_model_config
-from olmo_hybrid.convert.architecture import (
+from olmo_hybrid.convert.architecture.blocks import BLOCKS, FUSED, Block
+from olmo_hybrid.convert.architecture.reader import read_native
+from olmo_hybrid.convert.architecture.spec import (
     Architecture,
     LayerSpec,
     architecture_mismatches,
     summarize_mismatches,
 )
-from olmo_hybrid.convert.native.blocks import BLOCKS, FUSED, Block
-from olmo_hybrid.convert.native.fields import Section, rms_norm, section
-from olmo_hybrid.convert.native.reader import read_native
+from olmo_hybrid.convert.settings.fields import Section, rms_norm, section
 
 
 def arranged(layers: list[tuple[str, Section]]) -> Section:
@@ -65,5 +65,5 @@ def checked_native(arch: Architecture) -> tuple[Section, Architecture]:
         architecture_mismatches(arch, echoed, "the nearest OLMo-core model")
     ):
         lines = ["OLMo-core cannot express this model:", *(f"  {reason}" for reason in reasons)]
-        raise Refusal("\n".join([*lines, "See docs/support.md for what converts."]))
+        raise Refusal("unsupported_model", "\n".join(lines), SEE_SUPPORTED_MODELS)
     return native, echoed

@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from olmo_hybrid.checkpoint.errors import Refusal, shorten
+from olmo_hybrid.checkpoint.errors import SEE_SUPPORTED_MODELS, Refusal, shorten
 from olmo_hybrid.checkpoint.storage.documents import whole_floats_as_ints
-from olmo_hybrid.convert import values as v
 from olmo_hybrid.convert.parts import rope
+from olmo_hybrid.convert.settings import values as v
 
 _ACTIVATIONS = {name: own for own, names in v.HF_ACTIVATIONS.items() for name in names}
 _CONTEXT = "original_max_position_embeddings"
@@ -33,8 +33,10 @@ class HfConfig:
             return otherwise
         if not kind.accepts(value):
             raise Refusal(
+                "unsupported_model",
                 f"In config.json, {self._path}{key} is {shorten(value, 80)}, but OLMo-core can only "
-                f"express {kind.wanted}. See docs/support.md for what converts."
+                f"express {kind.wanted}.",
+                SEE_SUPPORTED_MODELS,
             )
         return value
 
@@ -47,7 +49,11 @@ class HfConfig:
     def per_layer(self, key: str, kind: v.ValueType, count: int, otherwise: Any = ...) -> list[Any]:
         items = self.get(key, v.list_of(kind), otherwise)
         if len(items) != count:
-            raise Refusal(f"In config.json, {key} should list {count} layers. Mend it.")
+            raise Refusal(
+                "invalid_config",
+                f"In config.json, {key} should list {count} layers.",
+                "Fix the file.",
+            )
         return list(items)
 
     def layer_types(self, usual: list[str], *allowed: str) -> list[str]:

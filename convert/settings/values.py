@@ -47,7 +47,11 @@ def checked_record(record: Any, kinds: dict[str, ValueType], name: str) -> dict[
         value = record.get(key) if isinstance(record, dict) else None
         fields[key] = value if kind.accepts(value) else whole_floats_as_ints(value)
         if not (isinstance(record, dict) and kind.accepts(fields[key])):
-            raise Refusal(f"{name} is damaged: {key} should be {kind.wanted}. Restore it.")
+            raise Refusal(
+                "damaged_record",
+                f"{name} is damaged: {key} should be {kind.wanted}.",
+                "Restore it.",
+            )
     return fields
 
 

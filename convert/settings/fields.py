@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from olmo_hybrid.checkpoint.errors import shorten
 from olmo_hybrid.checkpoint.native.classes import CLASS, CLASSES, KINDS, bad_field
-from olmo_hybrid.convert import values as v
+from olmo_hybrid.convert.settings import values as v
 
 Section = dict[str, Any]
 

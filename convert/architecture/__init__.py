@@ -1,0 +1,17 @@
+"""The converter's description of a model, and its translation from and to OLMo-core's config."""
+
+from olmo_hybrid.convert.architecture.spec import (
+    Architecture,
+    LayerSpec,
+    Mismatch,
+    architecture_mismatches,
+    summarize_mismatches,
+)
+
+__all__ = [
+    "Architecture",
+    "LayerSpec",
+    "Mismatch",
+    "architecture_mismatches",
+    "summarize_mismatches",
+]

@@ -1,0 +1,1 @@
+"""How a setting of a model is declared, validated, read and written."""
