@@ -83,8 +83,9 @@ def parity(
 
     if len(places) > 2:
         raise Refusal(
-            f"parity takes SOURCE and HF_DIR, but got {len(places)} paths. "
-            "Quote any that hold spaces."
+            "invalid_usage",
+            f"parity takes SOURCE and HF_DIR, but got {len(places)} paths.",
+            "Put quotes around a path that contains spaces.",
         )
     source = places[0] if len(places) == 2 else None
     with progress_bar() as progress:

@@ -34,12 +34,10 @@ def guarded(command: Callable[..., Result]) -> Callable[..., None]:
             if target:
                 _write(target, document())
         except (Exception, KeyboardInterrupt) as error:
-            say(message := _in_words(error), label="Error:", style="red", error=True)
-            so_far, status = getattr(error, "result", None), 2
-            fields = so_far.to_dict() if isinstance(error, Refusal) and so_far else {}
-            if isinstance(error, Refusal):
-                fields |= error.to_dict()
-            _refuse(target, message, fields)
+            refusal = _as_refusal(error)
+            say(str(refusal), label="Error:", style="red", error=True)
+            _refuse(target, refusal)
+            status = 2
         raise typer.Exit(status)
 
     return run
@@ -56,7 +54,9 @@ def refusing_usage(words: list[str]) -> Iterator[None]:
             error.message = redacted(error.message)  # type: ignore[attr-defined]
             target, others = _split_json_option(words)
             with suppress(Refusal):
-                _refuse(_checked(target, others), redacted(error.format_message()), {})
+                next_step = "Add --help to see the command's arguments and options."
+                refusal = Refusal("invalid_usage", error.format_message(), next_step)
+                _refuse(_checked(target, others), refusal)
         raise
 
 
@@ -71,17 +71,26 @@ def _split_json_option(words: list[str]) -> tuple[str | None, list[str]]:
     return None, parts
 
 
-def _in_words(error: BaseException) -> str:
+def _as_refusal(error: BaseException) -> Refusal:
+    """Return any error as a refusal, so that it has a code, a cause and a next step."""
     if isinstance(error, Refusal):
-        return str(error)
+        return error
     if isinstance(error, KeyboardInterrupt):
-        return "Interrupted. Nothing half-written was left; run the command again."
+        return Refusal(
+            "interrupted", "Interrupted. Nothing half-written was left.", "Run the command again."
+        )
     if isinstance(error, MemoryError):
-        return "There is not enough memory to finish. Free some and run again."
+        return Refusal(
+            "out_of_memory", "There is not enough memory to finish.", "Free some and run again."
+        )
     if os.environ.get("OLMO_HYBRID_DEBUG"):
         raise error
-    # Python's own exit status would be 1, which means that parity failed.
-    return f"Unexpected {type(error).__name__}: {shorten(error)}. Set OLMO_HYBRID_DEBUG=1 to see where."
+    # An uncaught error would exit with status 1, which means that a check failed.
+    return Refusal(
+        "unexpected_error",
+        f"Unexpected {type(error).__name__}: {shorten(error)}.",
+        "Set OLMO_HYBRID_DEBUG=1 to see where.",
+    )
 
 
 def _checked(target: str | None, arguments: Iterable[object]) -> str | None:
@@ -104,10 +113,14 @@ def _other_arguments(parameters: dict[str, Any]) -> Iterator[object]:
             yield value
 
 
-def _refuse(target: str | None, message: str, so_far: dict[str, Any]) -> None:
-    if target:
-        with suppress(Refusal):
-            _write(target, so_far | {"passed": False, "error": message})
+def _refuse(target: str | None, refusal: Refusal) -> None:
+    if not target:
+        return
+    # A series that stops early still reports the steps that it finished.
+    partial_result = getattr(refusal, "result", None)
+    document = partial_result.to_dict() if partial_result else {}
+    with suppress(Refusal):
+        _write(target, document | {"passed": False} | refusal.to_dict())
 
 
 def _write(target: str, document: dict[str, Any]) -> None:
