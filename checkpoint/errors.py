@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from itertools import groupby
 from typing import Any
 
-from olmo_hybrid.checkpoint.storage.locations import redacted
+from olmo_hybrid.checkpoint.redaction import redacted
 
 
 class Refusal(Exception):
@@ -61,7 +61,7 @@ class UnsupportedModelError(Refusal):
         self.args = reasons
 
 
-SEE_SUPPORTED_MODELS = "See docs/support.md for what converts."
+SEE_SUPPORTED_MODELS = "Run `olmo-hybrid docs support` to see which models can be converted."
 
 
 @contextmanager

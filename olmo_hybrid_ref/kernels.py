@@ -94,7 +94,8 @@ def _fla_mixers() -> Iterator[None]:
         import triton  # type: ignore[import-not-found]
     except ImportError:
         raise Refusal(
-            "--kernels fla needs flash-linear-attention. Install it, or drop the option."
+            "missing_dependency",
+            "--kernels fla needs flash-linear-attention. Install it, or drop the option.",
         ) from None
     # Each release keeps these constants in other modules.
     switches = [
@@ -106,8 +107,9 @@ def _fla_mixers() -> Iterator[None]:
     solvers = {m.__name__.split(".")[2] for m, name in switches if name == _FLA_SOLVER_SWITCH}
     if not (fla.__version__.startswith(_FLA_RELEASES) and solvers >= {"gated_delta_rule", "kda"}):
         raise Refusal(
+            "unsupported_version",
             f"How to switch flash-linear-attention {fla.__version__} to IEEE float32 is not known. "
-            "Install release 0.5 or 0.6, or drop --kernels fla."
+            "Install release 0.5 or 0.6, or drop --kernels fla.",
         )
     changes = [(m, name, type(getattr(m, name))("ieee")) for m, name in switches]
     # OLMo-core imports the convolution from where 0.5 had it.

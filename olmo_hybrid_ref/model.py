@@ -60,7 +60,8 @@ def build_model(model_config: dict[str, Any], device: str, kernels: str = "torch
         TypeError,
     ) as error:
         raise Refusal(
-            f"OLMo-core cannot build this model: {shorten(error, 300)}. Check the config."
+            "invalid_config",
+            f"OLMo-core cannot build this model: {shorten(error, 300)}. Check the config.",
         ) from None
     use_kernels(model, kernels, fused=fused)
     return model.float().eval().requires_grad_(False)

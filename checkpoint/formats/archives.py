@@ -94,7 +94,7 @@ class Archive:
         try:
             return _unpickle(self.index)
         except Refusal as refusal:
-            raise Refusal(f"{self._where}{refusal}") from None
+            raise Refusal(refusal.code, self._where + refusal.cause, refusal.next_step) from None
 
     def view(self, tensor: Any) -> View:
         try:
@@ -106,7 +106,8 @@ class Archive:
             _, kind, key = storage.args[:3]
             if type(kind) is Name and kind in _OTHER_STORAGES:
                 raise Refusal(
-                    f"{self._where} holds a {kind}. Save the weights as {', '.join(DTYPES)}."
+                    "unsupported_dtype",
+                    f"{self._where} holds a {kind}. Save the weights as {', '.join(DTYPES)}.",
                 )
             if not (tensor.name == _REBUILD and type(kind) is Name and type(key) is str):
                 raise ValueError
@@ -123,8 +124,9 @@ class Archive:
 
     def _damaged(self) -> Refusal:
         return Refusal(
+            "damaged_checkpoint",
             f"{self._where} is corrupt, or is not an uncompressed torch.save archive. "
-            "Copy the file again."
+            "Copy the file again.",
         )
 
     def _bytes(self, offset: int, length: int) -> bytes:

@@ -53,7 +53,10 @@ class Blob:
         crc = joined_crc(self._pieces, self.size, lambda at, n: self.source(self.start + at, n))
         self._pieces.clear()
         if crc != self.crc:
-            raise Refusal(f"{self.where} is corrupt: it fails its CRC-32. Copy the file again.")
+            raise Refusal(
+                "checksum_mismatch",
+                f"{self.where} is corrupt: it fails its CRC-32. Copy the file again.",
+            )
 
 
 @dataclass(frozen=True, slots=True)

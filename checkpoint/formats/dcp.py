@@ -60,7 +60,8 @@ def read_index(
         return _tensors(folder, metadata, select, where)
     except MALFORMED:
         raise Refusal(
-            f"{where} is damaged, or is not a checkpoint's index. Copy it again."
+            "damaged_checkpoint",
+            f"{where} is damaged, or is not a checkpoint's index. Copy it again.",
         ) from None
     finally:
         if collecting:
@@ -99,13 +100,19 @@ def _tensors(
         dtype = properties["dtype"] if isinstance(properties, dict) else properties[0]
         dtype = dtype.removeprefix("torch.")
         if dtype not in DTYPES:
-            raise Refusal(f"{key} is stored as {shorten(dtype)}. Save it as {', '.join(DTYPES)}.")
+            raise Refusal(
+                "unsupported_dtype",
+                f"{key} is stored as {shorten(dtype)}. Save it as {', '.join(DTYPES)}.",
+            )
         own = rows.pop(key)
         chunks = [chunk(stored, own) for stored in entry["chunks"]]
         tensors[name] = StoredTensor(name, counts(entry["size"]), DTYPES[dtype], chunks, folder)
         tensors[name].is_flat = key.endswith(MAIN)
         if any(chunk.length < math.prod(chunk.shape) * DTYPES[dtype].itemsize for chunk in chunks):
-            raise Refusal(f"{where} is damaged: it lists too few bytes for {key}. Copy it again.")
+            raise Refusal(
+                "damaged_checkpoint",
+                f"{where} is damaged: it lists too few bytes for {key}. Copy it again.",
+            )
 
     used = sorted({chunk.file for tensor in tensors.values() for chunk in tensor.chunks})
     return tensors, _file_sizes(table, list(files), used, where)
@@ -120,7 +127,10 @@ def _storage_table(stored: dict[Any, Any], names: Container[str], folder: Folder
             continue
         key, place = index.state["fqn"], info.state
         if type(key) is str and key in names and place.get("transform_descriptors"):
-            raise Refusal(f"{key} in {folder} is compressed. Save it without DCP extensions.")
+            raise Refusal(
+                "unsupported_format",
+                f"{key} in {folder} is compressed. Save it without DCP extensions.",
+            )
         extent = counts((place["offset"], place["length"]))
         table.add(key, index.state.get("offset"), place["relative_path"], *extent)
     # Hashing anything else might recurse without bound.
@@ -140,6 +150,9 @@ def _file_sizes(table: Places, files: list[str], used: list[str], where: str) ->
     # One flipped bit in a file name points at another rank's chunk, whose own CRC is sound.
     clashes = owners[1:][(owners[1:] == owners[:-1]) & (ends[:-1] > starts[1:])]
     if overlapping := {files[number] for number in set(clashes.tolist())}.intersection(used):
-        raise Refusal(f"{where} is damaged: chunks overlap in {min(overlapping)}. Copy it again.")
+        raise Refusal(
+            "damaged_checkpoint",
+            f"{where} is damaged: chunks overlap in {min(overlapping)}. Copy it again.",
+        )
     lasts = np.searchsorted(owners, [numbers[file] for file in used], side="right") - 1
     return dict(zip(used, ends[lasts].tolist(), strict=True))

@@ -24,7 +24,9 @@ _INFINITY_BITS = {
 def dtype_named(name: str) -> np.dtype:
     name = _SHORT_NAMES.get(plain := str(name).lower().removeprefix("torch."), plain)
     if name not in DTYPES:
-        raise Refusal(f"Unknown dtype '{shorten(name)}'. Choose one of {', '.join(DTYPES)}.")
+        raise Refusal(
+            "invalid_option", f"Unknown dtype '{shorten(name)}'. Choose one of {', '.join(DTYPES)}."
+        )
     return DTYPES[name]
 
 
@@ -56,11 +58,13 @@ def _refuse_non_finite(source: np.ndarray, result: np.ndarray, tensor: str) -> N
     if not np.isfinite(bad).all():
         kind = "NaN" if np.isnan(bad).any() else "infinite"
         raise Refusal(
+            "non_finite_weights",
             f"{tensor} holds {kind} values: training diverged or the file is damaged. "
-            "Use an earlier step or a fresh copy."
+            "Use an earlier step or a fresh copy.",
         )
     if bad.size:
         raise Refusal(
+            "dtype_overflow",
             f"{tensor} holds {bad[0]:.6g}, which overflows {result.dtype.name}. "
-            "Choose a --dtype with a wider range, such as float32."
+            "Choose a --dtype with a wider range, such as float32.",
         )

@@ -49,7 +49,9 @@ def read_pickle(
     try:
         return interpret(data, allowed, where, [], shortcut)
     except MALFORMED:
-        raise Refusal(f"{where} is damaged, or is not what torch writes. Copy it again.") from None
+        raise Refusal(
+            "damaged_checkpoint", f"{where} is damaged, or is not what torch writes. Copy it again."
+        ) from None
 
 
 def interpret(
@@ -176,14 +178,18 @@ def interpret(
             next_check = at + _CHECK_BYTES
             # Real files spend over five bytes on each container; a bomb spends one or two.
             if max(len(stack), len(beneath)) > _MAX_STACK or containers > at // 3 + 1000:
-                raise Refusal(f"{where} is nested beyond any real checkpoint. Get a fresh copy.")
+                raise Refusal(
+                    "unsafe_pickle",
+                    f"{where} is nested beyond any real checkpoint. Get a fresh copy.",
+                )
 
 
 def _allowed_name(name: str, allowed: Container[str], where: str) -> Name:
     if name not in allowed:
         raise Refusal(
+            "unsafe_pickle",
             f"{where} names {shorten(name)}, which is not on the list of what a checkpoint may "
-            "hold. Nothing was run. Get the checkpoint from a source that you trust."
+            "hold. Nothing was run. Get the checkpoint from a source that you trust.",
         )
     return Name(name)
 

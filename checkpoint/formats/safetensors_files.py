@@ -33,7 +33,9 @@ def read_safetensors(folder: Folder, file: str) -> dict[str, StoredTensor]:
     where, size = f"{folder}/{file}", folder.size(file)
     if size is None:
         raise folder.missing(file)
-    damaged = Refusal(f"{where} is damaged, or is not a safetensors file. Copy it again.")
+    damaged = Refusal(
+        "damaged_checkpoint", f"{where} is damaged, or is not a safetensors file. Copy it again."
+    )
     (length,) = struct.unpack("<Q", folder.read(file, 0, 8).tobytes())
     if not 0 < length <= min(size - 8, _MAX_HEADER_BYTES):
         raise damaged
@@ -44,8 +46,9 @@ def read_safetensors(folder: Folder, file: str) -> dict[str, StoredTensor]:
         for name, entry in header.items():
             if entry["dtype"] not in _DTYPES:
                 raise Refusal(
+                    "unsupported_dtype",
                     f"{name} in {where} is {shorten(entry['dtype'])}. "
-                    f"Save the weights unquantised, as {', '.join(DTYPES)}."
+                    f"Save the weights unquantised, as {', '.join(DTYPES)}.",
                 )
             dtype, shape = _DTYPES[entry["dtype"]], counts(entry["shape"])
             start, stop = counts(entry["data_offsets"])
@@ -81,7 +84,7 @@ def weight_files(folder: Folder) -> list[str]:
     where = f"{folder}/{listing}"
     files = read_object(folder, listing).get("weight_map")
     if not isinstance(files, dict) or not all(isinstance(file, str) for file in files.values()):
-        raise Refusal(f"{where} has no usable weight_map. Copy it again.")
+        raise Refusal("damaged_checkpoint", f"{where} has no usable weight_map. Copy it again.")
     shards = sorted(set(files.values()))
     for file in shards:
         check_relative(file, where)
@@ -94,7 +97,10 @@ def read_model_files(folder: Folder) -> dict[str, StoredTensor]:
     for file in weight_files(folder):
         shard = read_torch_file(folder, file) if is_torch else read_safetensors(folder, file)
         if repeated := shard.keys() & tensors.keys():
-            raise Refusal(f"{min(repeated)} is in two shards of {folder}. Copy the model again.")
+            raise Refusal(
+                "damaged_checkpoint",
+                f"{min(repeated)} is in two shards of {folder}. Copy the model again.",
+            )
         tensors |= shard
     return tensors
 

@@ -41,8 +41,9 @@ class StoredTensor:
         self.chunks = sorted((c for c in chunks if 0 not in c.shape), key=lambda c: c.offsets)
         if not tiles(shape, [(chunk.offsets, chunk.shape) for chunk in self.chunks]):
             raise Refusal(
+                "damaged_checkpoint",
                 f"The chunks of {name} in {folder} overlap or leave gaps, so the checkpoint's "
-                "index is damaged or its save was cut short. Use a fresh copy or another step."
+                "index is damaged or its save was cut short. Use a fresh copy or another step.",
             )
         self._first_rows = [chunk.offsets[0] if shape else 0 for chunk in self.chunks]
         self._tallest = max((chunk.shape[0] for chunk in self.chunks if shape), default=0)
@@ -141,8 +142,9 @@ class StoredTensor:
         view = archive.view(archive.contents)
         if view.shape != chunk.shape or view.dtype != self.dtype:
             raise Refusal(
+                "damaged_checkpoint",
                 f"{where} is {view.dtype.name} {list(view.shape)}, but the index says "
-                f"{self.dtype.name} {list(chunk.shape)}. Copy the whole checkpoint again."
+                f"{self.dtype.name} {list(chunk.shape)}. Copy the whole checkpoint again.",
             )
         return view
 
@@ -194,8 +196,9 @@ def splice(name: str, shape: Shape, parts: list[StoredTensor], skip: int = 0) ->
         axes = zip(view.shape, view.strides, dense_strides(view.shape), strict=True)
         if any(size > 1 and stride != dense for size, stride, dense in axes):
             raise Refusal(
+                "unsupported_format",
                 f"{part.name} in {part.folder} is both fused and not contiguous. "
-                "Load the model with transformers, and save it as safetensors."
+                "Load the model with transformers, and save it as safetensors.",
             )
         rows = min(max(count - skip, 0) // row, shape[0] - filled)
         box = (rows, *shape[1:])

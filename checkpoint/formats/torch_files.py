@@ -20,5 +20,8 @@ def read_torch_file(folder: Folder, file: str) -> dict[str, StoredTensor]:
     archive = open_archive(folder, file)
     state = archive.contents
     if not isinstance(state, dict) or not all(isinstance(name, str) for name in state):
-        raise Refusal(f"{folder}/{file} holds no state dict. Save the model with save_pretrained.")
+        raise Refusal(
+            "damaged_checkpoint",
+            f"{folder}/{file} holds no state dict. Save the model with save_pretrained.",
+        )
     return {name: whole_tensor(name, archive.view(state[name]), folder, file) for name in state}

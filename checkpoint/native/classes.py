@@ -37,8 +37,9 @@ _OWN_CLASS = re.compile(r"(?:olmo_core\.nn\.(?:\w+\.)*)?(\w+Config(?:V\d)?)")
 def bad_field(path: str, value: object, wanted: str) -> Refusal:
     found = "missing" if value is None else shorten(repr(value), 80)
     return Refusal(
+        "invalid_config",
         f"In the config, {path} is {found}, but should be {wanted}. Mend it, or pass the right "
-        "config with --config."
+        "config with --config.",
     )
 
 
@@ -63,9 +64,10 @@ def unknown_class(path: str, label: object) -> Refusal:
     if _OWN_CLASS.fullmatch(str(label)) or re.fullmatch(r"\w+", str(label)):
         return UnsupportedModelError(f"{path} is {shorten(label)}, which no supported family has")
     return Refusal(
+        "unknown_class",
         f"In the config, {path} has {CLASS} '{shorten(label)}', which is not one of the OLMo-core "
         "config classes that can be converted there. Nothing was imported. See docs/support.md "
-        "for what converts."
+        "for what converts.",
     )
 
 

@@ -73,7 +73,10 @@ class SavedWeights:
         else:
             index = Index(_read_unsharded(weights, file), {}, tail, "")
         if not index.tensors:
-            raise Refusal(f"{weights}/{file} lists no model tensors. Pass a checkpoint of a model.")
+            raise Refusal(
+                "no_weights",
+                f"{weights}/{file} lists no model tensors. Pass a checkpoint of a model.",
+            )
         return index
 
     def has_config(self) -> bool:
@@ -84,14 +87,18 @@ class SavedWeights:
         """Read the step's config, or the run's for a merged step. `notes` then says so."""
         folders = config_folders(self.step)
         if not folders:
-            raise Refusal(f"{self.step} has no {CONFIG}. Pass the experiment config with --config.")
+            raise Refusal(
+                "missing_config",
+                f"{self.step} has no {CONFIG}. Pass the experiment config with --config.",
+            )
         experiment, *others = (read_object(folder, CONFIG) for folder in folders)
         if "model_type" in experiment:
             raise _already_converted(folders[0])
         if any(other.get("model") != experiment.get("model") for other in others):
             raise Refusal(
+                "ambiguous_config",
                 f"{self.step} has no {CONFIG}, and the model changed between {folders[0].name} "
-                f"and {folders[1].name}. Pass the right one's config with --config."
+                f"and {folders[1].name}. Pass the right one's config with --config.",
             )
         if folders[0] is not self.step:
             self.notes = [
@@ -170,24 +177,29 @@ def _find_weights(folder: Folder) -> tuple[Folder, Folder, str]:
         raise _already_converted(folder)
     if isinstance(folder, LocalFolder):
         if not folder.path.exists():
-            raise Refusal(f"{folder} does not exist. Pass a step folder, such as run/step1000.")
+            raise Refusal(
+                "not_found", f"{folder} does not exist. Pass a step folder, such as run/step1000."
+            )
         if steps := sorted(path.name for path in folder.path.glob("step[0-9]*")):
             raise Refusal(
+                "whole_run",
                 f"{folder} is a whole run ({join_names(steps, 3)}). Pass one step folder, or convert "
-                f"them all with: olmo-hybrid series {folder} OUT"
+                f"them all with: olmo-hybrid series {folder} OUT",
             )
     access = "" if isinstance(folder, LocalFolder) else ", or access to it is denied"
     raise Refusal(
+        "no_weights",
         f"{folder} has no {WEIGHTS_FOLDER}/{dcp.INDEX}, {' or '.join(_UNSHARDED)}{access}. "
-        "Pass a step folder whose save is complete, with its hidden files."
+        "Pass a step folder whose save is complete, with its hidden files.",
     )
 
 
 def _already_converted(place: object) -> Refusal:
     return Refusal(
+        "already_converted",
         f"{place} is a Hugging Face model, not an OLMo-core checkpoint. Check it with: "
         f"olmo-hybrid parity SOURCE {place}, or make a checkpoint of it with: "
-        f"olmo-hybrid import {place} OUT"
+        f"olmo-hybrid import {place} OUT",
     )
 
 
@@ -204,7 +216,10 @@ def _model_names(keys: Iterable[str]) -> dict[str, str]:
     seen: dict[str, str] = {}
     for key, name in names.items():
         if seen.setdefault(name, key) != key:
-            raise Refusal(f"{seen[name]} and {key} both stand for {name}. Save only one of them.")
+            raise Refusal(
+                "duplicate_tensor",
+                f"{seen[name]} and {key} both stand for {name}. Save only one of them.",
+            )
     return names
 
 
@@ -221,7 +236,10 @@ def _read_unsharded(folder: Folder, file: str) -> dict[str, StoredTensor]:
     if isinstance(state, dict) and isinstance(state.get("model"), dict):
         state = state["model"]
     if not isinstance(state, dict) or not all(isinstance(key, str) for key in state):
-        raise Refusal(f"{where} holds no state dict. Pass the file that unshard_checkpoint wrote.")
+        raise Refusal(
+            "damaged_checkpoint",
+            f"{where} holds no state dict. Pass the file that unshard_checkpoint wrote.",
+        )
     return {
         name: whole_tensor(name, archive.view(state[key]), folder, file)
         for key, name in _model_names(state).items()

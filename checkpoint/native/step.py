@@ -153,7 +153,8 @@ def require_shapes(
     ]
     if lines:
         raise Refusal(
+            "tensor_mismatch",
             "\n".join(["The config disagrees with the stored tensors.", *lines])
-            + "\nUse the config that these weights were saved with."
+            + "\nUse the config that these weights were saved with.",
         )
     return tensors

@@ -96,7 +96,8 @@ def _s3_store(scheme: str, bucket: str) -> Any:
             endpoint = os.environ.get(f"{prefix}_ENDPOINT_URL") or own
             if not (profile and endpoint):
                 raise FatalError(
-                    f"{scheme}:// needs {prefix}_PROFILE and {prefix}_ENDPOINT_URL. Set both."
+                    "invalid_credentials",
+                    f"{scheme}:// needs {prefix}_PROFILE and {prefix}_ENDPOINT_URL. Set both.",
                 )
         session = boto3.Session(botocore_session=core, region_name=os.environ.get("AWS_REGION"))
         use_ssl = os.environ.get("OLMO_NO_SSL", "0") in ("", "0")
@@ -110,8 +111,9 @@ def _s3_store(scheme: str, bucket: str) -> Any:
             provider()
     except BotoCoreError as error:
         raise FatalError(
+            "invalid_credentials",
             f"Cannot open {scheme}://{bucket}: {shorten(error).rstrip('.')}. "
-            f"Check {prefix}_PROFILE and your AWS settings."
+            f"Check {prefix}_PROFILE and your AWS settings.",
         ) from None
     region = found.region_name.replace("aws-global", "us-east-1")
     # obstore reads both from the environment, and the second would win.
@@ -152,8 +154,9 @@ def _federated(file: str, kind: object) -> Any:
     except Exception as error:
         # The error's own text may quote a token.
         raise FatalError(
+            "invalid_credentials",
             f"Google's workload-identity credentials ({shorten(kind, 40)}) in {file} gave no token "
             f"({type(error).__name__}). Renew them, or point GOOGLE_APPLICATION_CREDENTIALS at "
-            "a service account's key."
+            "a service account's key.",
         ) from None
     return provider

@@ -22,8 +22,9 @@ def added_authorities(*more: str | None) -> str:
             bundles += [file.read_text("ascii", errors="ignore") for file in files]
         except OSError as error:
             raise FatalError(
+                "unreadable_file",
                 f"Cannot read the certificate bundle {named}: {error.strerror}. "
-                "Mend the variable that names it."
+                "Mend the variable that names it.",
             ) from None
     return "\n".join(bundle for bundle in bundles if "BEGIN CERTIFICATE" in bundle)
 

@@ -33,21 +33,26 @@ def decode_text(data: bytes, name: str) -> str:
     try:
         return io.TextIOWrapper(io.BytesIO(data), "utf-8-sig").read()
     except UnicodeDecodeError:
-        raise Refusal(f"{name} is not UTF-8 text. Save it as UTF-8.") from None
+        raise Refusal("invalid_text", f"{name} is not UTF-8 text. Save it as UTF-8.") from None
 
 
 def parse_object(data: bytes, name: str) -> dict[str, Any]:
     too_deep = Refusal(
-        f"{name} is nested more than {MAX_DEPTH} deep. Check that it is the right file."
+        "invalid_json",
+        f"{name} is nested more than {MAX_DEPTH} deep. Check that it is the right file.",
     )
     try:
         document = json.loads(data)
     except RecursionError:
         raise too_deep from None
     except ValueError as error:
-        raise Refusal(f"{name} is not valid JSON: {shorten(error)}. Mend or restore it.") from None
+        raise Refusal(
+            "invalid_json", f"{name} is not valid JSON: {shorten(error)}. Mend or restore it."
+        ) from None
     if not isinstance(document, dict):
-        raise Refusal(f"{name} should hold a JSON object. Check that it is the right file.")
+        raise Refusal(
+            "invalid_json", f"{name} should hold a JSON object. Check that it is the right file."
+        )
     level: list[Any] = [document]
     for _ in range(MAX_DEPTH):
         level = [
@@ -92,8 +97,9 @@ def read_versioned(folder: Folder, file: str, version: int) -> dict[str, Any] | 
 def check_version(record: dict[str, Any], version: int, name: str) -> None:
     if record.get("version") != version:
         raise Refusal(
+            "newer_version",
             f"{name} has format version {shorten(record.get('version'))}, and this release "
-            f"reads version {version}. Upgrade olmo-hybrid."
+            f"reads version {version}. Upgrade olmo-hybrid.",
         )
 
 

@@ -59,9 +59,10 @@ class HubFolder:
         except (OSError, ValueError, HTTPError) as error:
             status = getattr(getattr(error, "response", None), "status_code", None)
             raise Refusal(
+                "download_failed",
                 f"'{shorten(self.repo)}' is not a folder here and could not be fetched from the Hub "
                 f"({f'HTTP {status}' if status else type(error).__name__}). Check the name, the "
-                "revision, your login and the network, or pass a local folder."
+                "revision, your login and the network, or pass a local folder.",
             ) from None
         # The cache names a snapshot after its commit.
         return Snapshot(root / self.subfolder, replace(self, revision=root.name))
@@ -85,10 +86,13 @@ def local_or_hub(
         return _parse_url(location, revision).download(patterns)
     if revision is not None:
         raise Refusal(
-            f"--revision is for Hub ids, not for {ParsedLocation(location)}. Leave it out."
+            "conflicting_options",
+            f"--revision is for Hub ids, not for {ParsedLocation(location)}. Leave it out.",
         )
     if not local_path(location).is_dir():
-        raise Refusal(f"{ParsedLocation(location)} is not a folder. Pass a folder or a Hub id.")
+        raise Refusal(
+            "not_found", f"{ParsedLocation(location)} is not a folder. Pass a folder or a Hub id."
+        )
     return LocalFolder(location)
 
 
@@ -96,8 +100,9 @@ def _parse_url(url: str, revision: str | None) -> HubFolder:
     from huggingface_hub.utils import parse_hf_uri
 
     refusal = Refusal(
+        "invalid_location",
         f"{ParsedLocation(url)} is not in a model repo. Write hf://OWNER/REPO[@REVISION][/FOLDER], "
-        "or download the model and pass its folder."
+        "or download the model and pass its folder.",
     )
     try:
         uri = parse_hf_uri(url.rstrip("/"))
@@ -106,5 +111,8 @@ def _parse_url(url: str, revision: str | None) -> HubFolder:
     if uri.type != "model":
         raise refusal
     if uri.revision and revision:
-        raise Refusal(f"{ParsedLocation(url)} already names a revision. Leave out --revision.")
+        raise Refusal(
+            "conflicting_options",
+            f"{ParsedLocation(url)} already names a revision. Leave out --revision.",
+        )
     return HubFolder(uri.id, uri.revision or revision, uri.path_in_repo)

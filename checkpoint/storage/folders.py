@@ -113,18 +113,22 @@ class Folder(ABC):
 
     def changed(self, file: str) -> Refusal:
         return UnavailableError(
+            "source_changed",
             f"{self}/{file} changed while it was being read, so it is probably being saved again. "
-            "Run again once the save is complete."
+            "Run again once the save is complete.",
         )
 
     def missing(self, file: str) -> Refusal:
         if file in self.versions:
             return self.changed(file)
-        return Refusal(f"{self}/{file} is missing. Check the path, or copy the folder again.")
+        return Refusal(
+            "not_found", f"{self}/{file} is missing. Check the path, or copy the folder again."
+        )
 
     def truncated(self, file: str, needed: int) -> Refusal:
         return Refusal(
-            f"{self}/{file} is truncated: it should hold at least {needed:,} bytes. Copy it again."
+            "truncated_file",
+            f"{self}/{file} is truncated: it should hold at least {needed:,} bytes. Copy it again.",
         )
 
 
@@ -223,14 +227,17 @@ def free_bytes(path: Path) -> int:
 
 
 def unreadable(path: Location, error: OSError) -> Refusal:
+    code = "not_found" if isinstance(error, FileNotFoundError) else "unreadable_file"
     return UnavailableError(
-        f"Cannot read {ParsedLocation(path)}: {error.strerror}. Check the path and its permissions."
+        code,
+        f"Cannot read {ParsedLocation(path)}: {error.strerror}. Check the path and its permissions.",
     )
 
 
 def too_large(name: str, limit: int) -> Refusal:
     return Refusal(
-        f"{name} is over the limit of {limit >> 20} MiB. Check that it is the right file."
+        "too_large",
+        f"{name} is over the limit of {limit >> 20} MiB. Check that it is the right file.",
     )
 
 
@@ -238,6 +245,7 @@ def check_relative(file: str, where: str) -> None:
     """Refuse a file name that would lead out of the folder that lists it."""
     if {"", ".", ".."} & set(file.split("/")) or re.search(r"[\\:\x00-\x1f]", file):
         raise Refusal(
+            "unsafe_path",
             f"{where} points to '{shorten(file)}', which is outside the checkpoint. "
-            "Get the checkpoint from a source that you trust."
+            "Get the checkpoint from a source that you trust.",
         )

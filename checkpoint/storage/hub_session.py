@@ -3,7 +3,7 @@
 from functools import cache
 from typing import Any
 
-from olmo_hybrid.checkpoint.storage.locations import redact_library_logs
+from olmo_hybrid.checkpoint.redaction import redact_library_logs
 
 # The Hub itself gives up on a request after 60 s.
 TIMEOUT_SECONDS = 75

@@ -36,7 +36,12 @@ _CODE_ADVICE = {
 
 class _Unread(UnavailableError):
     def __init__(self, message: str, failure: RequestError) -> None:
-        super().__init__(message)
+        codes: dict[int | None, str] = {
+            401: "access_denied",
+            403: "access_denied",
+            429: "rate_limited",
+        }
+        super().__init__(codes.get(failure.status, "network_error"), message)
         self.status = failure.status
         self.may_be_missing_file = failure.may_be_missing_file
 
@@ -53,8 +58,9 @@ class RemoteFolder(Folder):
         except Exception as error:
             # The error's own text may quote the URL or a key.
             raise Refusal(
+                "invalid_location",
                 f"Cannot open this {scheme}:// location ({type(error).__name__}). "
-                "Check the URL and the cloud credentials in your environment."
+                "Check the URL and the cloud credentials in your environment.",
             ) from None
         self._root = str(ParsedLocation(f"{scheme}://{parts.netloc}"))
         path = unquote(parts.path) if scheme.startswith("http") else parts.path
@@ -139,7 +145,7 @@ class RemoteFolder(Folder):
                 raise self.truncated(file, offset + length) from None
             raise
         if answer.is_whole and answer.version.size:
-            raise UnavailableError(f"Cannot read {self}/{file}: {_NO_RANGES}")
+            raise UnavailableError("no_range_requests", f"Cannot read {self}/{file}: {_NO_RANGES}")
         if len(answer.data) != length:
             raise self.truncated(file, offset + length)
         return np.frombuffer(answer.data, np.uint8)
@@ -203,6 +209,7 @@ def _transport(url: SplitResult) -> Transport:
 
         return Bucket(url)
     raise Refusal(
+        "invalid_location",
         f"Cannot read {url.scheme}:// locations. "
-        "Use a path, https://, hf://, s3://, gs://, r2:// or weka://."
+        "Use a path, https://, hf://, s3://, gs://, r2:// or weka://.",
     )

@@ -77,17 +77,19 @@ def check_result_path(location: Location | None, other_paths: Iterable[object] =
             return
         path = local_output(location)
         if path.is_dir():
-            raise Refusal(f"{path} is a folder. Name a file for the result.")
+            raise Refusal("unwritable_output", f"{path} is a folder. Name a file for the result.")
         check_not_model_file(location)
         if any(_is_same_path(path, other) for other in other_paths):
             raise Refusal(
+                "output_is_input",
                 f"{path} is also another input or output of this command. "
-                "Choose another name for the result."
+                "Choose another name for the result.",
             )
         if path.exists() and not _is_empty_or_result(path):
             raise Refusal(
+                "output_exists",
                 f"{path} exists and is not an earlier result of olmo-hybrid, so it is never "
-                "replaced. --json and --html take the name of the file to write: choose another."
+                "replaced. --json and --html take the name of the file to write: choose another.",
             )
 
 
@@ -96,7 +98,8 @@ def check_not_model_file(location: Location) -> None:
     for path in (local_path(location).absolute(), local_output(location)):
         if any(path.match(pattern) for pattern in _MODEL_FILE_PATTERNS):
             raise Refusal(
-                f"{path} would be taken for one of a model's own files. Choose another name."
+                "reserved_name",
+                f"{path} would be taken for one of a model's own files. Choose another name.",
             )
 
 

@@ -24,7 +24,9 @@ def read_manifest(folder: Folder) -> dict[str, Any]:
     manifest = read_versioned(folder, MANIFEST, MANIFEST_VERSION) or {}
     files = manifest.get("files", [])
     if not isinstance(files, list) or not all(isinstance(file, str) for file in files):
-        raise Refusal(f"{folder}/{MANIFEST} is damaged. Restore it, or use another folder.")
+        raise Refusal(
+            "damaged_record", f"{folder}/{MANIFEST} is damaged. Restore it, or use another folder."
+        )
     for file in files:
         check_relative(file, f"{folder}/{MANIFEST}")
     return manifest
@@ -53,12 +55,16 @@ class AtomicOutputDir:
         self._old, self._new = self._work / "old", self._work / "new"
         for source in inputs:
             if source.resolve().is_relative_to(self.path):
-                raise Refusal(f"{self.path} holds the source. Choose another output folder.")
+                raise Refusal(
+                    "output_is_input",
+                    f"{self.path} holds the source. Choose another output folder.",
+                )
         # Neither can be taken out of sight by a rename while its files are exchanged.
         if os.path.ismount(self.path) or Path.cwd().is_relative_to(self.path):
             raise Refusal(
+                "unwritable_output",
                 f"{self.path} is a mount point or holds the current directory. "
-                f"Choose a new folder, such as {self.path / kind}."
+                f"Choose a new folder, such as {self.path / kind}.",
             )
         self._holds_earlier_output()
 
@@ -91,7 +97,9 @@ class AtomicOutputDir:
         try:
             lock = FileLock(self._work / "lock", timeout=0).acquire()
         except Timeout:
-            raise Refusal(f"Another process is writing {self.path}. Wait for it.") from None
+            raise Refusal(
+                "output_locked", f"Another process is writing {self.path}. Wait for it."
+            ) from None
         try:
             with lock:
                 yield
@@ -105,18 +113,22 @@ class AtomicOutputDir:
         if not self.path.exists():
             return False
         if self.path.is_dir() and not os.access(self.path, os.R_OK | os.W_OK | os.X_OK):
-            raise Refusal(f"Cannot write in {self.path}. Check its permissions.")
+            raise Refusal(
+                "unwritable_output", f"Cannot write in {self.path}. Check its permissions."
+            )
         if self.path.is_dir() and not any(self.path.iterdir()):
             return False
         manifest = read_manifest(LocalFolder(self.path))
         if manifest.get("kind") != self._kind or "files" not in manifest:
             raise OutputExistsError(
+                "output_exists",
                 f"{self.path} exists and is not an earlier {self._kind} by olmo-hybrid, so it is "
-                "never replaced, even with --overwrite. Choose another output folder."
+                "never replaced, even with --overwrite. Choose another output folder.",
             )
         if not self._overwrite:
             raise OutputExistsError(
-                f"{self.path} holds an earlier {self._kind}. Pass --overwrite to replace it."
+                "output_exists",
+                f"{self.path} holds an earlier {self._kind}. Pass --overwrite to replace it.",
             )
         return True
 
@@ -124,8 +136,9 @@ class AtomicOutputDir:
         free = shutil.disk_usage(self._work).free
         if free < nbytes:
             raise Refusal(
+                "not_enough_space",
                 f"{self.path} needs {nbytes / 1e9:.2f} GB and the disk has {free / 1e9:.2f} "
-                "GB free. Free some space or choose another disk."
+                "GB free. Free some space or choose another disk.",
             )
 
     def _make_folder(self) -> None:
@@ -151,8 +164,9 @@ class AtomicOutputDir:
         if self._old.exists():
             if self.path.exists() and any(self.path.iterdir()):
                 raise Refusal(
+                    "interrupted_output",
                     f"A killed run left the earlier {self.path} at {self._old}. "
-                    "Move one of the two away."
+                    "Move one of the two away.",
                 )
             if (self._new / MANIFEST).exists():
                 self._exchange()
@@ -226,7 +240,8 @@ def _inherit(earlier: Path, path: Path) -> None:
 def local_output(location: Location) -> Path:
     if ParsedLocation(location).is_url:
         raise Refusal(
-            f"Cannot write to {ParsedLocation(location)}. Give a local path as the output."
+            "unwritable_output",
+            f"Cannot write to {ParsedLocation(location)}. Give a local path as the output.",
         )
     return local_path(location).resolve()
 
@@ -237,8 +252,9 @@ def writing(path: Location) -> Iterator[None]:
         yield
     except OSError as error:
         raise Refusal(
+            "unwritable_output",
             f"Cannot write {ParsedLocation(path)}: {error.strerror or error}. Free some space, or choose "
-            "a place that you can write to."
+            "a place that you can write to.",
         ) from None
 
 

@@ -15,10 +15,10 @@ from urllib.request import getproxies, proxy_bypass
 import urllib3
 
 from olmo_hybrid.checkpoint.errors import exception_chain
+from olmo_hybrid.checkpoint.redaction import redact_library_logs
 from olmo_hybrid.checkpoint.retries import wait_asked
 from olmo_hybrid.checkpoint.storage import certificates
 from olmo_hybrid.checkpoint.storage.folders import Version
-from olmo_hybrid.checkpoint.storage.locations import redact_library_logs
 from olmo_hybrid.checkpoint.storage.transport import (
     READ_TIMEOUT_SECONDS,
     RequestError,
