@@ -1,0 +1,128 @@
+"""The typed results that checks return. A report is made from these and nothing else."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+UNKNOWN = "unknown"
+OTHER_WEIGHTS = "other weights"
+CONVERT_AGAIN = "Convert the source again."
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One way in which the checked model is wrong. Any finding fails the run."""
+
+    check: str
+    layer: int | None
+    name: str
+    """The output, tensor or file that is wrong."""
+    message: str
+    native_name: str | None = None
+    """What OLMo-core calls the tensor of that name."""
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    """The likely cause of a finding, and how to fix it."""
+
+    layer: int | None
+    cause: str
+    detail: str
+    fix: str
+    restores_agreement: bool = False
+    """Whether undoing the cause made a failing layer agree."""
+
+
+@dataclass
+class Measure:
+    """How far one tensor is from another, and whether that is within the tolerances."""
+
+    max_abs: float
+    relative: float
+    """The largest, over tokens, of the error's norm divided by the original's norm."""
+    passed: bool
+    smallest_atol: float
+    """The smallest --atol at which the absolute test would pass."""
+    first_position: int | None
+    """The first token that fails."""
+    by_position: list[float]
+    """The relative error of each token. For a long input, the worst of each group of tokens."""
+
+    def __str__(self) -> str:
+        return f"off by {self.max_abs:.1e} (relative {self.relative:.1e})"
+
+
+@dataclass
+class OutputComparison(Measure):
+    """One output of both models. The inherited fields describe the full forward pass."""
+
+    name: str = ""
+    layer: int | None = None
+    isolated: Measure | None = None
+    """The same comparison when the layer is given the original's input."""
+
+    @property
+    def own(self) -> Measure:
+        """The error that this stage adds by itself: the isolated one, if it was measured."""
+        return self.isolated or self
+
+    @property
+    def is_layer(self) -> bool:
+        """Whether this is the output of a whole layer, and not of a part of one."""
+        return self.name == f"blocks.{self.layer}"
+
+    @property
+    def verdict(self) -> str:
+        """One word for the table of outputs.
+
+        "inherited" means that the output is wrong only because its input is. "noise" means that it
+        is past a tolerance, but no further than float32 noise moves the original.
+        """
+        if self.passed:
+            return "ok" if self.first_position is None else "noise"
+        return "inherited" if self.own.passed else "FAIL"
+
+
+@dataclass
+class CheckResult:
+    """What a check found. The check passed if it ran and no finding has its name."""
+
+    check: str
+    """A key of `report.CHECKS`. Any other name gets no row of its own in the report."""
+    ran: bool = True
+    findings: list[Finding] = field(default_factory=list)
+    diagnoses: list[Diagnosis] = field(default_factory=list)
+    unchecked: list[str] = field(default_factory=list)
+    """Things that may be right but could not be verified. They fail no run, but stop `push`."""
+    notes: list[str] = field(default_factory=list)
+
+    def fail(self, name: str, message: str, layer: int | None = None) -> None:
+        """Add a finding of this check about the output, tensor or file `name`."""
+        self.findings.append(Finding(self.check, layer, name, message))
+
+    def __iter__(self) -> Iterator[Any]:  # TEMPORARY
+        from olmo_hybrid.parity.findings import Measured, Note, Ran, Unchecked
+
+        if self.ran:
+            yield Ran(self.check)
+        yield from (*self.findings, *self.diagnoses)
+        yield from (*map(Unchecked, self.unchecked), *map(Note, self.notes))
+        yield from (Measured("inside", point) for point in getattr(self, "inside", ()))
+
+
+@dataclass
+class OutputsResult(CheckResult):
+    """The outputs of one stage of the forward pass, compared."""
+
+    outputs: list[OutputComparison] = field(default_factory=list)
+    unpaired: list[str] = field(default_factory=list)
+    """The original's outputs that the candidate has nothing to compare with."""
+
+
+@dataclass
+class DiagnosisResult(CheckResult):
+    """The causes of one layer's failure."""
+
+    inside: list[OutputComparison] = field(default_factory=list)
+    """The layer's projections, convolutions, norms and gates, compared one by one."""
