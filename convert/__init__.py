@@ -1,12 +1,16 @@
 """Convert between OLMo-core checkpoints and Hugging Face models, without torch."""
 
-from olmo_hybrid.convert.average import Average, average
-from olmo_hybrid.convert.diff import Diff, diff
-from olmo_hybrid.convert.export import convert
-from olmo_hybrid.convert.import_model import import_model
-from olmo_hybrid.convert.inspection import Inspection, inspect
-from olmo_hybrid.convert.options import ConvertOptions
-from olmo_hybrid.convert.weights.plan import Plan
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from olmo_hybrid.convert.average_checkpoints import Average, average
+    from olmo_hybrid.convert.convert_checkpoint import convert
+    from olmo_hybrid.convert.diff_models import Diff, diff
+    from olmo_hybrid.convert.import_checkpoint import import_model
+    from olmo_hybrid.convert.inspection import Inspection, inspect
+    from olmo_hybrid.convert.options import ConvertOptions
+    from olmo_hybrid.convert.weights.plan import Plan
 
 __all__ = [
     "Average",
@@ -20,3 +24,27 @@ __all__ = [
     "import_model",
     "inspect",
 ]
+
+_MODULES = {
+    "Average": "average_checkpoints",
+    "ConvertOptions": "options",
+    "Diff": "diff_models",
+    "Inspection": "inspection",
+    "Plan": "weights.plan",
+    "average": "average_checkpoints",
+    "convert": "convert_checkpoint",
+    "diff": "diff_models",
+    "import_model": "import_checkpoint",
+    "inspect": "inspection",
+}
+
+
+def __getattr__(name: str) -> Any:
+    """Import a name on first use, so that `--help` can read the options without loading numpy."""
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -105,8 +105,9 @@ def paired(
     if shapes[0] != shapes[1]:
         unlike = summarize_mismatches(architecture_mismatches(a.arch, b.arch, "B"))
         raise Refusal(
-            f"A and B are not of one architecture: {join_names(unlike, 3)}. "
-            "diff compares models whose weights have the same shapes."
+            "architecture_mismatch",
+            f"A and B are not of one architecture: {join_names(unlike, 3)}.",
+            "diff compares models whose weights have the same shapes.",
         )
     ours, theirs = (m.halves(family, min(a.arch.vocab_size, b.arch.vocab_size)) for m in (a, b))
     pairs = defaultdict(list)
@@ -145,7 +146,11 @@ def paired(
                 (ParamSlice(mapping, left[0].pop(name)), ParamSlice(mapping, left[1].pop(name)))
             )
     if not pairs:
-        raise Refusal("A and B have no tensor in common. Check that both are whole models.")
+        raise Refusal(
+            "tensor_mismatch",
+            "A and B have no tensor in common.",
+            "Check that both are whole models.",
+        )
     lone = zip("AB", left, strict=True)
     return pairs, [
         f"{name} {list(t.shape)} is only in {side}" for side, own in lone for name, t in own.items()

@@ -1,15 +1,12 @@
 """`convert`: a native checkpoint to a Hugging Face folder."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 
 from olmo_hybrid.checkpoint.errors import FatalError, Refusal, errors_are_fatal, join_names, shorten
 from olmo_hybrid.checkpoint.formats.dtypes import DTYPES, dtype_named
 from olmo_hybrid.checkpoint.formats.safetensors_files import SafetensorsWriter
-from olmo_hybrid.checkpoint.native.platforms import require_olmo_core
 from olmo_hybrid.checkpoint.native.saved import CONFIG
 from olmo_hybrid.checkpoint.native.step import Checkpoint, require_shapes
-from olmo_hybrid.checkpoint.parallel import Progress
 from olmo_hybrid.checkpoint.storage.documents import MAX_BYTES, to_json
 from olmo_hybrid.checkpoint.storage.locations import Location, ParsedLocation
 from olmo_hybrid.checkpoint.storage.staging import AtomicOutputDir
@@ -28,60 +25,12 @@ from olmo_hybrid.convert.metadata.tokenizer import (
     read_template,
     read_tokenizer,
 )
-from olmo_hybrid.convert.native.opening import open_source
 from olmo_hybrid.convert.options import (
-    DEFAULT_DTYPE,
-    DEFAULT_SHARD_SIZE,
-    ConvertOptions,
-    byte_count,
-    from_arguments,
+    ExportOptions,
+    parse_size,
 )
 from olmo_hybrid.convert.weights.mapping import WeightMapping, source_shapes, target_shapes
 from olmo_hybrid.convert.weights.plan import Plan
-
-
-def convert(
-    source: Location,
-    out: Location,
-    *,
-    dtype: str = DEFAULT_DTYPE,
-    tokenizer: Location | None = None,
-    no_tokenizer: bool = False,
-    chat_template: Location | None = None,
-    eos_tokens: Sequence[str | int] = (),
-    config: Location | None = None,
-    max_sequence_length: int | None = None,
-    trim_vocab: bool = False,
-    max_shard_size: str | int = DEFAULT_SHARD_SIZE,
-    custom_code: bool = False,
-    parity: bool = False,
-    overwrite: bool = False,
-    dry_run: bool = False,
-    progress: Progress | None = None,
-) -> Plan:
-    """Write the checkpoint at `source` as a Hugging Face model in `out`, or raise `Refusal`.
-
-    With `parity`, the result's `report` says whether the export passed. With `dry_run`, only
-    metadata is read and nothing is written.
-    """
-    options = from_arguments(ConvertOptions, locals())
-    if parity:
-        require_olmo_core()
-    checkpoint = open_source(source, config)
-    destination = export_destination(out, checkpoint, overwrite=overwrite)
-    plan = plan_export(checkpoint, options)
-    if dry_run:
-        return plan
-    if not parity:
-        plan.write(destination, progress)
-        return plan
-
-    # The one step up the flow of data, taken late so that converting needs none of parity.
-    from olmo_hybrid.parity.checking import check_converted
-
-    with checkpoint.saved.read_once(destination.path, plan.nbytes):
-        plan.write(destination, progress)
-        return replace(plan, report=check_converted(checkpoint, destination.path, progress))
 
 
 def export_destination(
@@ -96,7 +45,7 @@ def export_destination(
     )
 
 
-def plan_export(checkpoint: Checkpoint, options: ConvertOptions) -> Plan:
+def plan_export(checkpoint: Checkpoint, options: ExportOptions) -> Plan:
     lineage = trace_lineage(checkpoint)
     told, tokenizer = read_options(options, ExportMetadata(origin=lineage.origin))
     support = assess_support(checkpoint.model)
@@ -112,12 +61,16 @@ def plan_export(checkpoint: Checkpoint, options: ConvertOptions) -> Plan:
     mappings = [mapping for mapping in mappings if mapping.source.name in checkpoint.tensors]
     usage = plan_generation_settings(checkpoint, vocab, tokenizer, told)
     if usage.length is None:
-        raise Refusal("The sequence length is not in the config. Pass --max-sequence-length.")
+        raise Refusal(
+            "missing_option",
+            "The sequence length is not in the config.",
+            "Pass --max-sequence-length.",
+        )
     if usage.template_problem and not told.eos_tokens:
         raise (Refusal if told.chat_template is None else FatalError)(
-            f"The chat template cannot render a plain conversation "
-            f"({shorten(usage.template_problem)}), so its stop token is unknown. "
-            "Pass a working --chat-template, or name the token with --eos-token."
+            "invalid_chat_template",
+            f"The chat template cannot render a plain conversation ({shorten(usage.template_problem)}), so its stop token is unknown.",
+            "Pass a working --chat-template, or name the token with --eos-token.",
         )
 
     dtype, notes = dtype_named(options.dtype), [*checkpoint.notes, *support.notes(family)]
@@ -144,7 +97,7 @@ def plan_export(checkpoint: Checkpoint, options: ConvertOptions) -> Plan:
     if kept and dtype.name != "float32":
         dtypes |= dict.fromkeys(kept, DTYPES["float32"])
         notes.append(f"Kept in float32, as in the imported model: {join_names(kept, 2)}.")
-    sink = SafetensorsWriter(shapes, dtypes, byte_count(options.max_shard_size))
+    sink = SafetensorsWriter(shapes, dtypes, parse_size(options.max_shard_size))
     return Plan(
         family.model_type,
         dtype,
@@ -160,7 +113,7 @@ def plan_export(checkpoint: Checkpoint, options: ConvertOptions) -> Plan:
 
 
 def read_options(
-    options: ConvertOptions, told: ExportMetadata
+    options: ExportOptions, told: ExportMetadata
 ) -> tuple[ExportMetadata, SourceTokenizer | None]:
     """`told` with what the options set, and the tokenizer that they name."""
     with errors_are_fatal():
@@ -208,7 +161,9 @@ def _exported_vocab(
         # Rows that the import added go again, unless tokens have been added for them.
         return min(vocab, max(told.origin.vocab, used or 0))
     if used is None:
-        raise Refusal("--trim-vocab needs the vocabulary's true size. Pass --tokenizer.")
+        raise Refusal(
+            "missing_option", "--trim-vocab needs the vocabulary's true size.", "Pass --tokenizer."
+        )
     return used
 
 
@@ -223,7 +178,7 @@ def licence_files(lineage: Lineage, notes: list[str]) -> dict[str, bytes]:
         return {}
 
 
-def _template_source(tokenizer: SourceTokenizer | None, options: ConvertOptions) -> str | None:
+def _template_source(tokenizer: SourceTokenizer | None, options: ExportOptions) -> str | None:
     if tokenizer is None or not tokenizer.templates:
         return None
     named = sorted(tokenizer.templates.keys() - {"default"})

@@ -1,4 +1,4 @@
-"""What shapes an export."""
+"""The options of `convert`, `import` and `average`. The command line's flags come from these."""
 
 import re
 from collections.abc import Sequence
@@ -6,58 +6,189 @@ from dataclasses import dataclass, fields
 from typing import Any, TypeVar
 
 from olmo_hybrid.checkpoint.errors import Refusal, shorten
-from olmo_hybrid.checkpoint.formats.dtypes import dtype_named
+from olmo_hybrid.checkpoint.options import option
+from olmo_hybrid.checkpoint.parallel import Progress
 from olmo_hybrid.checkpoint.storage.locations import Location
-from olmo_hybrid.convert.settings.values import LENGTH
 
-T = TypeVar("T")
+T = TypeVar("T")  # TEMPORARY
+DEFAULT_DTYPE = "bfloat16"  # TEMPORARY
+DEFAULT_SHARD_SIZE = "50GB"  # TEMPORARY
 
-DEFAULT_DTYPE = "bfloat16"
-DEFAULT_SHARD_SIZE = "50GB"
+MAX_SEQUENCE_LENGTH = 1 << 40
+_MAX_VOCAB_MULTIPLE = 65_536
+_DTYPE_HELP = "bfloat16, float16 or float32, or bf16, fp16 or fp32."
+_SIZE = re.compile(
+    r"\s*(?P<number>[0-9]{1,15}(?:\.[0-9]+)?)\s*(?:(?P<prefix>[KMGT])(?P<binary>i?))?B?\s*",
+    re.IGNORECASE,
+)
+_PREFIX_POWERS = {"": 0, "K": 1, "M": 2, "G": 3, "T": 4}
 
-_SIZE = re.compile(r"\s*([0-9]{1,15}(?:\.[0-9]+)?)\s*(?:([KMGT])(i?))?B?\s*", re.IGNORECASE)
+
+@dataclass(frozen=True, kw_only=True)
+class ConfigOptions:
+    """For every command that opens a native checkpoint."""
+
+    config: Location | None = option(
+        None,
+        "An experiment config, or a Hugging Face config or Hub id, to use in place of the "
+        "checkpoint's own.",
+        metavar="PLACE",
+    )
 
 
-@dataclass(frozen=True)
-class ConvertOptions:
-    """Each field is the command-line option of the same name."""
+@dataclass(frozen=True, kw_only=True)
+class SourceOptions(ConfigOptions):
+    """What a user can add to a checkpoint, or override in it. `parity` and `record` share these."""
 
-    dtype: str = DEFAULT_DTYPE
-    tokenizer: Location | None = None
-    no_tokenizer: bool = False
-    chat_template: Location | None = None
-    eos_tokens: Sequence[str | int] = ()
-    config: Location | None = None
-    max_sequence_length: int | None = None
-    trim_vocab: bool = False
-    max_shard_size: str | int = DEFAULT_SHARD_SIZE
-    custom_code: bool = False
+    tokenizer: Location | None = option(
+        None,
+        "A folder or Hub id. Default: tokenizer/ in or beside SOURCE, else the one that the "
+        "config names.",
+        metavar="PLACE",
+    )
+    chat_template: Location | None = option(
+        None, "A Jinja chat template to use in place of the tokenizer's.", metavar="FILE"
+    )
+    eos_tokens: Sequence[str | int] = option(
+        (),
+        "One more token, or token id, that stops generation. Repeatable.",
+        "--eos-token",
+        metavar="TOKEN",
+    )
+    max_sequence_length: int | None = option(
+        None, "The context length. Default: the length in the training config.", metavar="N"
+    )
 
     def __post_init__(self) -> None:
-        dtype_named(self.dtype)
-        byte_count(self.max_shard_size)
         if isinstance(self.eos_tokens, str):
-            raise Refusal("eos_tokens should be a list. Put the token in brackets.")
-        if not (self.max_sequence_length is None or LENGTH.accepts(self.max_sequence_length)):
             raise Refusal(
-                f"--max-sequence-length is {self.max_sequence_length}. Give a positive number."
+                "invalid_option", "eos_tokens should be a list.", "Put the token in brackets."
             )
+        length = self.max_sequence_length
+        if length is not None and not _is_count(length, MAX_SEQUENCE_LENGTH):
+            raise Refusal(
+                "invalid_option", f"--max-sequence-length is {length}.", "Give a positive number."
+            )
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExportOptions(SourceOptions):
+    """Everything that changes the files of an export. `series` shares these."""
+
+    dtype: str = option("bfloat16", _DTYPE_HELP, metavar="DTYPE")
+    no_tokenizer: bool = option(False, "Write no tokenizer.")
+    trim_vocab: bool = option(False, "Drop the embedding rows that are only padding.")
+    max_shard_size: str | int = option("50GB", "The largest weight file.", metavar="SIZE")
+    custom_code: bool = option(
+        False, "Bundle a modeling file if the stock model cannot express the hybrid."
+    )
+
+    def __post_init__(self) -> None:
+        _check_dtype(self.dtype)
+        parse_size(self.max_shard_size)
+        super().__post_init__()
         if self.no_tokenizer and (self.tokenizer or self.chat_template):
             raise Refusal(
-                "--no-tokenizer rules out --tokenizer and --chat-template. Drop one side."
+                "conflicting_options",
+                "--no-tokenizer cannot be combined with --tokenizer or --chat-template.",
+                "Drop one of them.",
             )
 
 
-def from_arguments(options: type[T], arguments: dict[str, Any]) -> T:
-    """Gather those of a function's arguments that a dataclass has fields for."""
+@dataclass(frozen=True, kw_only=True)
+class OutputOptions:
+    """For every command that writes a model's folder."""
+
+    overwrite: bool = option(False, "Replace an earlier output of this command.")
+    progress: Progress | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class DryRunOptions:
+    """For every command that can show its plan first."""
+
+    dry_run: bool = option(False, "Show what would be done, and do nothing.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ConvertOptions(OutputOptions, DryRunOptions, ExportOptions):
+    """The options of `convert`."""
+
+    parity: bool = option(False, "Check the export straight away.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ImportOptions(OutputOptions, DryRunOptions):
+    """The options of `import`."""
+
+    revision: str | None = option(None, "The branch, tag or commit of a Hub model.", metavar="REF")
+    dtype: str = option("float32", _DTYPE_HELP, metavar="DTYPE")
+    pad_vocab: int = option(
+        1, "Add rows of zeros until the vocabulary size is a multiple of this.", metavar="N"
+    )
+    rope_theta: float | str | None = option(
+        None,
+        "For a hybrid whose config does not say whether it has RoPE: a theta, or none.",
+        metavar="THETA",
+    )
+
+    def __post_init__(self) -> None:
+        _check_dtype(self.dtype)
+        if not _is_count(self.pad_vocab, _MAX_VOCAB_MULTIPLE):
+            raise Refusal(
+                "invalid_option",
+                f"--pad-vocab is {self.pad_vocab}.",
+                f"Give a multiple from 1 to {_MAX_VOCAB_MULTIPLE:,}, such as 128.",
+            )
+
+
+@dataclass(frozen=True, kw_only=True)
+class AverageOptions(OutputOptions, ConfigOptions):
+    """The options of `average`."""
+
+    weights: Sequence[float | str] = option(
+        (),
+        "One number for each step, as in 1,3. They need not sum to 1. Default: equal.",
+        "--weights",
+        "--weight",
+        metavar="LIST",
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class DiffOptions(ConfigOptions):
+    """The options of `diff`."""
+
+    progress: Progress | None = None
+
+
+def parse_size(size: str | int) -> int:
+    """Return the number of bytes in a size such as 5GB or 500MiB."""
+    match = _SIZE.fullmatch(str(size))
+    if match:
+        base = 1024 if match["binary"] else 1000
+        power = _PREFIX_POWERS[(match["prefix"] or "").upper()]
+        nbytes = int(float(match["number"]) * base**power)
+        if nbytes > 0:
+            return nbytes
+    raise Refusal(
+        "invalid_option",
+        f"--max-shard-size {shorten(size)} is not a size.",
+        "Write it like 5GB or 500MiB.",
+    )
+
+
+def _is_count(value: object, maximum: int) -> bool:
+    return type(value) is int and 1 <= value <= maximum
+
+
+def _check_dtype(name: str) -> None:
+    # This imports numpy, which `--help` does not need.
+    from olmo_hybrid.checkpoint.formats.dtypes import dtype_named
+
+    dtype_named(name)
+
+
+def from_arguments(options: type[T], arguments: dict[str, Any]) -> T:  # TEMPORARY
     names = (item.name for item in fields(options))  # type: ignore[arg-type]
     return options(**{name: arguments[name] for name in names if name in arguments})
-
-
-def byte_count(size: str | int) -> int:
-    found = _SIZE.fullmatch(str(size))
-    if found:
-        unit = (1024 if found[3] else 1000) ** " KMGT".index((found[2] or " ").upper())
-        if count := int(float(found[1]) * unit):
-            return count
-    raise Refusal(f"--max-shard-size {shorten(size)} is not a size. Write it like 5GB or 500MiB.")

@@ -17,13 +17,17 @@ _USE_ORIGINAL = "Use the transformers model that it was converted from."
 
 
 def lone_adapter_error(folder: Folder) -> Refusal:
-    return Refusal(f"{folder} holds a LoRA or other adapter ({ADAPTER}), not a model. {_MERGE}")
+    return Refusal(
+        "unmerged_adapter",
+        f"{folder} holds a LoRA or other adapter ({ADAPTER}), not a model.",
+        f"{_MERGE}",
+    )
 
 
 def refuse_mlx_quantization(folder: Folder, config: dict[str, Any]) -> None:
     quantization = config.get("quantization")
     if isinstance(quantization, dict) and "group_size" in quantization:
-        raise Refusal(f"{folder} was quantised by mlx-lm. {_USE_ORIGINAL}")
+        raise Refusal("mlx_layout", f"{folder} was quantised by mlx-lm.", f"{_USE_ORIGINAL}")
 
 
 def refuse_other_layouts(folder: Folder, tensors: dict[str, StoredTensor]) -> None:
@@ -33,7 +37,11 @@ def refuse_other_layouts(folder: Folder, tensors: dict[str, StoredTensor]) -> No
     """
     for name, tensor in tensors.items():
         if _LORA_TENSOR.search(name):
-            raise Refusal(f"{folder} holds a LoRA adapter's weights ({shorten(name)}). {_MERGE}")
+            raise Refusal(
+                "unmerged_adapter",
+                f"{folder} holds a LoRA adapter's weights ({shorten(name)}).",
+                f"{_MERGE}",
+            )
         has_stacked_experts = ".switch_mlp." in name
         # torch stores a depthwise kernel as (channels, 1, kernel_size), and MLX swaps the last two.
         has_swapped_axes = (
@@ -43,6 +51,7 @@ def refuse_other_layouts(folder: Folder, tensors: dict[str, StoredTensor]) -> No
         )
         if has_stacked_experts or has_swapped_axes:
             raise Refusal(
-                f"{folder} is in mlx-lm's layout, which transformers cannot load: "
-                f"{shorten(name)} is {list(tensor.shape)}. {_USE_ORIGINAL}"
+                "mlx_layout",
+                f"{folder} is in mlx-lm's layout, which transformers cannot load: {shorten(name)} is {list(tensor.shape)}.",
+                f"{_USE_ORIGINAL}",
             )

@@ -124,8 +124,9 @@ def stored_tensors(
     """
     if weight_listing(folder) is None:
         raise Refusal(
-            f"{folder} has no {SINGLE} or {TORCH_SINGLE}, whole or in shards with an index. "
-            "Save the model with save_pretrained."
+            "not_found",
+            f"{folder} has no {SINGLE} or {TORCH_SINGLE}, whole or in shards with an index.",
+            "Save the model with save_pretrained.",
         )
     stored = read_model_files(folder)
     refuse_other_layouts(folder, stored)
@@ -135,7 +136,7 @@ def stored_tensors(
         for pattern, replacement in renamed.items():
             name = re.sub(pattern, replacement, name)
         if name in tensors:
-            raise Refusal(f"{folder} holds {name} under two names. Keep one.")
+            raise Refusal("tensor_mismatch", f"{folder} holds {name} under two names.", "Keep one.")
         # Older Llama files store this buffer, which transformers ignores.
         if not (name.endswith(".rotary_emb.inv_freq") or name.startswith(family.unused_tensors)):
             tensors[name] = tensor
@@ -174,13 +175,16 @@ def open_without_weights(location: Location, revision: str | None) -> LocalFolde
     folder = local_or_hub(place, [*_SMALL_FILES, *LICENSE_PATTERNS], revision)
     if folder.has(dcp.INDEX) or (folder / WEIGHTS_FOLDER).has(dcp.INDEX):
         raise Refusal(
-            f"{folder} is an OLMo-core checkpoint, where a Hugging Face model should be. "
-            f"Check the order of the arguments, or run: olmo-hybrid convert {folder} OUT"
+            "wrong_model_format",
+            f"{folder} is an OLMo-core checkpoint, where a Hugging Face model should be.",
+            f"Check the order of the arguments, or run: olmo-hybrid convert {folder} OUT",
         )
     if folder.has(ADAPTER) and not folder.has(CONFIG):
         raise lone_adapter_error(folder)
     if not folder.has(CONFIG):
-        raise Refusal(f"{folder} has no {CONFIG}. Pass the folder of a Hugging Face model.")
+        raise Refusal(
+            "not_found", f"{folder} has no {CONFIG}.", "Pass the folder of a Hugging Face model."
+        )
     return folder
 
 
@@ -196,10 +200,16 @@ def read_any_model(folder: LocalFolder) -> HfFolder:
     # Each would have transformers load other files or code than those that we read.
     for key in ("quantization_config", "transformers_weights", "configuration_files"):
         if config.get(key):
-            raise Refusal(f"{folder}/{CONFIG} sets {key}. Use the plain, unquantised model.")
+            raise Refusal(
+                "unsupported_model",
+                f"{folder}/{CONFIG} sets {key}.",
+                "Use the plain, unquantised model.",
+            )
     if folder.has(ADAPTER):
         raise Refusal(
-            f"{folder} holds a LoRA or other adapter. Merge it into the model, or move it away."
+            "unmerged_adapter",
+            f"{folder} holds a LoRA or other adapter.",
+            "Merge it into the model, or move it away.",
         )
     return _read_model_type(folder, config)
 

@@ -125,7 +125,9 @@ def trained_length(experiment: dict[str, Any]) -> int | None:
     trained = whole_floats_as_ints(next((length for length in lengths if length is not None), None))
     if trained is not None and not LENGTH.accepts(trained):
         raise Refusal(
-            f"The sequence length is {shorten(trained)}. Pass a positive --max-sequence-length."
+            "invalid_config",
+            f"The sequence length is {shorten(trained)}.",
+            "Pass a positive --max-sequence-length.",
         )
     return trained
 
@@ -150,15 +152,17 @@ def _check_fit(
     added = tokenizer.backend.get_added_tokens_decoder() if is_imported else {}
     if any(token not in added for token in range(vocab, tokenizer.size)):
         raise Refusal(
-            f"The tokenizer has {tokenizer.size:,} tokens but the model has only {vocab:,} "
-            "embeddings. Pass the tokenizer that it was trained with as --tokenizer."
+            "tokenizer_mismatch",
+            f"The tokenizer has {tokenizer.size:,} tokens but the model has only {vocab:,} embeddings.",
+            "Pass the tokenizer that it was trained with as --tokenizer.",
         )
     same_size = trained_value(checkpoint, "vocab_size", 1 << 24) == tokenizer.size
     special = (None, tokenizer.special_id("eos"), *tokenizer.backend.get_added_tokens_decoder())
     if not (same_size or eos in special):
         raise Refusal(
-            f"The model was trained to end text with id {eos}, which is not a special token of "
-            "this tokenizer. Pass the tokenizer that it was trained with as --tokenizer."
+            "tokenizer_mismatch",
+            f"The model was trained to end text with id {eos}, which is not a special token of this tokenizer.",
+            "Pass the tokenizer that it was trained with as --tokenizer.",
         )
 
 
@@ -169,8 +173,9 @@ def _named_id(token: str, tokenizer: SourceTokenizer | None, vocab: int) -> int:
         found = tokenizer.backend.token_to_id(token) if tokenizer else None
     if found is None:
         raise FatalError(
-            f"--eos-token {shorten(token)} is not in the vocabulary. Give one token's text, "
-            "or its id."
+            "invalid_option",
+            f"--eos-token {shorten(token)} is not in the vocabulary.",
+            "Give one token's text, or its id.",
         )
     return found
 

@@ -146,7 +146,9 @@ class Lineage:
         if self.origin and self.origin.repo:
             source = HubFolder(self.origin.repo, self.origin.commit, self.origin.subfolder)
             return source.download([*TOKENIZER_PATTERNS, *LICENSE_PATTERNS])
-        raise Refusal("the import that it was trained from is not at its trainer.load_path")
+        raise Refusal(
+            "not_found", "the import that it was trained from is not at its trainer.load_path"
+        )
 
 
 def trace_lineage(checkpoint: Checkpoint) -> Lineage:

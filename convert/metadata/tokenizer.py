@@ -162,10 +162,11 @@ def find_tokenizer(checkpoint: Checkpoint, lineage: Lineage, *, ask_hub: bool = 
             return local_or_hub(identifier, TOKENIZER_PATTERNS)
         cause = "the config names none"
     except Refusal as refusal:
-        cause = str(refusal).partition(". ")[0]
+        cause = refusal.cause.removesuffix(".")
     raise Refusal(
-        f"There is no tokenizer/ in or beside {checkpoint.step}, and {cause}. "
-        "Pass --tokenizer with a folder or a Hub id, or --no-tokenizer."
+        "tokenizer_not_found",
+        f"There is no tokenizer/ in or beside {checkpoint.step}, and {cause}.",
+        "Pass --tokenizer with a folder or a Hub id, or --no-tokenizer.",
     )
 
 
@@ -192,8 +193,9 @@ def open_tokenizer_folder(location: Location) -> Folder:
 def read_tokenizer(folder: Folder) -> SourceTokenizer:
     if not folder.has(FILE):
         raise Refusal(
-            f"{folder} has no {FILE}. Pass --tokenizer with a folder that has one "
-            "(AutoTokenizer's save_pretrained writes it), or --no-tokenizer."
+            "tokenizer_not_found",
+            f"{folder} has no {FILE}.",
+            "Pass --tokenizer with a folder that has one (AutoTokenizer's save_pretrained writes it), or --no-tokenizer.",
         )
     # No runtime reads this file with a byte-order mark.
     data = folder.read_whole(FILE, _MAX_FILE_BYTES).removeprefix(codecs.BOM_UTF8)
@@ -201,7 +203,9 @@ def read_tokenizer(folder: Folder) -> SourceTokenizer:
         backend = _parsed(data)
     except Exception as error:
         raise Refusal(
-            f"{folder}/{FILE} is not a tokenizer: {shorten(error)}. Copy it again."
+            "invalid_tokenizer",
+            f"{folder}/{FILE} is not a tokenizer: {shorten(error)}.",
+            "Copy it again.",
         ) from None
     config, older, generation = (
         read_object(folder, file) if folder.has(file) else {}
@@ -217,8 +221,9 @@ def read_tokenizer(folder: Folder) -> SourceTokenizer:
         found = backend.token_to_id(text) if isinstance(text, str) else None
         if found is None:
             raise Refusal(
-                f"The tokenizer config in {folder} has the token {shorten(repr(text))}, but {FILE} "
-                "lacks it. Load and save the tokenizer with transformers."
+                "invalid_tokenizer",
+                f"The tokenizer config in {folder} has the token {shorten(repr(text))}, but {FILE} lacks it.",
+                "Load and save the tokenizer with transformers.",
             )
         return str(text)
 
@@ -256,7 +261,11 @@ def processor_template(folder: Folder) -> str | None:
         return None
     template = read_object(folder, PROCESSOR_TEMPLATE).get("chat_template")
     if not isinstance(template, str | None):
-        raise Refusal(f"The chat_template in {folder}/{PROCESSOR_TEMPLATE} is not text. Fix it.")
+        raise Refusal(
+            "invalid_chat_template",
+            f"The chat_template in {folder}/{PROCESSOR_TEMPLATE} is not text.",
+            "Fix it.",
+        )
     return template or None
 
 
@@ -270,7 +279,9 @@ def read_template(location: Location) -> str:
     template = decode_text(read_file(location), str(ParsedLocation(location)))
     if "messages" not in template:
         raise Refusal(
-            f"{ParsedLocation(location)} never uses `messages`. Pass a Jinja chat template."
+            "invalid_chat_template",
+            f"{ParsedLocation(location)} never uses `messages`.",
+            "Pass a Jinja chat template.",
         )
     return template
 
@@ -302,12 +313,14 @@ def _with_listed_tokens(
                 backend.add_tokens([AddedToken(token["content"], **flags)])
             if (found := backend.token_to_id(token["content"])) != int(token_id):
                 raise Refusal(
-                    f"The tokenizer config in {folder} gives {shorten(repr(token['content']))} the "
-                    f"id {token_id}, but with {FILE} it gets {found}. Load and save the tokenizer "
-                    "with transformers."
+                    "invalid_tokenizer",
+                    f"The tokenizer config in {folder} gives {shorten(repr(token['content']))} the id {token_id}, but with {FILE} it gets {found}.",
+                    "Load and save the tokenizer with transformers.",
                 )
     except (AttributeError, KeyError, TypeError, ValueError):
-        raise Refusal(f"The list of added tokens in {folder} is malformed. Mend it.") from None
+        raise Refusal(
+            "invalid_tokenizer", f"The list of added tokens in {folder} is malformed.", "Mend it."
+        ) from None
     return backend, every if (every := added_tokens(backend)) != own else None
 
 
@@ -345,7 +358,9 @@ def _templates(folder: Folder, in_config: Any) -> dict[str, str]:
             and name.replace("-", "_").isidentifier()
         ):
             raise Refusal(
-                f"The chat_template in {folder}/tokenizer_config.json is malformed. Mend it."
+                "invalid_chat_template",
+                f"The chat_template in {folder}/tokenizer_config.json is malformed.",
+                "Mend it.",
             )
         templates[name] = text
     return templates

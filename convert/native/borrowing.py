@@ -119,8 +119,9 @@ def _architecture(source: ConfigSource, *, is_open_instruct: bool) -> Architectu
     except Refusal:
         if not is_open_instruct:
             raise Refusal(
-                f"{source.name} does not say whether the model has RoPE. Pass a copy of its "
-                'config with "rope_parameters": {"rope_theta": null} for none, or with the theta.'
+                "ambiguous_config",
+                f"{source.name} does not say whether the model has RoPE.",
+                'Pass a copy of its config with "rope_parameters": {"rope_theta": null} for none, or with the theta.',
             ) from None
         # open-instruct builds every hybrid without RoPE.
         meant, _ = family.as_meant(config, "none")
@@ -159,8 +160,9 @@ def _kind_of_experts(arch: Architecture, tensors: Tensors) -> str:
     """The two kinds store a matrix transposed to each other."""
     if arch.parts(Experts)[0].width == arch.hidden_size:
         raise Refusal(
-            "The experts are as wide as the model, so their shapes do not show which way round "
-            "they are stored. Pass the experiment config as --config."
+            "ambiguous_config",
+            "The experts are as wide as the model, so their shapes do not show which way round they are stored.",
+            "Pass the experiment config as --config.",
         )
     widths = {t.shape[-1] for name, t in tensors.items() if name.endswith("experts.mlp.w1")}
     return "dropless" if widths == {arch.hidden_size} else "default"

@@ -53,12 +53,18 @@ class Ingredient:
             )
             if unlike:
                 raise Refusal(
-                    f"{both} have different architectures: {join_names(unlike, 3)}. {_SAME_MODEL}"
+                    "architecture_mismatch",
+                    f"{both} have different architectures: {join_names(unlike, 3)}.",
+                    f"{_SAME_MODEL}",
                 )
             if moved := [
                 a.source.name for a, b in zip(first.mappings, self.mappings, strict=False) if a != b
             ]:
-                raise Refusal(f"{both} lay out {moved[0]} differently. {_SAME_MODEL}")
+                raise Refusal(
+                    "architecture_mismatch",
+                    f"{both} lay out {moved[0]} differently.",
+                    f"{_SAME_MODEL}",
+                )
 
         keys, unlike = [*ID_KEYS], []
         if self._tokenizer_place != first._tokenizer_place and first.tokenizer and self.tokenizer:
@@ -70,7 +76,9 @@ class Ingredient:
         )
         if unlike:
             raise Refusal(
-                f"{both} have different tokenizers: {join_names(unlike, 3)}. {_SAME_MODEL}"
+                "tokenizer_mismatch",
+                f"{both} have different tokenizers: {join_names(unlike, 3)}.",
+                f"{_SAME_MODEL}",
             )
 
     @property

@@ -86,9 +86,9 @@ def _open_fine_tuned(
         trained = _find_config_file(saved.step, name)
     if trained is None and given is None and (run.config_name or is_hub_id(name)):
         raise Refusal(
-            f"The run built its model from '{shorten(name)}', which is neither a known preset of "
-            "open-instruct or OLMo-core nor an OLMo-core config file within reach of the step. "
-            "Pass the config that it trained as --config, or its base model if the two agree."
+            "unknown_preset",
+            f"The run built its model from '{shorten(name)}', which is neither a known preset of open-instruct or OLMo-core nor an OLMo-core config file within reach of the step.",
+            "Pass the config that it trained as --config, or its base model if the two agree.",
         )
 
     notes = [_TOKENIZER_NOTE]
@@ -189,7 +189,11 @@ def _first_model(base: ConfigSource) -> ConfigSource:
         if run is None:
             return base
         base = _base_of(run, base.folder)
-    raise Refusal(f"The base models lead in a circle through {base.name}. Pass one as --config.")
+    raise Refusal(
+        "base_model_not_found",
+        f"The base models lead in a circle through {base.name}.",
+        "Pass one as --config.",
+    )
 
 
 def _base_of(run: RunArguments, step: Folder | None) -> ConfigSource:
@@ -202,8 +206,9 @@ def _base_of(run: RunArguments, step: Folder | None) -> ConfigSource:
         try:
             return _from_hub(run.base, run.revision)
         except Refusal as refusal:
-            cause = str(refusal).partition(". ")[0]
+            cause = refusal.cause.removesuffix(".")
     raise Refusal(
-        f"The step's config only names its base model, {shorten(ParsedLocation(run.base))}, and {cause}. "
-        "Pass that model's folder or Hub id as --config."
+        "base_model_not_found",
+        f"The step's config only names its base model, {shorten(ParsedLocation(run.base))}, and {cause}.",
+        "Pass that model's folder or Hub id as --config.",
     )

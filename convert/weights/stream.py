@@ -75,8 +75,9 @@ class _Move:
                 self._tensor.verify()
                 twin.verify()
                 raise Refusal(
-                    f"The config sets tie_word_embeddings, but {self._tensor.name} and {twin.name} "
-                    "differ. Set it to false in the config."
+                    "tensor_mismatch",
+                    f"The config sets tie_word_embeddings, but {self._tensor.name} and {twin.name} differ.",
+                    "Set it to false in the config.",
                 )
         return rows
 

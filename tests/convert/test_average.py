@@ -25,7 +25,7 @@ def assert_mean(out, steps, weights):
 @pytest.mark.parametrize("name", ["olmo_hybrid/complex", "llama", "flex_olmo/capacity", "olmo3moe"])
 @pytest.mark.parametrize("at_once", [1, 2, 16])
 def test_mean_in_any_number_of_passes(name, at_once, tmp_path, out, monkeypatch):
-    monkeypatch.setattr("olmo_hybrid.convert.average._STEPS_IN_A_PASS", at_once)
+    monkeypatch.setattr("olmo_hybrid.convert.average_checkpoints._STEPS_IN_A_PASS", at_once)
     monkeypatch.setattr("olmo_hybrid.checkpoint.formats.dcp_writer._CHUNK_BYTES", 7000)
     monkeypatch.setattr("olmo_hybrid.checkpoint.storage.folders.Folder.piece_bytes", 5000)
     steps = [a.save((a.PLAIN | a.REARRANGED)[name], tmp_path / str(n), seed=n) for n in range(4)]
@@ -145,7 +145,7 @@ def test_average_remembers_a_borrowed_architecture(has_record, hybrid, step, exp
 
 @pytest.mark.parametrize("at_once", [1, 16])
 def test_warns_of_repeated_and_unrelated_steps(at_once, hybrid, step, tmp_path, monkeypatch):
-    monkeypatch.setattr("olmo_hybrid.convert.average._STEPS_IN_A_PASS", at_once)
+    monkeypatch.setattr("olmo_hybrid.convert.average_checkpoints._STEPS_IN_A_PASS", at_once)
     (repeated,) = average([hybrid, step], tmp_path / "twice").notes
     assert "given twice" in repeated
 

@@ -7,13 +7,14 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from olmo_hybrid.checkpoint.errors import shorten
-from olmo_hybrid.checkpoint.parallel import Progress
+from olmo_hybrid.checkpoint.options import keyword_options
 from olmo_hybrid.checkpoint.storage.locations import Location
 from olmo_hybrid.convert.architecture import architecture_mismatches, summarize_mismatches
 from olmo_hybrid.convert.described import Described, describe, paired
 from olmo_hybrid.convert.hf.config_keys import INERT, neutral_values
 from olmo_hybrid.convert.hf.model import layer_of
 from olmo_hybrid.convert.metadata.provenance import ID_KEYS
+from olmo_hybrid.convert.options import DiffOptions
 from olmo_hybrid.convert.weights.changes import Change, measure_changes
 
 DIFF_VERSION = 1
@@ -65,10 +66,10 @@ class Diff:
         return {"version": DIFF_VERSION, "same": self.same} | asdict(self)
 
 
-def diff(
-    a: Location, b: Location, *, config: Location | None = None, progress: Progress | None = None
-) -> Diff:
+@keyword_options(DiffOptions)
+def diff(a: Location, b: Location, options: DiffOptions) -> Diff:
     """Compare two models, each native or Hugging Face. `config` serves the native ones."""
+    config, progress = options.config, options.progress
     first, second = describe(a, config), describe(b, config)
     pairs, unpaired = paired(first, second)
     changes = measure_changes(pairs, progress)

@@ -10,7 +10,7 @@ from olmo_hybrid.checkpoint.formats.dcp_writer import DcpWriter
 from olmo_hybrid.checkpoint.formats.tensors import Shape, reshaped
 from olmo_hybrid.checkpoint.native.saved import CONFIG
 from olmo_hybrid.checkpoint.native.step import Checkpoint, require_shapes
-from olmo_hybrid.checkpoint.parallel import Progress
+from olmo_hybrid.checkpoint.options import keyword_options
 from olmo_hybrid.checkpoint.storage.documents import to_json
 from olmo_hybrid.checkpoint.storage.locations import Location
 from olmo_hybrid.checkpoint.storage.staging import AtomicOutputDir, write_documents
@@ -22,6 +22,7 @@ from olmo_hybrid.convert.metadata.export_metadata import ExportMetadata
 from olmo_hybrid.convert.metadata.generation_settings import plan_generation_settings
 from olmo_hybrid.convert.native.ingredients import Ingredient
 from olmo_hybrid.convert.native.opening import BORROWED_KEY, open_source
+from olmo_hybrid.convert.options import AverageOptions
 from olmo_hybrid.convert.weights.mapping import source_shapes
 from olmo_hybrid.convert.weights.similarity import RelatednessCheck
 from olmo_hybrid.convert.weights.sums import FLOAT32, Term, add_terms
@@ -45,18 +46,21 @@ class Average:
         return asdict(self)
 
 
-def average(
-    steps: Sequence[Location],
-    out: Location,
-    *,
-    weights: Sequence[float | str] = (),
-    config: Location | None = None,
-    overwrite: bool = False,
-    progress: Progress | None = None,
-) -> Average:
+@keyword_options(AverageOptions)
+def average(steps: Sequence[Location], out: Location, options: AverageOptions) -> Average:
     """Write the mean of the steps in float32, or raise `Refusal`. `weights` need not sum to 1."""
+    weights, config, overwrite, progress = (
+        options.weights,
+        options.config,
+        options.overwrite,
+        options.progress,
+    )
     if isinstance(steps, str) or len(steps) < 2:
-        raise Refusal("average takes two or more steps and then OUT. Add the missing one.")
+        raise Refusal(
+            "missing_option",
+            "average takes two or more steps and then OUT.",
+            "Add the missing one.",
+        )
     scales = _scales(weights, len(steps))
     first = Ingredient(open_source(steps[0], config))
     shapes, tied = source_shapes(first.mappings), first.support.architecture.tie_word_embeddings
@@ -128,8 +132,9 @@ def _scales(weights: Sequence[float | str], count: int) -> list[float]:
         numbers = []
     if len(numbers) != count or not (all(0 <= n < math.inf for n in numbers) and any(numbers)):
         raise Refusal(
-            f"--weights has '{shorten(', '.join(words))}'. Give {count} numbers, one for each step, "
-            "none negative and not all zero, like 0.25,0.75."
+            "invalid_option",
+            f"--weights has '{shorten(', '.join(words))}'.",
+            f"Give {count} numbers, one for each step, none negative and not all zero, like 0.25,0.75.",
         )
     return [number / max(numbers) for number in numbers]
 
@@ -138,7 +143,9 @@ def _term(checkpoint: Checkpoint, weight: float, shapes: dict[str, Shape], *, ti
     try:
         tensors = require_shapes(checkpoint.tensors, shapes, optional=[_HEAD] * tied)
     except Refusal as refusal:
-        raise Refusal(f"In {checkpoint.step}: {refusal}") from None
+        raise Refusal(
+            refusal.code, f"In {checkpoint.step}: {refusal.cause}", refusal.next_step
+        ) from None
     shaped = {n: reshaped(tensors.get(n) or tensors[_EMBEDDINGS], s) for n, s in shapes.items()}
     return Term(str(checkpoint.step), weight, shaped)
 

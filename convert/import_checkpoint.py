@@ -4,14 +4,14 @@ import re
 from dataclasses import replace
 from typing import Any
 
-from olmo_hybrid.checkpoint.errors import Refusal, join_names
+from olmo_hybrid.checkpoint.errors import join_names
 from olmo_hybrid.checkpoint.formats.dcp_writer import DcpWriter
 from olmo_hybrid.checkpoint.formats.dtypes import dtype_named
 from olmo_hybrid.checkpoint.formats.tensors import StoredTensor, main_dtype
 from olmo_hybrid.checkpoint.native.classes import CLASS
 from olmo_hybrid.checkpoint.native.saved import CONFIG
 from olmo_hybrid.checkpoint.native.step import require_shapes
-from olmo_hybrid.checkpoint.parallel import Progress
+from olmo_hybrid.checkpoint.options import keyword_options
 from olmo_hybrid.checkpoint.storage.documents import MAX_BYTES, to_json
 from olmo_hybrid.checkpoint.storage.downloads import Snapshot
 from olmo_hybrid.checkpoint.storage.locations import Location
@@ -31,32 +31,22 @@ from olmo_hybrid.convert.hf.model import (
 from olmo_hybrid.convert.metadata import provenance as origins
 from olmo_hybrid.convert.metadata import tokenizer as tokenizers
 from olmo_hybrid.convert.metadata.provenance import EOS, PAD, Provenance
+from olmo_hybrid.convert.options import ImportOptions
 from olmo_hybrid.convert.parts import Experts
-from olmo_hybrid.convert.settings import values as v
 from olmo_hybrid.convert.weights.mapping import source_shapes, target_shapes
 from olmo_hybrid.convert.weights.plan import Plan
 
 
-def import_model(
-    model: Location,
-    out: Location,
-    *,
-    revision: str | None = None,
-    dtype: str = "float32",
-    pad_vocab: int = 1,
-    rope_theta: float | str | None = None,
-    overwrite: bool = False,
-    dry_run: bool = False,
-    progress: Progress | None = None,
-) -> Plan:
+@keyword_options(ImportOptions)
+def import_model(model: Location, out: Location, options: ImportOptions) -> Plan:
     """Write a Hugging Face folder or Hub model as an OLMo-core checkpoint, or raise `Refusal`.
 
     `pad_vocab` adds rows of zeros until the vocabulary is a multiple of it. `rope_theta`, a
     number or "none", is for a hybrid whose config does not say whether it has RoPE.
     """
-    dtype = (wanted := dtype_named(dtype)).name
-    if not v.whole(65_536).accepts(pad_vocab):
-        raise Refusal(f"--pad-vocab is {pad_vocab}. Give a multiple from 1 to 65,536, such as 128.")
+    dtype = (wanted := dtype_named(options.dtype)).name
+    revision, pad_vocab, rope_theta = options.revision, options.pad_vocab, options.rope_theta
+    overwrite, dry_run, progress = options.overwrite, options.dry_run, options.progress
     AtomicOutputDir(out, "import", overwrite=overwrite)  # Refuse before a long download, not after.
     source = read_hf_model(open_without_weights(model, revision))
     destination = AtomicOutputDir(out, "import", overwrite=overwrite, inputs=[source.folder.path])
