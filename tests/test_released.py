@@ -53,7 +53,7 @@ def test_exports_are_still_the_same_but_for_the_loss_weights(name, tmp_path):
 
 
 def test_receipt_does_not_vouch_for_what_that_release_overlooked(tmp_path):
-    from olmo_hybrid.parity.report.receipt import sha256
+    from olmo_hybrid.parity.hashing import sha256
 
     export = restored("series/step300", tmp_path)
     with editing(export / "config.json") as config:

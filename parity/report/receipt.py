@@ -1,235 +1,306 @@
-"""The receipt that a parity run leaves in an export, and what it vouches for."""
+"""The receipt: the record of its last parity run that an export carries.
 
-import hashlib
-import math
-import os
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
-from dataclasses import replace
+`push` publishes the receipt with the model, so nothing in it may name a path.
+"""
+
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from threading import Condition
 from typing import Any
 
 from olmo_hybrid.checkpoint.errors import Refusal, join_names
-from olmo_hybrid.checkpoint.native.step import nested_value
-from olmo_hybrid.checkpoint.parallel import interruptible
-from olmo_hybrid.checkpoint.storage.documents import read_file, read_versioned, to_json
-from olmo_hybrid.checkpoint.storage.folders import LocalFolder, cores, unreadable
+from olmo_hybrid.checkpoint.records import parse_record
+from olmo_hybrid.checkpoint.storage.documents import (
+    check_version,
+    read_file,
+    read_versioned,
+    to_json,
+)
+from olmo_hybrid.checkpoint.storage.folders import LocalFolder
 from olmo_hybrid.checkpoint.storage.staging import write_file
-from olmo_hybrid.convert.hf.files import RECEIPT, TOKENIZER_FILES, matches, model_files
+from olmo_hybrid.convert.hf.files import RECEIPT, TOKENIZER_FILES, matches
 from olmo_hybrid.convert.metadata.export_metadata import KEY, read_export_metadata
 from olmo_hybrid.parity.options import DEFAULT_LENGTH, TOLERANCES
 from olmo_hybrid.parity.report.report import Report
 
 RECEIPT_VERSION = 1
-_BLOCK_BYTES = 4 << 20
-_LEAD_BYTES = 4 << 30
+_DAMAGED = "its parity receipt is damaged"
+_RUN_PARITY = "Check the model against its checkpoint with `olmo-hybrid parity`."
 
 
-FileStates = dict[str, tuple[int, ...]]
+@dataclass(frozen=True)
+class ReceiptSource:
+    """The checkpoint that the export was compared with."""
+
+    identity: str | None = None
+    """A digest of the checkpoint's config, index and smallest tensors."""
+    step: int | None = None
+    borrowed: bool = False
+    """Whether the architecture came from a base model or a preset."""
+    preset: str | None = None
+    base_chat_template: bool = False
+    """Whether the chat template is the base model's."""
+    ingredients: list[dict[str, Any]] = field(default_factory=list)
+    """For an average, the `name` and `weight` of each checkpoint in it."""
 
 
-def file_states(folder: Path) -> FileStates:
-    """Enough to tell whether any model file has been touched."""
-    stats = {name: os.stat(folder / name) for name in model_files(LocalFolder(folder))}
-    return {name: (stat.st_ino, stat.st_size, stat.st_mtime_ns) for name, stat in stats.items()}
+@dataclass(frozen=True)
+class ReceiptPoint:
+    """The error in one output, such as a layer's. A figure that was NaN or infinite is None."""
+
+    name: str
+    max_abs: float | None
+    relative: float | None
+    isolated_relative: float | None
+    passed: bool = False
 
 
-def require_states(folder: Path, states: FileStates) -> None:
-    if file_states(folder) != states:
-        raise Refusal(
-            "source_changed",
-            f"{folder} changed while it was being read.",
-            "Run again when nothing is writing to it.",
-        )
+@dataclass(frozen=True)
+class RuntimeFailurePoint:
+    """Where another runtime first failed. The message is left out, since it may quote a path."""
+
+    check: str
+    layer: int | None = None
 
 
-def sha256(path: Path, may_go_on: Callable[[int], bool] = lambda done: True) -> str:
-    digest, block = hashlib.sha256(), memoryview(bytearray(_BLOCK_BYTES))
-    try:
-        with open(path, "rb", buffering=0) as stream:
-            while (count := stream.readinto(block)) and may_go_on(count):
-                digest.update(block[:count])
-    except OSError as error:
-        raise unreadable(path, error) from None
-    return digest.hexdigest()
+@dataclass(frozen=True)
+class RuntimeResult:
+    """The result of `parity --runtime`."""
+
+    name: str
+    version: str
+    first_failure: RuntimeFailurePoint | None
+    dtype: str | None = None
+    passed: bool = False
+    length: int = 0
+    tolerances: dict[str, float | None] = field(default_factory=dict)
+    max_abs: float | None = None
+    """The largest error in the last output that was compared."""
 
 
-class BackgroundHasher:
-    """Hashes a folder's model files in the background, for the length of a `with` block.
+@dataclass(frozen=True)
+class Receipt:
+    """The contents of `parity_receipt.json`. Most fields are those of the `Report`."""
 
-    It keeps only a little ahead of the pace that it is given, so that a large model, which other
-    work is reading too, comes from the disk once.
+    passed: bool
+    files: dict[str, str]
+    """The SHA-256 of each model file. It is empty if the run failed."""
+    source: ReceiptSource = field(default_factory=ReceiptSource)
+    checks: dict[str, str] = field(default_factory=dict)
+    tolerances: dict[str, float | None] = field(default_factory=dict)
+    length: int | None = None
+    dtype: str = ""
+    device: str = ""
+    kernels: str = ""
+    points: list[ReceiptPoint] = field(default_factory=list)
+    unchecked: list[str] = field(default_factory=list)
+    rounding: dict[str, float | None] | None = None
+    noise: dict[str, Any] | None = None
+    code: dict[str, Any] | None = None
+    versions: dict[str, str] = field(default_factory=dict)
+    runtimes: dict[str, RuntimeResult] = field(default_factory=dict)
+    version: int = RECEIPT_VERSION
+
+    def problem(self) -> str | None:
+        """Return why this receipt does not verify the files that it lists, or None if it does."""
+        if not self.passed:
+            return "its last parity run failed"
+        for name, default in TOLERANCES.items():
+            tolerance = self.tolerances.get(name)
+            if tolerance is None:
+                return _DAMAGED
+            if not tolerance <= default:
+                return f"its parity run had a looser {name} than the default"
+        if self.length is None or "weights" not in self.checks or "tokenizer" not in self.checks:
+            return _DAMAGED
+        if self.length < DEFAULT_LENGTH:
+            return f"its parity run had a shorter input than the default {DEFAULT_LENGTH} tokens"
+        if self.checks["weights"] != "passed":
+            return "its parity run did not check the weights"
+        if self.unchecked:
+            return f"parity could not check all of it. {self.unchecked[0].rstrip('.')}"
+        has_tokenizer = any(matches(file, TOKENIZER_FILES) for file in self.files)
+        if has_tokenizer and self.checks["tokenizer"] != "passed":
+            return "its parity run did not check the tokenizer"
+        if not self.points or not self.source.identity:
+            return _DAMAGED
+        return None
+
+    def staleness(self, files: dict[str, str]) -> str | None:
+        """Return which files have changed since parity ran, in words, or None if none has.
+
+        Args:
+            files: The SHA-256 that each model file has now.
+        """
+        names = sorted(self.files.keys() | files.keys())
+        changed = [name for name in names if self.files.get(name) != files.get(name)]
+        if not changed:
+            return None
+        return f"its receipt is stale: {join_names(changed)} changed since parity ran"
+
+
+def parse_receipt(document: dict[str, Any], where: str) -> Receipt:
+    """Return the receipt that a JSON object holds. Raise a `Refusal` if it is damaged or too new.
+
+    Args:
+        document: The parsed JSON.
+        where: The file's name, for messages.
     """
+    check_version(document, RECEIPT_VERSION, where)
+    return parse_record(Receipt, document, where, _RUN_PARITY)
 
-    def __init__(self, folder: Path) -> None:
-        self._folder, self._states = folder, file_states(folder)
-        self._pool, self._moved = ThreadPoolExecutor(cores()), Condition()
-        self._done, self._allowed, self._is_cancelled = 0, float(_LEAD_BYTES), False
 
-    def __enter__(self) -> "BackgroundHasher":
-        self._digests = {
-            name: self._pool.submit(sha256, self._folder / name, self._may_go_on)
-            for name in self._states
-        }
-        return self
+def load_receipt(folder: Path) -> Receipt | None:
+    """Return an export's receipt, or None if it has none."""
+    document = _read_document(folder)
+    if document is None:
+        return None
+    return parse_receipt(document, f"{folder}/{RECEIPT}")
 
-    def __exit__(self, *_: object) -> None:
-        self._is_cancelled = True
-        self.keep_pace(1)
-        self._pool.shutdown(cancel_futures=True)
 
-    def keep_pace(self, fraction: float) -> None:
-        total = sum(size for _, size, _ in self._states.values())
-        with self._moved:
-            self._allowed = max(
-                self._allowed, _LEAD_BYTES + fraction * total if fraction < 1 else math.inf
-            )
-            self._moved.notify_all()
+def current_receipt(folder: Path, files: dict[str, str], source: dict[str, Any]) -> Receipt | None:
+    """Return an export's receipt if it says that these files passed against this source.
 
-    def result(self) -> dict[str, str]:
-        self.keep_pace(1)
-        digests = {name: interruptible(future.result) for name, future in self._digests.items()}
-        require_states(self._folder, self._states)
-        return digests
-
-    def _may_go_on(self, count: int) -> bool:
-        with self._moved:
-            self._moved.wait_for(lambda: self._done < self._allowed)
-            self._done += count
-        return not self._is_cancelled
+    Args:
+        folder: The export.
+        files: The SHA-256 that each model file has now.
+        source: The fields of the `ReceiptSource`.
+    """
+    try:
+        receipt = load_receipt(folder)
+    except Refusal:
+        return None
+    if receipt is None or not receipt.passed:
+        return None
+    if receipt.files != files or receipt.source.identity != source["identity"]:
+        return None
+    return receipt
 
 
 def write_receipt(
     folder: Path, report: Report, files: dict[str, str], source: dict[str, Any]
 ) -> None:
-    """Nothing in it names a path, since it is published with the model."""
-    full = report.to_dict()
-    kept = (
-        "passed",
-        "checks",
-        "tolerances",
-        "length",
-        "dtype",
-        "device",
-        "kernels",
-        "rounding",
-        "noise",
-        "versions",
-        "code",
-    )
-    points = [
-        {key: point[key] for key in ("name", "max_abs", "relative", "passed")}
-        | {"isolated_relative": (point["isolated"] or {}).get("relative")}
-        for point, own in zip(full["points"], report.points, strict=True)
-        if own.is_layer or own.layer is None
-    ]
-    receipt = {key: full[key] for key in kept} | {
-        "version": RECEIPT_VERSION,
-        "files": files,
-        "source": source,
-        "points": points,
-        "unchecked": report.unchecked,
-    }
-    if told := read_export_metadata(LocalFolder(folder)):
-        receipt[KEY] = replace(told, tokenizer_place=None).to_record()
-    if (earlier := current_receipt(folder, files, source)) and "runtimes" in earlier:
-        receipt["runtimes"] = earlier["runtimes"]
-    write_file(folder / RECEIPT, to_json(without_parent_folders(receipt)), follow_link=False)
+    """Write the receipt of a run with transformers.
 
-
-def without_parent_folders(receipt: dict[str, Any]) -> dict[str, Any]:
-    """Return the receipt with only the last part of each ingredient's path.
-
-    An average names its steps with the parent folders that tell them apart, which may be private.
+    Args:
+        folder: The export.
+        report: The run's report.
+        files: The SHA-256 of each model file.
+        source: The fields of the `ReceiptSource` that apply to this checkpoint.
     """
-    ingredients = nested_value(receipt, "source", "ingredients")
-    if not isinstance(ingredients, list):
-        return receipt
-    public = []
-    for ingredient in ingredients:
-        name = nested_value(ingredient, "name")
-        if isinstance(name, str):
-            ingredient = ingredient | {"name": name.rpartition("/")[2]}
-        public.append(ingredient)
-    return receipt | {"source": receipt["source"] | {"ingredients": public}}
+    points = []
+    for point in report.points:
+        if point.is_layer or point.layer is None:
+            isolated = point.isolated.relative if point.isolated else None
+            points.append(
+                ReceiptPoint(point.name, point.max_abs, point.relative, isolated, point.passed)
+            )
+    figures = report.to_dict()
+    # What other runtimes found still holds if neither the files nor the source have changed.
+    earlier = current_receipt(folder, files, source)
+    receipt = Receipt(
+        passed=report.passed,
+        files=files,
+        checks=report.checks,
+        tolerances=figures["tolerances"],
+        length=report.length,
+        dtype=report.dtype,
+        device=report.device,
+        kernels=report.kernels,
+        points=points,
+        unchecked=report.unchecked,
+        rounding=figures["rounding"],
+        noise=figures["noise"],
+        code=figures["code"],
+        versions=figures["versions"],
+        runtimes=earlier.runtimes if earlier else {},
+    )
+
+    document = asdict(receipt)
+    document["source"] = source
+    if not receipt.runtimes:
+        del document["runtimes"]
+    # A copy on the Hub has no manifest, so the receipt carries the options that convert was given.
+    metadata = read_export_metadata(LocalFolder(folder))
+    if metadata:
+        document[KEY] = replace(metadata, tokenizer_place=None).to_record()
+    _write_document(folder, _without_parent_folders(document))
 
 
 def add_runtime(folder: Path, report: Report, files: dict[str, str]) -> None:
-    """Beside transformers' verdict, which stays as it is."""
-    receipt, first = read_receipt(folder), report.first_failure
-    if receipt and report.runtime and receipt.get("files") == files:
-        result = report.runtime | {
-            "passed": report.passed,
-            "length": report.length,
-            "tolerances": report.tolerances,
-            "max_abs": report.points[-1].max_abs if report.points else None,
-            # Without its message, which may quote a path.
-            "first_failure": first and {"check": first.check, "layer": first.layer},
-        }
-        runtimes = receipt.get("runtimes", {}) | {report.runtime["name"]: result}
-        write_file(folder / RECEIPT, to_json(receipt | {"runtimes": runtimes}), follow_link=False)
+    """Add another runtime's result to the receipt. The rest of it stays as it is.
 
-
-def current_receipt(
-    folder: Path, files: dict[str, str], source: dict[str, Any]
-) -> dict[str, Any] | None:
-    """The receipt, if it says that these files passed against this source."""
-    with suppress(Refusal):
-        receipt = read_receipt(folder) or {}
-        same_source = nested_value(receipt, "source", "identity") == source["identity"]
-        if receipt.get("passed") is True and receipt.get("files") == files and same_source:
-            return receipt
-    return None
-
-
-def read_receipt(folder: Path) -> dict[str, Any] | None:
-    return read_versioned(LocalFolder(folder), RECEIPT, RECEIPT_VERSION)
+    Args:
+        folder: The export.
+        report: The report of the run with `--runtime`.
+        files: The SHA-256 of each model file. Nothing is added if the receipt lists other files.
+    """
+    document = _read_document(folder)
+    figures = report.to_dict()
+    runtime = figures["runtime"]
+    if document is None or runtime is None or document.get("files") != files:
+        return
+    failure = report.first_failure
+    result = RuntimeResult(
+        name=runtime["name"],
+        version=runtime["version"],
+        dtype=runtime["dtype"],
+        passed=report.passed,
+        length=report.length,
+        tolerances=figures["tolerances"],
+        max_abs=report.points[-1].max_abs if report.points else None,
+        first_failure=RuntimeFailurePoint(failure.check, failure.layer) if failure else None,
+    )
+    document.setdefault("runtimes", {})[result.name] = asdict(result)
+    _write_document(folder, document)
 
 
 def published_receipt(folder: Path) -> bytes:
     """Return the receipt to upload. Release 0.1.0 wrote an average's parent folders into it."""
-    receipt = read_receipt(folder) or {}
-    public = without_parent_folders(receipt)
-    return read_file(folder / RECEIPT) if public == receipt else to_json(public)
+    document = _read_document(folder) or {}
+    public = _without_parent_folders(document)
+    if public == document:
+        return read_file(folder / RECEIPT)
+    return to_json(public)
+
+
+def _without_parent_folders(document: dict[str, Any]) -> dict[str, Any]:
+    """Return the receipt with only the last part of each ingredient's path.
+
+    An average names its steps with the parent folders that tell them apart, which may be private.
+    """
+    source = document.get("source")
+    if not isinstance(source, dict) or not isinstance(source.get("ingredients"), list):
+        return document
+    public = []
+    for ingredient in source["ingredients"]:
+        if isinstance(ingredient, dict) and isinstance(ingredient.get("name"), str):
+            ingredient = ingredient | {"name": ingredient["name"].rpartition("/")[2]}
+        public.append(ingredient)
+    return document | {"source": source | {"ingredients": public}}
+
+
+def _read_document(folder: Path) -> dict[str, Any] | None:
+    return read_versioned(LocalFolder(folder), RECEIPT, RECEIPT_VERSION)
+
+
+def _write_document(folder: Path, document: dict[str, Any]) -> None:
+    write_file(folder / RECEIPT, to_json(document), follow_link=False)
+
+
+# TEMPORARY: everything below, until hub/ uses `Receipt` and parity/hashing.py.
+from olmo_hybrid.parity.hashing import BackgroundHasher, FileStates, file_states, require_states, sha256  # noqa: E402, E501, F401, I001  # fmt: skip
+
+read_receipt = _read_document
 
 
 def receipt_problem(receipt: dict[str, Any] | None) -> str | None:
-    """Why a receipt does not vouch for the files that it lists, if it does not."""
     if receipt is None:
         return "it has no parity receipt"
     try:
-        if receipt["passed"] is not True:
-            return "its last parity run failed"
-        for name, default in TOLERANCES.items():
-            if not receipt["tolerances"][name] <= default:
-                return f"its parity run had a looser {name} than the default"
-        if receipt["length"] < DEFAULT_LENGTH:
-            return f"its parity run had a shorter input than the default {DEFAULT_LENGTH} tokens"
-        if receipt["checks"]["weights"] != "passed":
-            return "its parity run did not check the weights"
-        if unchecked := receipt.get("unchecked"):
-            return f"parity could not check all of it. {str(unchecked[0]).rstrip('.')}"
-        if receipt["checks"]["tokenizer"] != "passed" and any(
-            matches(file, TOKENIZER_FILES) for file in receipt["files"]
-        ):
-            return "its parity run did not check the tokenizer"
-        if not (
-            isinstance(receipt["files"], dict)
-            and receipt["points"]
-            and receipt["source"]["identity"]
-        ):
-            raise TypeError
-    except (AttributeError, KeyError, TypeError):
-        return "its parity receipt is damaged"
-    return None
+        return parse_receipt(receipt, RECEIPT).problem()
+    except Refusal:
+        return _DAMAGED
 
 
 def staleness(receipt: dict[str, Any], files: dict[str, str]) -> str | None:
-    changed = sorted(
-        name for name in receipt["files"] | files if receipt["files"].get(name) != files.get(name)
-    )
-    return (
-        f"its receipt is stale: {join_names(changed)} changed since parity ran" if changed else None
-    )
+    return parse_receipt(receipt, RECEIPT).staleness(files)

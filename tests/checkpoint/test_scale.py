@@ -119,7 +119,7 @@ def test_hashing_that_keeps_pace_still_covers_every_byte(out, monkeypatch):
 
     with monkeypatch.context() as patched:
         for name in ("_LEAD_BYTES", "_BLOCK_BYTES"):
-            patched.setattr(f"olmo_hybrid.parity.report.receipt.{name}", 1000)
+            patched.setattr(f"olmo_hybrid.parity.hashing.{name}", 1000)
         assert convert(
             fixture("hybrid-fla"), out, parity=True, max_shard_size="200KB"
         ).report.passed

@@ -229,7 +229,7 @@ def test_stages_overlap_and_each_export_is_hashed_once(step, out, hub, monkeypat
     monkeypatch.setattr(job.Upload, "send", sending)
     monkeypatch.setattr("huggingface_hub.lfs.sha_fileobj", None)
     monkeypatch.setattr(
-        "olmo_hybrid.parity.report.receipt.sha256",
+        "olmo_hybrid.parity.hashing.sha256",
         lambda path, _: hashed.append(path) or sha256(path.read_bytes()).hexdigest(),
     )
     assert set(statuses(series(step.parent, out, push=REPO)).values()) == {"done"}
