@@ -15,7 +15,14 @@ from olmo_hybrid.parity.checks.outputs import NOISE_MULTIPLE, Difference, Tolera
 from olmo_hybrid.parity.checks.routing import breaking_ties, following, side_by_side
 from olmo_hybrid.parity.checks.weights import differing_rows
 from olmo_hybrid.parity.findings import Finding, Measure, Measured, Outcome, OutputComparison
-from olmo_hybrid.parity.runners.base import UNKNOWN, LayerOutput, LayerRunner, ModelRunner, Routing
+from olmo_hybrid.parity.runners.base import (
+    NO_OUTPUT,
+    Batch,
+    LayerOutput,
+    LayerRunner,
+    ModelRunner,
+    Routing,
+)
 from olmo_hybrid.parity.runners.recording import FIRST_INPUT, NORMED
 
 _MOST_TOKENS_IN_A_BATCH = 512
@@ -57,29 +64,33 @@ class Comparison:
         return self.isolated or self.other
 
     @property
-    def vocab(self) -> int:
+    def vocab_size(self) -> int:
         """Either side may have dropped the padding."""
-        return min(self.original.vocab, self.other.vocab)
+        return min(self.original.vocab_size, self.other.vocab_size)
 
     def row_chunks(self, length: int = 1) -> Iterator[tuple[range, range]]:
         """The original's, each with the part that the other side has too."""
         return (
-            (b, range(b.start, min(b.stop, self.vocab))) for b in self.original.row_chunks(length)
+            (b, range(b.start, min(b.stop, self.vocab_size)))
+            for b in self.original.row_chunks(length)
         )
 
     def embeddings(self) -> list[OutputComparison]:
-        ours, theirs = self.original.embed(self.input_ids), self.other.embed(self.input_ids)
-        points = self._points("embeddings", None, ours.rows, theirs.rows, UNKNOWN)
+        ours, theirs = (
+            self.original.embed(Batch.from_ids(self.input_ids)),
+            self.other.embed(Batch.from_ids(self.input_ids)),
+        )
+        points = self._points("embeddings", None, ours.rows, theirs.rows, NO_OUTPUT)
         known = [side.hidden for side in (ours, theirs) if side.hidden is not None] or [ours.rows]
         self._hidden, self._other_hidden = known[0], known[-1]
         if len(known) == 2 and not (
             torch.equal(known[0], ours.rows) and torch.equal(known[1], theirs.rows)
         ):
-            points += self._points(FIRST_INPUT, None, known[0], known[1], UNKNOWN)
+            points += self._points(FIRST_INPUT, None, known[0], known[1], NO_OUTPUT)
         return points
 
     def layers(self) -> Iterator[Pair]:
-        for index in range(self.original.depth):
+        for index in range(self.original.num_layers):
             with ExitStack() as stack:
                 original = stack.enter_context(self.original.layer(index))
                 other = stack.enter_context(self.other.layer(index))
@@ -93,11 +104,11 @@ class Comparison:
                     for point in self._points(
                         name,
                         index,
-                        *(o.values.get(role, UNKNOWN) for o in (expected, whole, alone)),
+                        *(o.values.get(role, NO_OUTPUT) for o in (expected, whole, alone)),
                     )
                 }
                 self._hidden = expected.values["layer"]
-                self._other_hidden = whole.values.get("layer", UNKNOWN)
+                self._other_hidden = whole.values.get("layer", NO_OUTPUT)
                 yield Pair(index, original, rerun, hidden, expected, points)
 
     def _run_other(
@@ -135,7 +146,7 @@ class Comparison:
         """
         every = torch.arange(self.input_ids.numel())
         inputs = {"whole": Run(every, self._other_normed, []), **runs}
-        if isolate and self._can_isolate and self._alone_normed is not UNKNOWN:
+        if isolate and self._can_isolate and self._alone_normed is not NO_OUTPUT:
             inputs["alone"] = Run(every, self.normed, [])
         differences = {name: Difference(len(run.positions)) for name, run in inputs.items()}
         bad_rows = []

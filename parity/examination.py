@@ -35,7 +35,11 @@ class Examination:
     _expected: list[LayerOutput] = field(default_factory=list)
 
     def run(self, progress: Progress | None) -> None:
-        comparison, outcomes, depth = self.comparison, self.outcomes, self.comparison.original.depth
+        comparison, outcomes, depth = (
+            self.comparison,
+            self.outcomes,
+            self.comparison.original.num_layers,
+        )
         mappings = defaultdict(list)
         for mapping in self.mappings:
             mappings[mapping.layer].append(mapping)

@@ -53,6 +53,6 @@ with torch.no_grad():
     side = OlmoCoreRunner(Reference(open_checkpoint(step), kernels="fla"), ids)
     *_, (_, last) = run_layers(side, ids)
     normed = side.final_norm(last.values["layer"])
-    logits = side.head(range(side.vocab)).logits(normed)
+    logits = side.head(range(side.vocab_size)).logits(normed)
 error = (logits - recorded["logits"][:, :LENGTH]).abs().max().item()
 print(json.dumps({"error": error, "precisions": sorted(precisions)}))

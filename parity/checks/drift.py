@@ -6,7 +6,7 @@ from torch import Tensor
 from olmo_hybrid.checkpoint.parallel import Progress
 from olmo_hybrid.parity.checks.outputs import Difference
 from olmo_hybrid.parity.checks.routing import following
-from olmo_hybrid.parity.runners.base import ModelRunner
+from olmo_hybrid.parity.runners.base import Batch, ModelRunner
 
 DRAWS = 4
 _NOISE = torch.finfo(torch.float32).eps
@@ -29,10 +29,10 @@ def measure_drift(
     def apart(runs: Tensor) -> tuple[Tensor, Tensor]:
         return runs[:1].expand_as(runs[1:]), runs[1:]
 
-    drift, first = {}, side.embed(input_ids).hidden
+    drift, first = {}, side.embed(Batch.from_ids(input_ids)).hidden
     assert first is not None
     states = [first] * (1 + DRAWS)
-    for index in range(side.depth):
+    for index in range(side.num_layers):
         with side.layer(index) as layer:
             plain = layer.run(states[0])
             # A token sent to another expert would be a jump, and no measure of noise.
@@ -41,7 +41,7 @@ def measure_drift(
         for role, name in names[index].items():
             drift[name] = Difference.of(*apart(torch.cat([run.values[role] for run in runs])))
         if progress:
-            progress("Measuring float32 noise", index + 1, side.depth)
+            progress("Measuring float32 noise", index + 1, side.num_layers)
     normed = side.final_norm(torch.cat(states))
     drift["lm_head.norm"] = Difference.of(*apart(normed))
     drift["logits"] = Difference(DRAWS * input_ids.numel())

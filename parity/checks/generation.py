@@ -7,7 +7,7 @@ from torch import Tensor
 
 from olmo_hybrid.parity.checks.outputs import Difference
 from olmo_hybrid.parity.checks.routing import following
-from olmo_hybrid.parity.runners.base import UNKNOWN, LayerOutput, Routing
+from olmo_hybrid.parity.runners.base import NO_OUTPUT, Batch, LayerOutput, Routing
 from olmo_hybrid.parity.runners.transformers.runner import TransformersRunner
 
 DECODED_TOKENS = 4
@@ -43,7 +43,7 @@ def generation_runs(
 
 def decoded_run(logits: Tensor, length: int) -> dict[str, Run]:
     """Of a side that decoded the input's last tokens by itself."""
-    return {CACHED: Run(torch.arange(length - len(logits), length), UNKNOWN, [], logits)}
+    return {CACHED: Run(torch.arange(length - len(logits), length), NO_OUTPUT, [], logits)}
 
 
 def _run(
@@ -53,7 +53,9 @@ def _run(
     normed = []
     for count, positions in enumerate(steps, 1):
         real, places = positions >= 0, positions.clamp(min=0)
-        hidden = export.embed_next(ids[places], places, torch.cat(steps[:count], dim=1) >= 0).hidden
+        hidden = export.embed_next(
+            Batch(ids[places], torch.cat(steps[:count], dim=1) >= 0, places)
+        ).hidden
         assert hidden is not None
         for index, output in enumerate(expected):
             routing = output.routing and Routing(output.routing.chosen[places.flatten()], None)

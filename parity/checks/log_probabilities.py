@@ -8,7 +8,7 @@ from torch import Tensor
 from olmo_hybrid.checkpoint.parallel import Progress
 from olmo_hybrid.parity.checks.outputs import Difference, Tolerances
 from olmo_hybrid.parity.findings import Finding, Measured, Note, Outcome, Ran
-from olmo_hybrid.parity.runners.base import ModelRunner
+from olmo_hybrid.parity.runners.base import Batch, ModelRunner
 
 PRECISION_MULTIPLE = 4
 """How many times the original's own error in a narrow dtype a runtime in that dtype may be off."""
@@ -61,14 +61,14 @@ def _run(
 ) -> Tensor:
     """With products and hidden states in `dtype`."""
     ids, tokens = trace["input_ids"], trace["tokens"]
-    hidden = side.embed(ids).hidden
+    hidden = side.embed(Batch.from_ids(ids)).hidden
     assert hidden is not None
     with torch.autocast(hidden.device.type, dtype, enabled=dtype != torch.float32):
-        for index in range(side.depth):
+        for index in range(side.num_layers):
             with side.layer(index) as layer:
                 hidden = layer.run(hidden.to(dtype).float()).values["layer"]
             if progress:
-                progress("Running the original", index + 1, side.depth)
+                progress("Running the original", index + 1, side.num_layers)
         normed, totals = side.final_norm(hidden.float()), []
         logits = torch.full(tokens.shape, torch.nan)
         for band in side.row_chunks(ids.numel()):

@@ -19,7 +19,7 @@ def rounding_cost(
     for done, (_, output) in enumerate(run_layers(exact, input_ids), 1):
         hidden = output.values["layer"]
         if progress:
-            progress("Measuring rounding", done, exact.depth)
+            progress("Measuring rounding", done, exact.num_layers)
     sides, row_chunks = ((exact, exact.final_norm(hidden)), (rounded, normed)), []
     for tokens in exact.row_chunks(input_ids.numel()):
         if tokens.start < vocab:

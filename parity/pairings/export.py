@@ -57,7 +57,7 @@ def against_source(
         if options.rounding:
             exact = source_side(source, [], {}, usual, options)
             cost = rounding_cost(
-                exact, original, comparison.normed, ids, comparison.vocab, progress
+                exact, original, comparison.normed, ids, comparison.vocab_size, progress
             )
             yield Measured("rounding", cost)
     except ModelRunError as failure:
@@ -143,7 +143,7 @@ class _Stored:
             }
         comparison = Comparison(original, side, ids, judge := Tolerances(options))
         try:
-            require_vocab(original, side.vocab, needed_vocab, may_pad=both_exported)
+            require_vocab(original, side.vocab_size, needed_vocab, may_pad=both_exported)
             doctor = Diagnoser(side, self._export.config, judge)
             generate = partial(generation_runs, side, ids)
             Examination(comparison, self.mappings, options, outcomes, doctor, generate).run(

@@ -49,18 +49,18 @@ def source_side(
 
 
 def require_same_sizes(original: ModelRunner, depth: object, width: object) -> None:
-    if depth != original.depth:
-        first_odd = min(depth, original.depth) if type(depth) is int and depth >= 0 else None
+    if depth != original.num_layers:
+        first_odd = min(depth, original.num_layers) if type(depth) is int and depth >= 0 else None
         raise ModelRunError(
-            f"it has {depth} layers where the source has {original.depth}", first_odd
+            f"it has {depth} layers where the source has {original.num_layers}", first_odd
         )
-    if width != original.width:
-        raise ModelRunError(f"its width is {width} where the source's is {original.width}")
+    if width != original.hidden_size:
+        raise ModelRunError(f"its width is {width} where the source's is {original.hidden_size}")
 
 
 def require_vocab(original: ModelRunner, vocab: int, used: int, *, may_pad: bool) -> None:
     """Either side may have dropped the padding, unless the source is all that vouches for it."""
-    if vocab < used or (vocab > original.vocab and not may_pad):
+    if vocab < used or (vocab > original.vocab_size and not may_pad):
         raise ModelRunError(
-            f"it has {vocab:,} embeddings where the source has {original.vocab:,} and uses {used:,}"
+            f"it has {vocab:,} embeddings where the source has {original.vocab_size:,} and uses {used:,}"
         )

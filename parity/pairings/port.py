@@ -33,7 +33,7 @@ from olmo_hybrid.parity.failures import ModelRunError, errors_blame_model
 from olmo_hybrid.parity.findings import Finding, Measured, Note, Outcome, Ran, Unchecked
 from olmo_hybrid.parity.options import ParityOptions
 from olmo_hybrid.parity.pairings.original import require_same_sizes, require_vocab, source_side
-from olmo_hybrid.parity.runners.base import run_layers
+from olmo_hybrid.parity.runners.base import Batch, run_layers
 from olmo_hybrid.parity.runners.lazy import LazyWeights
 from olmo_hybrid.parity.runners.port.loading import CLASS_KEY, load_port
 from olmo_hybrid.parity.runners.port.modules import find_modules
@@ -90,10 +90,10 @@ def _examine(
     modules = find_modules(model, options.module_names)
     original = source_side(source, mappings, *dtypes, options)
     if modules.layers:
-        require_same_sizes(original, len(modules.layers), original.width)
-    known, unknown = _known_weights(model, family, mappings, original.depth)
+        require_same_sizes(original, len(modules.layers), original.hidden_size)
+    known, unknown = _known_weights(model, family, mappings, original.num_layers)
     weights = LazyWeights(known, lambda name: known[name].to(options.device, torch.float32))
-    side, routings = PortRunner(model, modules, weights), [None] * original.depth
+    side, routings = PortRunner(model, modules, weights), [None] * original.num_layers
     if any(part.idle_parameters(arch.hidden_size) for part in arch.every_part):
         routings = [output.routing for _, output in run_layers(original, ids)]  # type: ignore[misc]
 
@@ -102,8 +102,8 @@ def _examine(
         for module in model.modules():
             stack.callback(setattr, module, "training", module.training)
         model.eval()
-        whole = side.record(ids, routings)
-        require_vocab(original, whole.vocab, source.used_vocab, may_pad=False)
+        whole = side.record(Batch.from_ids(ids), routings)
+        require_vocab(original, whole.vocab_size, source.used_vocab, may_pad=False)
         comparison = Comparison(original, whole, ids, judge := Tolerances(options), isolated=side)
         checked = [mapping for mapping in mappings if mapping.target.name in known]
         own = replace(options, check_weights=options.check_weights and bool(checked))

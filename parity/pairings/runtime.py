@@ -74,7 +74,9 @@ def _check_mlx(
     version = run_script(options, folder, request)
     trace = load_file(folder / "trace.safetensors", options.device)
     isolated = {n.removeprefix(_ISOLATED): v for n, v in trace.items() if n.startswith(_ISOLATED)}
-    whole, alone = (Recording(outputs, [None] * original.depth) for outputs in (trace, isolated))
+    whole, alone = (
+        Recording(outputs, [None] * original.num_layers) for outputs in (trace, isolated)
+    )
     runtime = {"name": RUNTIMES["mlx"], "version": version, "dtype": "float32"}
     outcomes: list[Outcome] = [Measured("runtime", runtime), Ran("load")]
     Examination(

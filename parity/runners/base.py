@@ -6,8 +6,10 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
+from olmo_hybrid.parity.runners.routing import Routing
 from olmo_hybrid_ref.router_replay import RoutingOverride
 
 Settings = dict[str, Any]
@@ -15,17 +17,40 @@ Settings = dict[str, Any]
 Weights = Mapping[str, Tensor]
 """In float32, by the side's own names."""
 
-UNKNOWN = Tensor()
+NO_OUTPUT = Tensor()
 """An output that a side cannot give."""
 
 _BAND_BYTES = 32 << 20
 
 
-class Routing(NamedTuple):
-    """A row for each token."""
+DECODED_TOKENS = 4
+"""How many of the input's last tokens a generation check decodes one by one."""
 
-    chosen: Tensor
-    scores: Tensor | None
+
+@dataclass(frozen=True, eq=False)
+class Batch:
+    """The input of a forward pass, as transformers names it. Each tensor is (rows, tokens)."""
+
+    input_ids: Tensor
+    attention_mask: Tensor
+    """False at padding. In a step of generation it covers the earlier steps too."""
+    position_ids: Tensor
+
+    @classmethod
+    def from_ids(cls, input_ids: Tensor) -> "Batch":
+        """Return a batch in which each row is one whole document, with no padding."""
+        positions = torch.arange(input_ids.shape[1]).expand_as(input_ids)
+        return cls(input_ids, torch.ones_like(positions, dtype=torch.bool), positions)
+
+    @property
+    def num_tokens(self) -> int:
+        return self.input_ids.numel()
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether the ids say everything: there is no padding, packing or earlier step."""
+        in_order = self.position_ids == torch.arange(self.input_ids.shape[1])
+        return bool(self.attention_mask.all() and in_order.all())
 
 
 class LayerOutput(NamedTuple):
@@ -34,6 +59,15 @@ class LayerOutput(NamedTuple):
     routing: Routing | None = None
     mlp_name: str = "feed_forward"
     capacity: int | None = None
+
+    @classmethod
+    def from_roles(
+        cls, outputs: dict[str, Tensor], routing: Routing | None = None
+    ) -> "LayerOutput":
+        return cls(outputs, routing)
+
+    def by_role(self) -> dict[str, Tensor]:
+        return self.values
 
     def names(self, index: int) -> dict[str, str]:
         """OLMo-core's, which reports and traces use."""
@@ -59,9 +93,13 @@ class LayerRunner(ABC):
     weights: Weights | None = None
 
     @abstractmethod
-    def run(self, hidden: Tensor, steer: RoutingOverride | None = None) -> LayerOutput: ...
+    def run(
+        self, hidden: Tensor, routing_override: RoutingOverride | None = None
+    ) -> LayerOutput: ...
 
-    def parts(self, hidden: Tensor, steer: RoutingOverride | None = None) -> dict[str, Tensor]:
+    def parts(
+        self, hidden: Tensor, routing_override: RoutingOverride | None = None
+    ) -> dict[str, Tensor]:
         """The output of every module within, by the side's own names."""
         return {}
 
@@ -69,10 +107,15 @@ class LayerRunner(ABC):
 class ModelRunner(ABC):
     """`embed` comes first. Only one layer's weights are in memory at a time."""
 
-    depth: int
-    width: int
-    vocab: int
+    num_layers: int
+    hidden_size: int
+    vocab_size: int
     is_tied = False
+    recorded_pass: "ModelRunner | None" = None
+
+    @property
+    def depth(self) -> int:  # TEMPORARY
+        return self.num_layers
 
     @property
     def live(self) -> "ModelRunner | None":
@@ -80,7 +123,7 @@ class ModelRunner(ABC):
         return self
 
     @abstractmethod
-    def embed(self, input_ids: Tensor) -> Embedded: ...
+    def embed(self, batch: Batch) -> Embedded: ...
 
     @abstractmethod
     def layer(self, index: int) -> AbstractContextManager[LayerRunner]: ...
@@ -101,27 +144,21 @@ class ModelRunner(ABC):
 
     def row_chunks(self, length: int = 1) -> Iterator[range]:
         """The vocabulary, in pieces that keep both weights and `length` tokens' logits small."""
-        size = max(1, _BAND_BYTES // (4 * max(self.width, length)))
-        return (range(at, min(at + size, self.vocab)) for at in range(0, self.vocab, size))
+        size = max(1, _BAND_BYTES // (4 * max(self.hidden_size, length)))
+        return (
+            range(at, min(at + size, self.vocab_size)) for at in range(0, self.vocab_size, size)
+        )
 
 
-@dataclass
-class RoutingWatch:
-    """A `RoutingOverride` that remembers the choice, after `steer` has had its say."""
-
-    steer: RoutingOverride | None
-    routing: Routing | None = None
-
-    def __call__(self, scores: Tensor, chosen: Tensor) -> Tensor:
-        self.routing = Routing(self.steer(scores, chosen) if self.steer else chosen, scores)
-        return self.routing.chosen
+def output_names(index: int) -> dict[str, str]:
+    return LayerOutput({}).names(index)
 
 
 def run_layers(side: ModelRunner, input_ids: Tensor) -> Iterator[tuple[LayerRunner, LayerOutput]]:
     """The plain forward pass of a live side."""
-    hidden = side.embed(input_ids).hidden
+    hidden = side.embed(Batch.from_ids(input_ids)).hidden
     assert hidden is not None
-    for index in range(side.depth):
+    for index in range(side.num_layers):
         with side.layer(index) as layer:
             output = layer.run(hidden)
             yield layer, output

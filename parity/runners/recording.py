@@ -8,7 +8,8 @@ from torch import Tensor
 
 from olmo_hybrid.checkpoint.parallel import Progress
 from olmo_hybrid.parity.runners.base import (
-    UNKNOWN,
+    NO_OUTPUT,
+    Batch,
     Embedded,
     Head,
     LayerOutput,
@@ -28,7 +29,7 @@ class _Recorded(LayerRunner):
     def __init__(self, output: LayerOutput, settings: Settings | None) -> None:
         self._output, self.settings = output, settings
 
-    def run(self, hidden: Tensor, steer: RoutingOverride | None = None) -> LayerOutput:
+    def run(self, hidden: Tensor, routing_override: RoutingOverride | None = None) -> LayerOutput:
         return self._output
 
 
@@ -42,14 +43,14 @@ class Recording(ModelRunner):
         live: ModelRunner | None = None,
     ) -> None:
         self.outputs, self.settings, self._live = outputs, settings, live
-        self.depth, self.vocab = len(settings), outputs["logits"].shape[-1]
-        self.width = outputs.get("embeddings", outputs["logits"]).shape[-1]
+        self.num_layers, self.vocab_size = len(settings), outputs["logits"].shape[-1]
+        self.hidden_size = outputs.get("embeddings", outputs["logits"]).shape[-1]
 
     @classmethod
     def of(
         cls, side: ModelRunner, ids: Tensor, progress: Progress | None, label: str
     ) -> "Recording":
-        rows, hidden = side.embed(ids)
+        rows, hidden = side.embed(Batch.from_ids(ids))
         outputs, settings = {"embeddings": rows, FIRST_INPUT: hidden}, []
         for index, (layer, output) in enumerate(run_layers(side, ids)):
             outputs |= {name: output.values[role] for role, name in output.names(index).items()}
@@ -57,7 +58,7 @@ class Recording(ModelRunner):
                 outputs[name] = None if value is None else value[None]
             settings.append(layer.settings)
             if progress:
-                progress(label, index + 1, side.depth)
+                progress(label, index + 1, side.num_layers)
         normed = outputs[NORMED] = side.final_norm(output.values["layer"])
         row_chunks = [side.head(tokens).logits(normed) for tokens in side.row_chunks(ids.numel())]
         outputs["logits"] = torch.cat(row_chunks, dim=-1)
@@ -67,8 +68,8 @@ class Recording(ModelRunner):
     def live(self) -> ModelRunner | None:
         return self._live
 
-    def embed(self, input_ids: Tensor) -> Embedded:
-        return Embedded(self.outputs.get("embeddings", UNKNOWN), self.outputs.get(FIRST_INPUT))
+    def embed(self, batch: Batch) -> Embedded:
+        return Embedded(self.outputs.get("embeddings", NO_OUTPUT), self.outputs.get(FIRST_INPUT))
 
     @contextmanager
     def layer(self, index: int) -> Iterator[LayerRunner]:
@@ -83,7 +84,7 @@ class Recording(ModelRunner):
         yield _Recorded(output._replace(values=values), self.settings[index])
 
     def final_norm(self, hidden: Tensor) -> Tensor:
-        return self.outputs.get(NORMED, UNKNOWN)
+        return self.outputs.get(NORMED, NO_OUTPUT)
 
     def head(self, tokens: range) -> Head:
         return Head(lambda normed: self.outputs["logits"][..., tokens.start : tokens.stop])

@@ -14,7 +14,7 @@ from olmo_hybrid.checkpoint.errors import Refusal
 from olmo_hybrid.checkpoint.native.schema import current_model_config
 from olmo_hybrid.checkpoint.storage.documents import check_version, parse_object
 from olmo_hybrid.checkpoint.storage.locations import Location, ParsedLocation, local_path
-from olmo_hybrid.parity.runners.base import Embedded, LayerOutput
+from olmo_hybrid.parity.runners.base import Batch, Embedded, LayerOutput
 from olmo_hybrid.parity.runners.lazy import LazyWeights
 from olmo_hybrid.parity.runners.recording import FIRST_INPUT, NORMED, Recording
 
@@ -63,18 +63,18 @@ class Trace(Recording):
                 "to a dtype that the trace has."
             )
         ids = self.input_ids = self._file.get_tensor("input_ids").long().reshape(1, -1)
-        self.depth = 0
-        while f"blocks.{self.depth}" in names:
-            self.depth += 1
+        self.num_layers = 0
+        while f"blocks.{self.num_layers}" in names:
+            self.num_layers += 1
         self._check_shapes(names)
         self.model: dict[str, Any] | None = None
         """The source's model config, where the trace has it."""
         super().__init__(LazyWeights(names, self._get), self._read_settings())
-        if ids.numel() < 2 or ids.min() < 0 or ids.max() >= self.vocab:
+        if ids.numel() < 2 or ids.min() < 0 or ids.max() >= self.vocab_size:
             raise self._unusable("its input_ids do not fit its logits")
 
-    def embed(self, input_ids: Tensor) -> Embedded:
-        rows, hidden = super().embed(input_ids)
+    def embed(self, batch: Batch) -> Embedded:
+        rows, hidden = super().embed(batch)
         return Embedded(rows, rows if hidden is None and self.model else hidden)
 
     def _get(self, name: str) -> Tensor:
@@ -82,7 +82,7 @@ class Trace(Recording):
 
     def _check_shapes(self, names: set[str]) -> None:
         hidden = ["embeddings", NORMED, *{FIRST_INPUT} & names]
-        for index in range(self.depth):
+        for index in range(self.num_layers):
             routed = f"blocks.{index}.feed_forward_moe" in names
             hidden += LayerOutput({}, None, f"feed_forward{'_moe' * routed}").names(index).values()
         shapes = {name: self._file.get_slice(self._prefix + name).get_shape() for name in names}
@@ -97,13 +97,13 @@ class Trace(Recording):
         text = (self._file.metadata() or {}).get(METADATA_KEY)
         if text is None:
             # Bare activations, recorded by other means.
-            return [None] * self.depth
+            return [None] * self.num_layers
         header = parse_object(text.encode(), f"The header of {self._name}")
         check_version(header, TRACE_VERSION, self._name)
         settings = header.get("settings")
         if (
             not isinstance(settings, list)
-            or [type(layer) for layer in settings] != [dict] * self.depth
+            or [type(layer) for layer in settings] != [dict] * self.num_layers
         ):
             raise self._unusable("its settings do not match its layers")
         if "model" in header:

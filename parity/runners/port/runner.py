@@ -12,21 +12,22 @@ from torch import Tensor, nn
 from transformers import GenerationConfig
 
 from olmo_hybrid.convert.families.family import EMBEDDINGS, HEAD
-from olmo_hybrid.parity.checks.generation import DECODED_TOKENS
-from olmo_hybrid.parity.checks.routing import following
 from olmo_hybrid.parity.failures import ModelRunError, errors_blame_model
 from olmo_hybrid.parity.runners.base import (
-    UNKNOWN,
+    DECODED_TOKENS,
+    NO_OUTPUT,
+    Batch,
     Embedded,
     Head,
     LayerOutput,
     LayerRunner,
     ModelRunner,
-    Routing,
     Weights,
+    output_names,
 )
 from olmo_hybrid.parity.runners.port.modules import Modules
 from olmo_hybrid.parity.runners.recording import FIRST_INPUT, NORMED, Recording
+from olmo_hybrid.parity.runners.routing import Routing, replay_routing
 from olmo_hybrid.parity.runners.transformers.mapped_pages import MappedPages
 from olmo_hybrid_ref.hooks import recording
 from olmo_hybrid_ref.router_replay import RoutingOverride, override_routing
@@ -62,13 +63,17 @@ class _PortLayer(LayerRunner):
     def __init__(self, side: "PortRunner", index: int) -> None:
         self._side, self._index, self.weights = side, index, side.weights
 
-    def run(self, hidden: Tensor, steer: RoutingOverride | None = None) -> LayerOutput:
+    def run(self, hidden: Tensor, routing_override: RoutingOverride | None = None) -> LayerOutput:
         parts = self._side.modules.parts[self._index] if self._side.calls else {}
-        return LayerOutput(self._outputs(parts, "layer", hidden, steer))
+        return LayerOutput.from_roles(self._outputs(parts, "layer", hidden, routing_override))
 
-    def parts(self, hidden: Tensor, steer: RoutingOverride | None = None) -> dict[str, Tensor]:
+    def parts(
+        self, hidden: Tensor, routing_override: RoutingOverride | None = None
+    ) -> dict[str, Tensor]:
         path, layer = self._side.modules.layers[self._index]
-        outputs = self._outputs(dict(layer.named_modules(prefix=path)), path, hidden, steer)
+        outputs = self._outputs(
+            dict(layer.named_modules(prefix=path)), path, hidden, routing_override
+        )
         return {n: v for n, v in outputs.items() if v.numel() % hidden.shape[1] == 0 < v.numel()}
 
     def _outputs(
@@ -76,13 +81,13 @@ class _PortLayer(LayerRunner):
         watched: dict[str, nn.Module],
         name: str,
         hidden: Tensor,
-        steer: RoutingOverride | None,
+        routing_override: RoutingOverride | None,
     ) -> dict[str, Tensor]:
         side, index = self._side, self._index
         if index not in side.calls:
             return {}
         with (
-            side.steered(index, steer),
+            side.steered(index, routing_override),
             recording(watched, _copied) as outputs,
             errors_blame_model(CANNOT_RUN, index),
         ):
@@ -100,12 +105,12 @@ class PortRunner(ModelRunner):
         self._pages = MappedPages(model.parameters())
         self._logits: tuple[Tensor, Tensor] | None = None
 
-    def record(self, ids: Tensor, routings: Sequence[Routing | None]) -> Recording:
+    def record(self, batch: Batch, routings: Sequence[Routing | None]) -> Recording:
         """The model's own forward pass, with the original's choice of experts."""
-        self._ids, modules = ids.to(next(self.model.parameters()).device), self.modules
+        self._ids, modules = batch.input_ids.to(next(self.model.parameters()).device), self.modules
         watched = {NORMED: modules.norm} if modules.norm else {}
         for index, parts in enumerate(modules.parts):
-            names = LayerOutput({}).names(index)
+            names = output_names(index)
             watched |= {names[role]: part for role, part in parts.items()}
             watched[names["layer"]] = modules.layers[index][1]
 
@@ -114,7 +119,7 @@ class PortRunner(ModelRunner):
             if index == 0:
                 outputs[FIRST_INPUT] = _copied(call.hidden)
             with (
-                self.steered(index, following(routings[index])),
+                self.steered(index, replay_routing(routings[index])),
                 errors_blame_model(CANNOT_RUN, index),
             ):
                 self.calls[index] = call._replace(result=(result := forward(*args, **kwargs)))
@@ -125,7 +130,12 @@ class PortRunner(ModelRunner):
         if isinstance(table := getattr(modules.embeddings, "weight", None), Tensor):
             outputs["embeddings"] = table[self._ids].float()
         whole = Recording(outputs, [None] * len(routings))
-        self.depth, self.width, self.vocab = whole.depth, whole.width, whole.vocab
+        self.num_layers, self.hidden_size, self.vocab_size = (
+            whole.num_layers,
+            whole.hidden_size,
+            whole.vocab_size,
+        )
+        self.recorded_pass = whole
         return whole
 
     def decode(self, routings: Sequence[Routing | None]) -> Tensor:
@@ -142,7 +152,7 @@ class PortRunner(ModelRunner):
             end, count = prefill + len(rows), _Call(args, kwargs).hidden.shape[1]
             routing = routings[index]
             own = routing and Routing(routing.chosen[end - count : end], None)
-            with self.steered(index, following(own)):
+            with self.steered(index, replay_routing(own)):
                 return forward(*args, **kwargs)
 
         plain = GenerationConfig(max_new_tokens=DECODED_TOKENS + 1, use_cache=True, do_sample=False)
@@ -157,8 +167,8 @@ class PortRunner(ModelRunner):
             model.generate(ids[:, :prefill], attention_mask=mask, logits_processor=[force])
         return torch.stack(rows)
 
-    def embed(self, input_ids: Tensor) -> Embedded:
-        return Embedded(UNKNOWN, None)
+    def embed(self, batch: Batch) -> Embedded:
+        return Embedded(NO_OUTPUT, None)
 
     @contextmanager
     def layer(self, index: int) -> Iterator[LayerRunner]:
@@ -167,7 +177,7 @@ class PortRunner(ModelRunner):
 
     def final_norm(self, hidden: Tensor) -> Tensor:
         if (norm := self.modules.norm) is None:
-            return UNKNOWN
+            return NO_OUTPUT
         with self._widened(norm.parameters()), errors_blame_model(CANNOT_RUN):
             return _copied(norm(hidden.to(self._ids.device, copy=True)))
 
@@ -183,9 +193,13 @@ class PortRunner(ModelRunner):
     def outer_weights(self) -> Weights:
         return self.weights
 
-    def steered(self, index: int, steer: RoutingOverride | None) -> Any:
+    def steered(self, index: int, routing_override: RoutingOverride | None) -> Any:
         mlp = self.modules.parts[index].get("mlp")
-        return override_routing(mlp, steer, required=False) if mlp and steer else ExitStack()
+        return (
+            override_routing(mlp, routing_override, required=False)
+            if mlp and routing_override
+            else ExitStack()
+        )
 
     def _rows(self, name: str, tokens: range) -> Tensor | None:
         if name not in self.weights:
@@ -250,4 +264,4 @@ def _copied(output: Any) -> Tensor:
     """The first tensor of what a module returns, safe from later changes in place."""
     while isinstance(output, tuple | list) and output:
         output = output[0]
-    return output.detach().to(torch.float32, copy=True) if isinstance(output, Tensor) else UNKNOWN
+    return output.detach().to(torch.float32, copy=True) if isinstance(output, Tensor) else NO_OUTPUT

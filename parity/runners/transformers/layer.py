@@ -14,11 +14,11 @@ from olmo_hybrid.parity.failures import ModelRunError, errors_blame_model
 from olmo_hybrid.parity.runners.base import (
     LayerOutput,
     LayerRunner,
-    RoutingWatch,
     Settings,
     Weights,
 )
 from olmo_hybrid.parity.runners.lazy import LazyWeights
+from olmo_hybrid.parity.runners.routing import RoutingRecorder
 from olmo_hybrid.parity.runners.transformers import patches
 from olmo_hybrid.parity.runners.transformers.overrides import SETTING_OVERRIDES, SettingOverride
 from olmo_hybrid_ref.hooks import recording
@@ -91,20 +91,22 @@ class TransformersLayer(LayerRunner):
                 )
         return setting_attributes
 
-    def run(self, hidden: Tensor, steer: RoutingOverride | None = None) -> LayerOutput:
-        with self._running(steer) as watch:
+    def run(self, hidden: Tensor, routing_override: RoutingOverride | None = None) -> LayerOutput:
+        with self._running(routing_override) as watch:
             parts = {role: part for role, (_, part) in self._parts.items()}
             with recording(parts) as outputs:
                 outputs["layer"] = self._forward(hidden)
         values = {role: out[0] if isinstance(out, tuple) else out for role, out in outputs.items()}
-        return LayerOutput(values, watch.routing)
+        return LayerOutput.from_roles(values, watch.routing)
 
-    def parts(self, hidden: Tensor, steer: RoutingOverride | None = None) -> dict[str, Tensor]:
+    def parts(
+        self, hidden: Tensor, routing_override: RoutingOverride | None = None
+    ) -> dict[str, Tensor]:
         module, mixer = self._parts["mixer"]
         every = self._layer.named_modules(prefix=self.prefix.rstrip("."))
         # An expert sees only its own tokens.
         modules = {name: module for name, module in every if f"{name}.weight" not in self.experts}
-        with self._running(steer), recording(modules) as outputs, ExitStack() as stack:
+        with self._running(routing_override), recording(modules) as outputs, ExitStack() as stack:
 
             def see(convolved: Tensor) -> None:
                 fused = f"{self.prefix}{module.path}.conv1d.weight"
@@ -143,8 +145,8 @@ class TransformersLayer(LayerRunner):
             yield
 
     @contextmanager
-    def _running(self, steer: RoutingOverride | None) -> Iterator[RoutingWatch]:
-        watch = RoutingWatch(steer)
+    def _running(self, routing_override: RoutingOverride | None) -> Iterator[RoutingRecorder]:
+        watch = RoutingRecorder(routing_override)
         with ExitStack() as stack:
             for module, part in self._parts.values():
                 stack.enter_context(patches.plain_kernels(part, module))

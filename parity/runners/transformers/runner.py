@@ -16,7 +16,7 @@ from olmo_hybrid.convert.families.family import EMBEDDINGS, HEAD
 from olmo_hybrid.convert.hf.fusion import Fusion
 from olmo_hybrid.convert.hf.model import HfModel
 from olmo_hybrid.parity.failures import errors_blame_model
-from olmo_hybrid.parity.runners.base import Embedded, Head, ModelRunner, Weights
+from olmo_hybrid.parity.runners.base import Batch, Embedded, Head, ModelRunner, Weights
 from olmo_hybrid.parity.runners.transformers import patches
 from olmo_hybrid.parity.runners.transformers.layer import CANNOT_RUN, TransformersLayer
 from olmo_hybrid.parity.runners.transformers.mapped_pages import MappedPages
@@ -42,8 +42,8 @@ class TransformersRunner(ModelRunner):
         for fused, (_, rows, columns) in self._fused.items():
             for names in self._members(fused):
                 self.expert_shapes |= dict.fromkeys(names, (rows // len(names), columns))
-        self.depth, self.width = len(model.model.layers), model.config.hidden_size
-        self.vocab = model.config.vocab_size
+        self.num_layers, self.hidden_size = len(model.model.layers), model.config.hidden_size
+        self.vocab_size = model.config.vocab_size
         self._pages, self._scratch = MappedPages(model.parameters()), Scratch()
         self._calls: list[patches.Call] = []
         self._cache: Any = None
@@ -51,22 +51,30 @@ class TransformersRunner(ModelRunner):
         self.rounding: dict[str, str] = {}
         """The dtype that each float32 tensor is to be rounded to."""
 
-    def embed(self, input_ids: Tensor) -> Embedded:
-        return self._begin(input_ids, use_cache=False)
+    def embed(self, batch: Batch) -> Embedded:
+        if batch.is_plain:
+            return self._begin(batch.input_ids, use_cache=False)
+        return self._begin(batch.input_ids, use_cache=False, **self._mask_and_positions(batch))
 
-    def embed_next(self, input_ids: Tensor, positions: Tensor, mask: Tensor) -> Embedded:
-        """As a step of generation. `mask` covers the earlier steps too; without any, it starts."""
+    def embed_next(self, step: Batch) -> Embedded:
+        """Start one step of generation. A step whose mask covers no earlier one starts anew."""
+        is_first_step = step.attention_mask.shape == step.input_ids.shape
         return self._begin(
-            input_ids,
-            attention_mask=mask.long().to(self._device),
-            position_ids=positions.to(self._device),
-            cache=None if mask.shape == input_ids.shape else self._cache,
+            step.input_ids,
+            cache=None if is_first_step else self._cache,
             use_cache=True,
+            **self._mask_and_positions(step),
         )
+
+    def _mask_and_positions(self, batch: Batch) -> dict[str, Tensor]:
+        return {
+            "attention_mask": batch.attention_mask.long().to(self._device),
+            "position_ids": batch.position_ids.to(self._device),
+        }
 
     @contextmanager
     def layer(self, index: int) -> Iterator[TransformersLayer]:
-        following = f"model.layers.{index + 1}." if index + 1 < self.depth else HEAD
+        following = f"model.layers.{index + 1}." if index + 1 < self.num_layers else HEAD
         coming = (tensor for name, tensor in self.stored.items() if name.startswith(following))
         with self._widened(f"model.layers.{index}") as weights, reading_ahead(coming):
             yield TransformersLayer(self, index, self._calls[index], weights)
