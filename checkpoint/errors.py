@@ -2,17 +2,18 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from itertools import groupby
 from typing import Any
 
 from olmo_hybrid.checkpoint.redaction import redacted
+
+SEE_SUPPORTED_MODELS = "Run `olmo-hybrid docs support` to see which models can be converted."
 
 
 class Refusal(Exception):
     """Bad input, or work that cannot be done correctly. `str` gives the whole message.
 
     Attributes:
-        code: A stable name for the kind of problem, such as `missing_file`. Programs use this.
+        code: A stable name for the kind of problem, such as `not_found`. Programs use this.
         cause: What is wrong, in full sentences.
         next_step: What the user can do about it, in full sentences.
     """
@@ -28,6 +29,10 @@ class Refusal(Exception):
     def __str__(self) -> str:
         separator = "\n" if "\n" in self.cause else " "
         return f"{self.cause}{separator}{self.next_step}".strip()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Pickle would call the class with `args`, but a subclass may take other arguments.
+        return type(self).__new__, (type(self), *self.args), vars(self)
 
     def to_dict(self) -> dict[str, Any]:
         """Return the fields that `--json` reports."""
@@ -61,9 +66,6 @@ class UnsupportedModelError(Refusal):
         self.args = reasons
 
 
-SEE_SUPPORTED_MODELS = "Run `olmo-hybrid docs support` to see which models can be converted."
-
-
 @contextmanager
 def errors_are_fatal() -> Iterator[None]:
     """Turn a refusal into a `FatalError`. Use it while reading a file that an option names."""
@@ -79,28 +81,36 @@ def exception_chain(error: BaseException | None) -> Iterator[BaseException]:
     """Yield an error, and then those that it was raised from or during."""
     while error:
         yield error
-        error = error.__cause__ or (None if error.__suppress_context__ else error.__context__)
+        if error.__suppress_context__:
+            error = error.__cause__
+        else:
+            error = error.__context__
 
 
 def join_names(names: Iterable[str], most: int = 6) -> str:
-    """Join names for a message, cutting a long list short."""
-    every = list(names)
-    rest = f" and {len(every) - most} more" if len(every) > most else ""
-    return ", ".join(every[:most]) + rest
+    """Join names for a message. After the first `most`, the others are only counted."""
+    all_names = list(names)
+    text = ", ".join(all_names[:most])
+    if len(all_names) > most:
+        text += f" and {len(all_names) - most} more"
+    return text
 
 
 def format_layers(layers: Iterable[int]) -> str:
     """Write layer indices as 'layers 0-2, 4'."""
     indices = sorted(set(layers))
-    runs = [
-        [index for _, index in run]
-        for _, run in groupby(enumerate(indices), key=lambda pair: pair[1] - pair[0])
-    ]
-    text = ", ".join(str(run[0]) if len(run) == 1 else f"{run[0]}-{run[-1]}" for run in runs)
-    return f"layer {text}" if len(indices) == 1 else f"layers {text}"
+    groups: list[list[int]] = []
+    for index in indices:
+        if groups and groups[-1][-1] == index - 1:
+            groups[-1].append(index)
+        else:
+            groups.append([index])
+    ranges = [str(group[0]) if len(group) == 1 else f"{group[0]}-{group[-1]}" for group in groups]
+    noun = "layer" if len(indices) == 1 else "layers"
+    return f"{noun} {', '.join(ranges)}"
 
 
 def shorten(value: object, most: int = 200) -> str:
-    """Quote outside text on one line of bounded length."""
+    """Return text from a file or a server as one redacted line of at most `most` characters."""
     text = redacted(" ".join(str(value).split()))
     return text if len(text) <= most else text[: most - 3] + "..."

@@ -10,7 +10,7 @@ from typing import NamedTuple, TypeVar
 T = TypeVar("T")
 
 Progress = Callable[[str, int, int], None]
-"""Takes what is being done, how much of it is done, and how much there is."""
+"""A callback that takes the name of the work, the amount that is done and the total."""
 
 MEMORY_BUDGET = 64 << 20
 _POLL_SECONDS = 0.1
@@ -22,6 +22,8 @@ class TaskStoppedError(BaseException):
 
 
 class Task(NamedTuple):
+    """A function to call, and the bytes of memory that it needs while it runs."""
+
     run: Callable[[], object]
     nbytes: int = 0
 
@@ -29,38 +31,49 @@ class Task(NamedTuple):
 def run_tasks(
     tasks: Iterable[Task], workers: int, on_done: Callable[[int], None] | None = None
 ) -> None:
-    """Stop at the first error or Ctrl-C. No task is still running when this returns or raises.
+    """Run tasks on threads, and stop at the first error or at Ctrl-C.
 
-    `on_done` gets the bytes of all the tasks finished so far.
+    No task is still running when this function returns or raises.
+
+    Args:
+        tasks: The tasks, which start in this order. A generator is consumed lazily.
+        workers: The number of threads.
+        on_done: Called after each task with the total `nbytes` of the finished tasks.
     """
     pending = iter(tasks)
-    taking, changed, stopped = threading.Lock(), threading.Condition(), threading.Event()
-    held = done = 0
+    pending_lock = threading.Lock()
+    memory_freed = threading.Condition()
+    stopped = threading.Event()
+    bytes_in_use = 0
+    bytes_done = 0
 
-    def take() -> Task | None:
-        nonlocal held
-        with taking:
+    def next_task() -> Task | None:
+        nonlocal bytes_in_use
+        with pending_lock:
             task = None if stopped.is_set() else next(pending, None)
-            if task:
-                with changed:
-                    # A task over the whole budget runs alone.
-                    changed.wait_for(lambda: not held or held + task.nbytes <= MEMORY_BUDGET)
-                    held += task.nbytes
+            if task is None:
+                return None
+            with memory_freed:
+                # A task that is larger than the whole budget runs alone.
+                while bytes_in_use and bytes_in_use + task.nbytes > MEMORY_BUDGET:
+                    memory_freed.wait()
+                bytes_in_use += task.nbytes
             return task
 
     def work() -> None:
-        nonlocal held, done
+        nonlocal bytes_in_use, bytes_done
         _worker.stopped = stopped
         try:
-            while task := take():
+            while task := next_task():
                 try:
                     task.run()
                 finally:
-                    with changed:
-                        held, done = held - task.nbytes, done + task.nbytes
-                        changed.notify_all()
+                    with memory_freed:
+                        bytes_in_use -= task.nbytes
+                        bytes_done += task.nbytes
+                        memory_freed.notify_all()
                 if on_done:
-                    on_done(done)
+                    on_done(bytes_done)
         except TaskStoppedError:
             pass
         except BaseException:
@@ -70,7 +83,8 @@ def run_tasks(
     pause(0)
     with ThreadPoolExecutor(workers) as pool:
         try:
-            for future in [pool.submit(work) for _ in range(workers)]:
+            futures = [pool.submit(work) for _ in range(workers)]
+            for future in futures:
                 _result(future)
         finally:
             stopped.set()
@@ -120,20 +134,23 @@ def delegated(pool: ThreadPoolExecutor, call: Callable[[], T]) -> T:
 
 
 def _result(future: Future[T], seconds: float = math.inf) -> T:
-    """Wait for it, but not once the tasks that this one runs among are stopped."""
+    """Return a future's result. Stop waiting if this thread's tasks are stopped."""
     deadline = time.monotonic() + seconds
     while not wait([future], _POLL_SECONDS).done:
         pause(0)
         if time.monotonic() > deadline:
-            raise TimeoutError(f"nothing came of it in {seconds:.0f} s")
+            raise TimeoutError(f"no answer within {seconds:.0f} s")
     return future.result()
 
 
 def interruptible(call: Callable[[], T], seconds: float = math.inf) -> T:
-    """Wait for a call that may block on the network, yet stop at once on Ctrl-C or another's error.
+    """Return the result of a call that may block on the network, but stop waiting at Ctrl-C.
 
-    The call is then left behind on its thread, so it must change nothing that a user can see.
-    The same goes after `seconds`, which raises `TimeoutError`.
+    The wait also ends when another task fails. The call then keeps running on its own thread.
+
+    Args:
+        call: The blocking call. It must change nothing that a user can see.
+        seconds: How long to wait before raising `TimeoutError`.
     """
     outcome: Future[T] = Future()
 
@@ -149,6 +166,6 @@ def interruptible(call: Callable[[], T], seconds: float = math.inf) -> T:
 
 
 def pause(seconds: float) -> None:
-    """Sleep, unless the tasks that this one runs among are stopped."""
+    """Sleep, but raise `TaskStoppedError` as soon as this thread's tasks are stopped."""
     if getattr(_worker, "stopped", threading.Event()).wait(seconds):
         raise TaskStoppedError

@@ -1,4 +1,4 @@
-"""Try something again: after a wait that doubles, or after the one that a server asks for."""
+"""Retry a request after a wait that doubles each time, or that the server asks for."""
 
 import logging
 import math
@@ -18,90 +18,119 @@ from olmo_hybrid.checkpoint.parallel import pause
 T = TypeVar("T")
 
 LONGEST_WAIT_SECONDS = 2 * 3600
-MOST_WAITS_IN_VAIN = 8
+MAX_FAILED_WAITS = 8
 _SPENT_QUOTA = re.compile(r"\br\s*=\s*0\s*;\s*t\s*=\s*([0-9]{1,9})")
 _log = logging.getLogger("olmo_hybrid")
 
 
 class RetryDecision(NamedTuple):
+    """What to do about one failed attempt."""
+
     refusal: Refusal
-    """What to raise if this attempt is the last."""
+    """The error to raise if this attempt is the last."""
     retryable: bool = False
     wait_asked: float = 0
+    """The seconds that the server asked us to wait, or 0."""
 
 
 class RateLimiter:
-    """Holds back every thread that talks to one server, for as long as that asks."""
+    """Pauses all threads that use one server, for as long as the server asks."""
 
     def __init__(self, server: str) -> None:
-        self._server, self._lock = server, threading.Lock()
-        self._opens = self._next_notice = 0.0
-        self.waits_in_vain = 0
+        self._server = server
+        self._lock = threading.Lock()
+        self._resume_time = 0.0
+        self._next_warning_time = 0.0
+        self.failed_waits = 0
+        """The number of waits since the last request that succeeded."""
 
     def close(self, seconds: float) -> bool:
-        """False if the wait is too long, or waiting has not been helping."""
+        """Block requests for `seconds`. Return False if that is too long, or waits do not help."""
         with self._lock:
             now = time.monotonic()
-            if now >= self._opens:
-                self.waits_in_vain, self._next_notice = self.waits_in_vain + 1, now
-            if seconds > LONGEST_WAIT_SECONDS or self.waits_in_vain > MOST_WAITS_IN_VAIN:
-                self.waits_in_vain = 0
+            if now >= self._resume_time:
+                self.failed_waits += 1
+                self._next_warning_time = now
+            if seconds > LONGEST_WAIT_SECONDS or self.failed_waits > MAX_FAILED_WAITS:
+                self.failed_waits = 0
                 return False
-            self._opens = max(self._opens, now + seconds)
+            self._resume_time = max(self._resume_time, now + seconds)
             return True
 
     def wait(self) -> None:
-        while (left := self._opens - (now := time.monotonic())) > 0:
+        """Return once requests are allowed. Until then, log the remaining time now and then."""
+        while True:
+            now = time.monotonic()
+            remaining = self._resume_time - now
+            if remaining <= 0:
+                return
             with self._lock:
-                if now >= self._next_notice:
-                    self._next_notice = now + (60 if left > 120 else 10)
+                if now >= self._next_warning_time:
+                    self._next_warning_time = now + (60 if remaining > 120 else 10)
                     _log.warning(
-                        "%s has asked us to wait. Going on in %d s.", self._server, math.ceil(left)
+                        "%s has asked us to wait. Going on in %d s.",
+                        self._server,
+                        math.ceil(remaining),
                     )
-            pause(min(left, 1))
+            pause(min(remaining, 1))
 
 
 rate_limiter_for = cache(RateLimiter)
 if hasattr(os, "register_at_fork"):
-    # A gate's lock may be held by a thread that a forked child does not have.
+    # A limiter's lock may be held by a thread that a forked child does not have.
     os.register_at_fork(after_in_child=rate_limiter_for.cache_clear)
 
 
 def retried(
     action: Callable[[], T],
     errors: tuple[type[Exception], ...],
-    judge: Callable[[Exception], RetryDecision],
+    decide: Callable[[Exception], RetryDecision],
     attempts: int,
     first_wait: float,
-    gate: RateLimiter,
+    limiter: RateLimiter,
 ) -> T:
-    """A wait that the server asks for uses up no attempt."""
-    failed = 0
+    """Call `action` until it succeeds, and return its result.
+
+    Args:
+        action: The request.
+        errors: The exceptions that count as a failed attempt. Others are raised at once.
+        decide: Says whether to retry after an exception, and which error to raise otherwise.
+        attempts: The limit on attempts. A wait that the server asks for does not use one.
+        first_wait: The seconds to wait after the first failure. Each later wait is twice as long.
+        limiter: The rate limiter of the server.
+    """
+    failures = 0
     while True:
-        gate.wait()
+        limiter.wait()
         try:
             result = action()
-            gate.waits_in_vain = 0
+            limiter.failed_waits = 0
             return result
         except errors as error:
-            setback = judge(error)
-        failed += not setback.wait_asked
-        if not setback.retryable or failed == attempts:
+            decision = decide(error)
+        if not decision.retryable:
             break
-        if not setback.wait_asked:
-            pause(first_wait * 2 ** (failed - 1))
-        elif not gate.close(setback.wait_asked):
-            break
-    # Raised outside the handler, since a library's error may quote a signed URL.
-    raise setback.refusal
+        if decision.wait_asked:
+            if not limiter.close(decision.wait_asked):
+                break
+        else:
+            failures += 1
+            if failures == attempts:
+                break
+            pause(first_wait * 2 ** (failures - 1))
+    # This is outside the `except` block, because the library's error may quote a signed URL.
+    raise decision.refusal
 
 
 def wait_asked(status: int, headers: Mapping[str, str]) -> float:
-    """The Hub sends `RateLimit` with every answer, so it counts only once its quota is spent."""
-    asked = headers.get("Retry-After", "").strip()
-    if asked.isascii() and asked.isdecimal():
-        return float(asked)
+    """Return the seconds that a response's headers ask us to wait, or 0."""
+    retry_after = headers.get("Retry-After", "").strip()
+    if retry_after.isascii() and retry_after.isdecimal():
+        return float(retry_after)
     with suppress(ValueError):
-        return max(0.0, parsedate_to_datetime(asked).timestamp() - time.time())
+        return max(0.0, parsedate_to_datetime(retry_after).timestamp() - time.time())
+    # The Hub sends `RateLimit` with every response. It matters only when the quota is spent.
     spent = _SPENT_QUOTA.search(headers.get("RateLimit", ""))
-    return int(spent[1]) + 1 if spent and status == 429 else 0
+    if spent and status == 429:
+        return int(spent[1]) + 1
+    return 0

@@ -1,4 +1,4 @@
-"""Paths and URLs as users give them, in a type that never prints their secrets."""
+"""Paths and URLs as users give them."""
 
 import os
 import re
@@ -6,16 +6,20 @@ from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import unquote
 
-from olmo_hybrid.checkpoint.redaction import _LOGIN, redacted
+from olmo_hybrid.checkpoint.redaction import redacted, without_login
 
 Location = str | os.PathLike[str]
+"""A local path or a URL."""
 
 _FILE_URL = re.compile(r"file://(?:localhost(?=/))?(.*)", re.IGNORECASE)
 
 
 @dataclass(frozen=True, init=False, repr=False)
 class ParsedLocation(os.PathLike[str]):
-    """Prints without user, password, query or fragment. Only `os.fspath` gives it whole."""
+    """A location that is safe to print: `str` leaves out its login, query and fragment.
+
+    Only `os.fspath` returns the full text.
+    """
 
     _text: str
 
@@ -28,17 +32,22 @@ class ParsedLocation(os.PathLike[str]):
     def __str__(self) -> str:
         if not self.is_url:
             return redacted(self._text)
-        scheme, rest = self._text.split("://", 1)
-        return f"{scheme}://{re.split('[?#]', _LOGIN.sub('', rest))[0]}".rstrip("/")
+        scheme, address = self._text.split("://", 1)
+        host_and_path = re.split("[?#]", without_login(address))[0]
+        return f"{scheme}://{host_and_path}".rstrip("/")
 
     def __repr__(self) -> str:
-        return f"Place({str(self)!r})"
+        return f"ParsedLocation({str(self)!r})"
 
     @property
     def is_url(self) -> bool:
+        """Whether the location is remote. A `file://` URL counts as a local path."""
         return "://" in self._text and not _FILE_URL.match(self._text)
 
 
 def local_path(location: Location) -> Path:
+    """Return a path or a `file://` URL as a `Path`, with `~` expanded."""
     text = os.fspath(location)
-    return Path(os.path.expanduser(unquote(found[1]) if (found := _FILE_URL.match(text)) else text))
+    if file_url := _FILE_URL.match(text):
+        text = unquote(file_url[1])
+    return Path(os.path.expanduser(text))

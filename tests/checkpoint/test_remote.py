@@ -162,8 +162,8 @@ def test_gate_holds_threads_that_were_not_refused(monkeypatch):
     gate = retries.RateLimiter("server")
     assert gate.close(25) and gate.close(5)
     assert retries.retried(lambda: clock.now, (), None, 1, 0, gate) == 25
-    closed = [gate.wait() or gate.close(1) for _ in range(retries.MOST_WAITS_IN_VAIN + 1)]
-    assert closed == [True] * retries.MOST_WAITS_IN_VAIN + [False]
+    closed = [gate.wait() or gate.close(1) for _ in range(retries.MAX_FAILED_WAITS + 1)]
+    assert closed == [True] * retries.MAX_FAILED_WAITS + [False]
 
 
 def test_small_files_need_no_range(hybrid, verified, out):
