@@ -173,7 +173,7 @@ def open_without_weights(location: Location, revision: str | None) -> LocalFolde
     # Every supported model has a namespace, so a bare name is a path, perhaps mistyped.
     place = location if "/" in str(location) or not is_hub_id(location) else Path(location)
     folder = local_or_hub(place, [*_SMALL_FILES, *LICENSE_PATTERNS], revision)
-    if folder.has(dcp.INDEX) or (folder / WEIGHTS_FOLDER).has(dcp.INDEX):
+    if holds_native_weights(folder):
         raise Refusal(
             "wrong_model_format",
             f"{folder} is an OLMo-core checkpoint, where a Hugging Face model should be.",
@@ -186,6 +186,11 @@ def open_without_weights(location: Location, revision: str | None) -> LocalFolde
             "not_found", f"{folder} has no {CONFIG}.", "Pass the folder of a Hugging Face model."
         )
     return folder
+
+
+def holds_native_weights(folder: Folder) -> bool:
+    """Return whether a folder is an OLMo-core step, or a step's `model_and_optim`."""
+    return (folder / WEIGHTS_FOLDER).has(dcp.INDEX) or folder.has(dcp.INDEX)
 
 
 def read_hf_model(folder: LocalFolder) -> HfModel:
