@@ -1,4 +1,4 @@
-"""Hold exports to the activations stored beside them, using only torch and transformers."""
+"""Compare exports with the activations stored in them, using only torch and transformers."""
 
 import sys
 from pathlib import Path
@@ -16,10 +16,11 @@ OLDEST_RELEASE = {"olmo_hybrid_custom": "5.24", "olmo3moe": "5.24", "olmo3": "5.
 
 transformers.logging.set_verbosity_error()
 transformers.logging.disable_progress_bar()
-release, failures = transformers.__version__, 0
+release = transformers.__version__
+failures = 0
 for export in sorted(Path(sys.argv[1]).iterdir()):
-    kind = transformers.PreTrainedConfig.get_config_dict(export)[0]["model_type"]
-    if Version(release) < Version(OLDEST_RELEASE.get(kind, "0")):
+    model_type = transformers.PreTrainedConfig.get_config_dict(export)[0]["model_type"]
+    if Version(release) < Version(OLDEST_RELEASE.get(model_type, "0")):
         continue
     recorded = load_file(export / "activations.safetensors")
     model, info = transformers.AutoModelForCausalLM.from_pretrained(
@@ -29,10 +30,10 @@ for export in sorted(Path(sys.argv[1]).iterdir()):
         error = (model(recorded["input_ids"]).logits - recorded["logits"]).abs().max().item()
     ids = transformers.AutoTokenizer.from_pretrained(export, trust_remote_code=True)(TEXT).input_ids
     same_ids = ids == Tokenizer.from_file(str(export / "tokenizer.json")).encode(TEXT).ids
-    right = error < TOLERANCE and same_ids and not any(info.values())
-    failures += not right
-    print(
-        f"transformers {release}, {export.name}: logits within {error:.1e}, "
-        f"{'ok' if right else f'WRONG {info} {same_ids=}'}"
-    )
+    if error < TOLERANCE and same_ids and not any(info.values()):
+        verdict = "ok"
+    else:
+        verdict = f"WRONG {info} {same_ids=}"
+        failures += 1
+    print(f"transformers {release}, {export.name}: logits within {error:.1e}, {verdict}")
 sys.exit(1 if failures else 0)

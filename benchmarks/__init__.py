@@ -1,1 +1,1 @@
-"""Whole-process measurements. Run `python -m benchmarks --help`."""
+"""Benchmarks that time whole processes. Run `python -m benchmarks --help`."""

@@ -1,4 +1,4 @@
-"""Print the seconds that one more token takes, after prompts of some lengths.
+"""Print the seconds that one more token takes, after a prompt of each given length.
 
 python -m benchmarks.generation ours|peer EXPORT LENGTH...
 """
@@ -14,20 +14,23 @@ from transformers import AutoModelForCausalLM
 from olmo_hybrid.parity.runners.transformers.patches import upstream_on_cpu
 
 
-def cached(export: str, length: int) -> float:
+def time_with_cache(export: str, length: int) -> float:
+    """Return the median seconds for one token in our class, after a prompt of this length."""
     model = AutoModelForCausalLM.from_pretrained(
         export, dtype=torch.float32, trust_remote_code=True
     )
-    ids, times = torch.randint(1000, (1, length + 32)), []
-    cache = model(ids[:, :length], logits_to_keep=1).cache
-    for token in ids[:, length:].split(1, dim=1):
+    input_ids = torch.randint(1000, (1, length + 32))
+    times = []
+    cache = model(input_ids[:, :length], logits_to_keep=1).cache
+    for token in input_ids[:, length:].split(1, dim=1):
         start = time.perf_counter()
         model(token, cache=cache)
         times.append(time.perf_counter() - start)
     return statistics.median(times)
 
 
-def recomputed(export: str, length: int) -> float:
+def time_without_cache(export: str, length: int) -> float:
+    """Return the seconds for one token in OLMo-core's class, which reruns the whole prompt."""
     with upstream_on_cpu():
         model = Olmo3MoeForCausalLM.from_pretrained(export, dtype=torch.float32)
         start = time.perf_counter()
@@ -36,6 +39,6 @@ def recomputed(export: str, length: int) -> float:
 
 
 if __name__ == "__main__":
-    run = cached if sys.argv[1] == "ours" else recomputed
+    time_token = time_with_cache if sys.argv[1] == "ours" else time_without_cache
     with torch.no_grad():
-        print(*[run(sys.argv[2], int(length)) for length in sys.argv[3:]])
+        print(*[time_token(sys.argv[2], int(length)) for length in sys.argv[3:]])

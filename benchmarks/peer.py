@@ -1,6 +1,6 @@
-"""OLMo-core's own converter, given our CPU kernels and the right tensor names.
+"""Run OLMo-core's own converter (the peer), with our CPU kernels and corrected tensor names.
 
-python -m benchmarks.peer STEP OUT [check | handed]
+python -m benchmarks.peer STEP OUT [check | preloaded]
 """
 
 import json
@@ -14,17 +14,26 @@ from olmo_core.nn.hf import convert, convert_checkpoint_to_hf, save_hf_model
 from olmo_hybrid_ref import load_model, torch_kernels
 from olmo_hybrid_ref.kernels import fla_stand_ins
 
-_RIGHT_NAMES = {
+# The peer writes these two tensors under names that transformers does not load.
+_CORRECTED_NAMES = {
     "attention.w_out.weight": "linear_attn.o_proj.weight",
     "attention.o_norm.weight": "linear_attn.o_norm.weight",
 }
 
 
-def run_peer(step: Path, out: Path, *, check: bool = False, mend_names: bool = True) -> None:
+def run_peer(step: Path, out: Path, *, check: bool = False, fix_names: bool = True) -> None:
+    """Convert a checkpoint with the peer.
+
+    Args:
+        step: The step folder.
+        out: The folder to write.
+        check: Whether the peer also runs its own comparison of the logits.
+        fix_names: Whether to correct the two tensor names that it gets wrong.
+    """
     config = json.loads((step / "config.json").read_text())
     with (
         torch_kernels(),
-        patch.dict(convert.HYBRID_GDN_LAYER_KEY_MAP, _RIGHT_NAMES if mend_names else {}),
+        patch.dict(convert.HYBRID_GDN_LAYER_KEY_MAP, _CORRECTED_NAMES if fix_names else {}),
     ):
         convert_checkpoint_to_hf(
             step,
@@ -39,8 +48,8 @@ def run_peer(step: Path, out: Path, *, check: bool = False, mend_names: bool = T
         )
 
 
-def run_peer_handed_weights(step: Path, out: Path) -> None:
-    """It cannot open an OLMo 3.5 step, so our reader loads the model for it."""
+def run_peer_on_loaded_model(step: Path, out: Path) -> None:
+    """Load an OLMo 3.5 step, which the peer cannot open, and let the peer save it."""
     model = load_model(step)
     with fla_stand_ins():
         save_hf_model(out, model.state_dict(), model, dtype=DType.bfloat16)
@@ -48,7 +57,7 @@ def run_peer_handed_weights(step: Path, out: Path) -> None:
 
 if __name__ == "__main__":
     paths = Path(sys.argv[1]), Path(sys.argv[2])
-    if "handed" in sys.argv[3:]:
-        run_peer_handed_weights(*paths)
+    if "preloaded" in sys.argv[3:]:
+        run_peer_on_loaded_model(*paths)
     else:
         run_peer(*paths, check="check" in sys.argv[3:])

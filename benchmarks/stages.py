@@ -1,4 +1,4 @@
-"""Print the seconds that each stage of a series takes alone, for all the steps of a run.
+"""Run the three stages of a series one after another, and print the seconds that each takes.
 
 python -m benchmarks.stages RUN OUT REPO_ID
 """
@@ -11,12 +11,21 @@ from olmo_hybrid.convert import convert
 from olmo_hybrid.hub import push
 from olmo_hybrid.parity import parity
 
-run, out, repo = Path(sys.argv[1]), Path(sys.argv[2]), sys.argv[3]
-stages = (convert, parity, lambda step, export: push(export, repo, revision=step.name))
-times = []
-for stage in stages:
-    start = time.perf_counter()
-    for step in sorted(run.glob("step*")):
-        stage(step, out / step.name)
-    times.append(time.perf_counter() - start)
-print(*times)
+
+def time_stages(run: Path, out: Path, repo_id: str) -> list[float]:
+    """Return the seconds to convert, to check and to push all the steps of a run."""
+
+    def push_step(step: Path, export: Path) -> None:
+        push(export, repo_id, revision=step.name)
+
+    seconds = []
+    for stage in (convert, parity, push_step):
+        start = time.perf_counter()
+        for step in sorted(run.glob("step*")):
+            stage(step, out / step.name)
+        seconds.append(time.perf_counter() - start)
+    return seconds
+
+
+if __name__ == "__main__":
+    print(*time_stages(Path(sys.argv[1]), Path(sys.argv[2]), sys.argv[3]))

@@ -1,3 +1,5 @@
+"""Isolate the tests from real services, and define the fixtures that many files share."""
+
 import json
 import os
 import shutil
@@ -9,18 +11,15 @@ import pytest
 
 from tests.servers.hub import HubServer, client_environment
 
-# Libraries read these as they are imported. No test may find real credentials or a real service.
+# Libraries read the environment on import. No test may find real credentials or a real service.
 assert "huggingface_hub.constants" not in sys.modules, "it would ignore the mock Hub's address"
-# A parallel worker inherits the changes, so the original is handed down too.
+# A pytest-xdist worker inherits the changes, so the original environment is saved in a variable.
 os.environ.setdefault("OUTSIDE_ENVIRONMENT", json.dumps(dict(os.environ)))
 _HOME = Path(tempfile.mkdtemp(prefix="olmo-hybrid-tests-"))
 _HUB = HubServer(_HOME)
-for name in [
-    name
-    for name in os.environ
-    if name.startswith(("AWS_", "GOOGLE_", "HF_", "R2_", "S3_", "STORAGE_", "WEKA_"))
-]:
-    del os.environ[name]
+for name in list(os.environ):
+    if name.startswith(("AWS_", "GOOGLE_", "HF_", "R2_", "S3_", "STORAGE_", "WEKA_")):
+        del os.environ[name]
 os.environ |= client_environment(_HUB.url, _HOME / "hf")
 os.environ |= {
     "AWS_ACCESS_KEY_ID": "dummy-key-id",
@@ -40,9 +39,11 @@ def pytest_unconfigure():
 
 @pytest.fixture
 def hub(monkeypatch):
+    """An empty mock Hub. Failed requests to it are retried without a wait."""
     monkeypatch.setattr("olmo_hybrid.hub.repo.FIRST_WAIT_SECONDS", 0)
     for state in (_HUB.repos, _HUB.requests, _HUB.faults):
         state.clear()
+    # The mock names each stored file by its SHA-256.
     for stored in _HOME.glob("?" * 64):
         stored.unlink()
     return _HUB
@@ -50,7 +51,7 @@ def hub(monkeypatch):
 
 @pytest.fixture(scope="session")
 def hybrid(tmp_path_factory):
-    """The 7B's recipe at 4 layers, trained. Shared, so never changed."""
+    """A trained step of the 7B's recipe with 4 layers. Tests share it and must not change it."""
     from tests.support import save_current_schema
 
     return save_current_schema(tmp_path_factory.mktemp("hybrid"))
@@ -64,6 +65,7 @@ def step(hybrid, tmp_path):
 
 @pytest.fixture(scope="session")
 def verified(hybrid, tmp_path_factory):
+    """An export of `hybrid` that has passed parity. Tests share it and must not change it."""
     from olmo_hybrid.convert import convert
     from olmo_hybrid.parity import parity
 
@@ -81,4 +83,5 @@ def export(verified, tmp_path):
 
 @pytest.fixture
 def out(tmp_path):
+    """A path that does not exist yet."""
     return tmp_path / "out"

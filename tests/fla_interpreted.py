@@ -20,29 +20,31 @@ from olmo_hybrid.parity.runners.olmo_core import OlmoCoreRunner
 from olmo_hybrid_ref import Reference
 
 LENGTH = 70
-precisions, multiply = set(), InterpreterBuilder.create_dot
+precisions = set()
+original_dot = InterpreterBuilder.create_dot
 
 
-class Counter(int):
-    """A compiled loop counts with a tensor, which kernels cast."""
+class LoopIndex(int):
+    """A loop index with a `to` method. In a compiled kernel the index is a tensor."""
 
     def to(self, dtype):
         return int(self)
 
 
-def watched(builder, a, b, total, precision, *rest):
+def dot_that_records_precision(builder, a, b, total, precision, *rest):
     precisions.add(precision.name)
-    return multiply(builder, a, b, total, precision, *rest)
+    return original_dot(builder, a, b, total, precision, *rest)
 
 
-InterpreterBuilder.create_dot = watched
+InterpreterBuilder.create_dot = dot_that_records_precision
 # With no GPU to time them on, every config ties and the first is taken.
 triton.runtime.Autotuner._bench = lambda *_, **__: [0.0]
 triton.runtime.Autotuner.check_disk_cache = lambda _, key, configs, tune: tune()
-for module in [m for name, m in sys.modules.items() if name.startswith("fla.ops.")]:
-    module.range = lambda *bounds: map(Counter, range(*bounds))
+kernel_modules = [module for name, module in sys.modules.items() if name.startswith("fla.ops.")]
+for module in kernel_modules:
+    module.range = lambda *bounds: map(LoopIndex, range(*bounds))
     for name, value in list(vars(module).items()):
-        # As a recent GPU has them.
+        # These constants are "tf32" on a recent GPU.
         if name.endswith("_PRECISION") and isinstance(value, triton.language.constexpr):
             setattr(module, name, triton.language.constexpr("tf32"))
 

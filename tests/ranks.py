@@ -1,7 +1,7 @@
-"""Run under torchrun on gloo ranks.
+"""Jobs that run under torchrun, on several CPU ranks.
 
 python -m tests.ranks save STEP OUT    save STEP's model sharded in several ways
-python -m tests.ranks train STEP OUT   start OLMo-core's Trainer from STEP, and save what it holds
+python -m tests.ranks train STEP OUT   start the Trainer from STEP, and save its first weights
 python -m tests.ranks ddp STEP OUT     load STEP in OLMoDDPTrainModule and save it, in several ways
 """
 
@@ -18,12 +18,14 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 
 from olmo_hybrid_ref import load_model
 
+# The shape of the device mesh for each kind of parallelism.
 LAYOUTS = {"fsdp": (4,), "hsdp": (2, 2), "tp": (4,), "fsdp-tp": (2, 2)}
 
 
 def save(step, out):
     for name, shape in LAYOUTS.items():
-        mesh = init_device_mesh("cpu", shape, mesh_dim_names=("outer", "inner")[-len(shape) :])
+        dim_names = ("outer", "inner") if len(shape) == 2 else ("inner",)
+        mesh = init_device_mesh("cpu", shape, mesh_dim_names=dim_names)
         model = load_model(step).requires_grad_(True)
         if "tp" in name:
             styles = {"w1": ColwiseParallel(), "w3": ColwiseParallel(), "w2": RowwiseParallel()}
@@ -54,5 +56,6 @@ def ddp(step, out):
 
 if __name__ == "__main__":
     dist.init_process_group("gloo")
-    {"save": save, "train": train, "ddp": ddp}[sys.argv[1]](*map(Path, sys.argv[2:]))
+    jobs = {"save": save, "train": train, "ddp": ddp}
+    jobs[sys.argv[1]](Path(sys.argv[2]), Path(sys.argv[3]))
     dist.destroy_process_group()

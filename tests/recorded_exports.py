@@ -10,7 +10,7 @@ from tempfile import TemporaryDirectory
 
 from olmo_hybrid.convert import convert
 from olmo_hybrid.parity import record
-from tests import architectures as a
+from tests import architectures
 from tests.support import RECORDED
 
 TRACE = "activations.safetensors"
@@ -26,8 +26,9 @@ if __name__ == "__main__":
             overwrite=True,
         )
         shutil.copyfile(folder / TRACE, exports / folder.name / TRACE)
-    for name, config in a.PLAIN.items():
+    for name, config in architectures.PLAIN.items():
         with TemporaryDirectory() as run:
-            step, export = a.save(config, Path(run)), exports / name.replace("/", "-")
+            step = architectures.save(config, Path(run))
+            export = exports / name.replace("/", "-")
             convert(step, export, dtype="float32", custom_code=True)
             record(step, export / TRACE, dtypes=["float32"])

@@ -18,11 +18,12 @@ SOURCES = {
 
 
 def without_loss_weights(config):
-    """That release did not export them."""
+    """Drop the MoE loss coefficients, which release 0.1.0 did not export."""
     return {key: value for key, value in config.items() if not key.endswith("_loss_coef")}
 
 
 def restored(name, tmp_path):
+    """Return a copy of a stored export, with the large files that git does not keep."""
     shutil.copytree(RELEASED, tmp_path / "stored")
     convert(fixture(SOURCES[name]), tmp_path / "fresh", custom_code=True)
     for file in ("model.safetensors", "tokenizer.json"):
@@ -36,8 +37,10 @@ def test_export_pushes_by_its_receipt_passes_and_can_be_replaced(name, tmp_path,
     assert push(export, "lab/model").verified
     report = parity(fixture(SOURCES[name]), export)
     assert report.passed and bool(report.unchecked) == (name == "options")
-    told = {"chat_template": export / "chat_template.jinja", "eos_tokens": [7]}
-    assert parity(fixture(SOURCES[name]), export, **told if name == "options" else {}).passed
+    options = {}
+    if name == "options":
+        options = {"chat_template": export / "chat_template.jinja", "eos_tokens": [7]}
+    assert parity(fixture(SOURCES[name]), export, **options).passed
     assert push(export, "lab/model").verified
     assert "superseded" not in str(convert(fixture("hybrid-fla"), export, overwrite=True).notes)
 
@@ -52,7 +55,7 @@ def test_exports_are_still_the_same_but_for_the_loss_weights(name, tmp_path):
             assert path.read_bytes() == fresh.read_bytes()
 
 
-def test_receipt_does_not_vouch_for_what_that_release_overlooked(tmp_path):
+def test_old_receipt_does_not_cover_checks_that_its_release_lacked(tmp_path):
     from olmo_hybrid.parity.hashing import sha256
 
     export = restored("series/step300", tmp_path)
@@ -69,10 +72,10 @@ def test_trace(tmp_path):
 
 
 @pytest.mark.parametrize("options", [{}, {"dtype": "float32"}])
-def test_series_goes_on_from_its_records(options, tmp_path):
+def test_series_resumes_from_its_records(options, tmp_path):
     export = restored("series/step300", tmp_path)
     with editing(export.parent / ".series" / "step300.json") as record:
-        # Git keeps no times.
+        # Git does not keep modification times.
         for file, state in record["files"].items():
             state[1] = (export / file).stat().st_mtime_ns
     (step,) = series(FIXTURES / "moe-dropless", export.parent, **options).steps
@@ -82,7 +85,7 @@ def test_series_goes_on_from_its_records(options, tmp_path):
     assert step.status == "skipped"
 
 
-def test_import_gives_back_its_length_and_vocabulary(tmp_path, out):
+def test_import_restores_its_length_and_vocabulary(tmp_path, out):
     native = tmp_path / "native"
     import_model(restored("series/step300", tmp_path), native, pad_vocab=384)
     shutil.copytree(RELEASED / "import", native, dirs_exist_ok=True)

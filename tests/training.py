@@ -1,4 +1,4 @@
-"""OLMo-core's real Trainer, and real ranks to run it on."""
+"""Run OLMo-core's own Trainer on a CPU, in this process or on several ranks."""
 
 import json
 import os
@@ -28,7 +28,8 @@ from olmo_hybrid_ref import torch_kernels
 from tests.support import ROOT
 
 
-def on_ranks(count, *words):
+def on_ranks(count, *arguments):
+    """Run `tests.ranks` with these arguments on `count` ranks, over the loopback interface."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     launcher = [
@@ -40,7 +41,7 @@ def on_ranks(count, *words):
     ]
     env = os.environ | {"GLOO_SOCKET_IFNAME": socket.if_nameindex()[0][1]}
     subprocess.run(
-        [sys.executable, *launcher, "-m", "tests.ranks", *words],
+        [sys.executable, *launcher, "-m", "tests.ranks", *arguments],
         cwd=ROOT,
         env=env,
         check=True,
@@ -49,24 +50,25 @@ def on_ranks(count, *words):
 
 
 def weights_at_start(step, work):
-    """Train for one step with `load_path=step`, and give the weights that training began with."""
-    seen = {}
+    """Train for one step with `load_path=step`, and return the weights that training began with."""
+    weights = {}
 
     class Snapshot(Callback):
         def pre_train(self):
             state = self.trainer.train_module.model.state_dict()
-            seen.update({name: get_full_tensor(value).clone() for name, value in state.items()})
+            for name, value in state.items():
+                weights[name] = get_full_tensor(value).clone()
 
     _fit(step, work, 1, snapshot=Snapshot())
-    return seen
+    return weights
 
 
 def train(step, work, steps):
-    """Save each step in `work / "saves"`."""
+    """Train from `step`, and save every step in `work / "saves"`."""
     saver = ConfigSaverCallback()
     saver._config = json.loads((step / "config.json").read_text())
-    every = CheckpointerCallback(save_interval=1, pre_train_checkpoint=False)
-    _fit(step, work, steps, config_saver=saver, checkpointer=every)
+    checkpointer = CheckpointerCallback(save_interval=1, pre_train_checkpoint=False)
+    _fit(step, work, steps, config_saver=saver, checkpointer=checkpointer)
 
 
 def _fit(step, work, steps, **callbacks):
@@ -104,14 +106,16 @@ def _fit(step, work, steps, **callbacks):
 
 
 def load_and_save_with_ddp(step, out, expert_degree):
-    config, plain = json.loads((step / "config.json").read_text()), torch.Tensor.type
+    """Load a step in OLMoDDPTrainModule and save it again, with experts over this many ranks."""
+    config = json.loads((step / "config.json").read_text())
+    original_type = torch.Tensor.type
 
-    def cuda_name(self, *args, **kwargs):
+    def type_with_cuda_name(self, *args, **kwargs):
         # The optimizer knows a parameter's type only by its CUDA name.
-        result = plain(self, *args, **kwargs)
+        result = original_type(self, *args, **kwargs)
         return result.replace("torch.", "torch.cuda.") if isinstance(result, str) else result
 
-    with torch_kernels(), patch.object(torch.Tensor, "type", cuda_name):
+    with torch_kernels(), patch.object(torch.Tensor, "type", type_with_cuda_name):
         module = OLMoDDPTrainModuleConfig(
             rank_microbatch_size=16,
             max_sequence_length=16,
@@ -122,7 +126,7 @@ def load_and_save_with_ddp(step, out, expert_degree):
             TransformerConfig.from_dict(config["model"]).build(init_device="meta"),
             torch.device("cpu"),
         )
-        # What the Trainer passes for a folder with no trainer state is None.
+        # The Trainer also passes None for a folder that has no trainer state.
         module.load_state_dict_direct(step / "model_and_optim", load_optim_state=None)
         module.save_state_dict_direct(out / "model_and_optim")
     if dist.get_rank() == 0:

@@ -79,7 +79,7 @@ def test_settings_are_found_from_bare_activations(fault, tmp_path):
 
 
 def test_explains_what_olmo_core_exports(hybrid, out):
-    run_peer(hybrid, out, mend_names=False)
+    run_peer(hybrid, out, fix_names=False)
     report = parity(hybrid, out)
     assert report.failing_layers == [0, 1, 2]
     ((where, diagnosis),) = [(w, d) for w, d in report.grouped_diagnoses() if d.layer is not None]
