@@ -37,8 +37,8 @@ class ConfigOptions:
 
 
 @dataclass(frozen=True, kw_only=True)
-class SourceOptions(ConfigOptions):
-    """What a user can add to a checkpoint, or override in it. `parity` and `record` share these."""
+class TokenizerOptions(ConfigOptions):
+    """For every command that needs a checkpoint's tokenizer."""
 
     tokenizer: Location | None = option(
         None,
@@ -46,6 +46,12 @@ class SourceOptions(ConfigOptions):
         "config names.",
         metavar="PLACE",
     )
+
+
+@dataclass(frozen=True, kw_only=True)
+class SourceOptions(TokenizerOptions):
+    """What a user can add to a checkpoint, or override in it. `parity` shares these."""
+
     chat_template: Location | None = option(
         None, "A Jinja chat template to use in place of the tokenizer's.", metavar="FILE"
     )

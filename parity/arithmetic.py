@@ -1,4 +1,4 @@
-"""The process-wide state that a run needs, set for its length and then put back."""
+"""Set torch to exact float32 arithmetic during a run, and restore its settings afterwards."""
 
 import os
 import threading
@@ -18,12 +18,12 @@ from olmo_hybrid.checkpoint.errors import Refusal, shorten
 # transformers changes global state while it loads a model, so runs on threads take turns.
 _ONE_RUN = threading.RLock()
 _LARGE_WEIGHT = 1 << 18
-# Either lets oneDNN multiply in fewer bits.
-_COARSER = ("ONEDNN_DEFAULT_FPMATH_MODE", "DNNL_DEFAULT_FPMATH_MODE")
+# Either variable lets oneDNN multiply in fewer bits.
+_LOW_PRECISION_VARIABLES = ("ONEDNN_DEFAULT_FPMATH_MODE", "DNNL_DEFAULT_FPMATH_MODE")
 
 
 def _renew_lock() -> None:
-    """A thread that holds the lock at a fork does not exist in the child, to release it."""
+    """Give a forked child a new lock, because the thread that held it does not exist there."""
     global _ONE_RUN
     _ONE_RUN = threading.RLock()
 
@@ -34,7 +34,7 @@ if hasattr(os, "register_at_fork"):
 
 @contextmanager
 def exact_arithmetic(device: str) -> Iterator[None]:
-    """IEEE float32 with no gradients, and no chatter from transformers."""
+    """Compute in IEEE float32 without gradients, and silence transformers' logging."""
     _check_device(device)
     backends: Any = torch.backends
     with _ONE_RUN, ExitStack() as stack:
@@ -51,7 +51,7 @@ def exact_arithmetic(device: str) -> Iterator[None]:
         if logging.is_progress_bar_enabled() and not are_progress_bars_disabled():
             stack.callback(logging.enable_progress_bar)
             logging.disable_progress_bar()
-        stack.enter_context(_quick_products())
+        stack.enter_context(_fast_linear())
         stack.enter_context(torch.no_grad())
         stack.enter_context(torch.autocast(torch.device(device).type, enabled=False))
         # Loading draws random values for missing tensors; the caller's sequence stays as it was.
@@ -59,40 +59,47 @@ def exact_arithmetic(device: str) -> Iterator[None]:
         yield
 
 
-def _quick_products() -> AbstractContextManager[object]:
-    """Give this thread's large float32 products to oneDNN, on x86 up to 3 times as fast."""
-    plain, thread = F.linear, threading.get_ident()
+def _fast_linear() -> AbstractContextManager[object]:
+    """Run this thread's large float32 `F.linear` calls in oneDNN: up to 3 times as fast on x86."""
+    original_linear = F.linear
+    thread = threading.get_ident()
 
     def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         if (
             threading.get_ident() == thread
             and weight.numel() >= _LARGE_WEIGHT
             and input.numel()
-            and (input.ndim > 1, weight.ndim, weight.is_contiguous()) == (True, 2, True)
+            and input.ndim > 1
+            and weight.ndim == 2
+            and weight.is_contiguous()
             and all(
-                t.dtype == torch.float32 and t.is_cpu
-                for t in (input, weight, bias)
-                if t is not None
+                tensor.dtype == torch.float32 and tensor.is_cpu
+                for tensor in (input, weight, bias)
+                if tensor is not None
             )
             and not torch.is_autocast_enabled("cpu")
         ):
             return torch.ops.mkldnn._linear_pointwise(input, weight, bias, "none", [], "")
-        return plain(input, weight, bias)
+        return original_linear(input, weight, bias)
 
     is_x86 = torch.backends.cpu.get_cpu_capability().startswith("AVX")
-    if not (is_x86 and torch.backends.mkldnn.is_available()) or any(map(os.environ.get, _COARSER)):
+    may_round = any(os.environ.get(name) for name in _LOW_PRECISION_VARIABLES)
+    if may_round or not (is_x86 and torch.backends.mkldnn.is_available()):
         return nullcontext()
     return patch.object(F, "linear", linear)
 
 
 def device_name(device: str) -> str:
+    """Return the device as a report shows it, with the model name of a GPU."""
     return device if device == "cpu" else f"{device} ({torch.cuda.get_device_name(device)})"
 
 
 def _check_device(device: str) -> None:
     gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
-    if device not in ["cpu", *gpus, *(["cuda"] if gpus else [])]:
+    is_default_gpu = device == "cuda" and len(gpus) > 0
+    if device != "cpu" and device not in gpus and not is_default_gpu:
         raise Refusal(
-            f"The device '{shorten(device)}' is not available to this torch. "
-            f"Use {' or '.join(['cpu', *gpus])}."
+            "device_unavailable",
+            f"The device '{shorten(device)}' is not available to this torch.",
+            f"Use {' or '.join(['cpu', *gpus])}.",
         )

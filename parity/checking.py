@@ -1,13 +1,13 @@
 """`parity`. It checks what it can before it pays for importing torch."""
 
 import os
-from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from olmo_hybrid.checkpoint.errors import Refusal
 from olmo_hybrid.checkpoint.native.step import Checkpoint
+from olmo_hybrid.checkpoint.options import keyword_options
 from olmo_hybrid.checkpoint.parallel import Progress
 from olmo_hybrid.checkpoint.storage.documents import to_json
 from olmo_hybrid.checkpoint.storage.locations import Location, ParsedLocation
@@ -22,14 +22,7 @@ from olmo_hybrid.convert.hf.model import (
 )
 from olmo_hybrid.convert.kinds import is_native
 from olmo_hybrid.convert.native.opening import open_source
-from olmo_hybrid.convert.options import from_arguments
-from olmo_hybrid.parity.options import (
-    ATOL,
-    ISOLATED_RTOL,
-    RTOL,
-    RUNTIME_TIMEOUT_SECONDS,
-    ParityOptions,
-)
+from olmo_hybrid.parity.options import ParityOptions
 from olmo_hybrid.parity.report.report import Report
 from olmo_hybrid.parity.runs import Run
 from olmo_hybrid.parity.source import ExportSource, NativeSource, Source
@@ -41,44 +34,22 @@ _FIXED_BY_TRACE = """prompt input_ids length rounding kernels config tokenizer c
 eos_tokens max_sequence_length trust_remote_code modules runtime"""
 
 
-def parity(
-    source: Location | None,
-    export: "Location | Module",
-    *,
-    trace: Location | None = None,
-    revision: str | None = None,
-    generation: bool = False,
-    rounding: bool = False,
-    check_weights: bool = True,
-    atol: float = ATOL,
-    rtol: float = RTOL,
-    isolated_rtol: float = ISOLATED_RTOL,
-    prompt: str | None = None,
-    input_ids: Sequence[int] | Location | None = None,
-    length: int | None = None,
-    config: Location | None = None,
-    tokenizer: Location | None = None,
-    device: str = "cpu",
-    kernels: str = "torch",
-    chat_template: Location | None = None,
-    eos_tokens: Sequence[str | int] = (),
-    max_sequence_length: int | None = None,
-    trust_remote_code: bool = False,
-    modules: Sequence[str] | Mapping[str, str] = (),
-    runtime: str | None = None,
-    runtime_python: Location | None = None,
-    runtime_timeout: float = RUNTIME_TIMEOUT_SECONDS,
-    json: Location | None = None,
-    html: Location | None = None,
-    progress: Progress | None = None,
-) -> Report:
+@keyword_options(ParityOptions)
+def parity(source: Location | None, export: "Location | Module", options: ParityOptions) -> Report:
     """Check a model against its source, or against a `trace` of that.
 
     The source is a native checkpoint or an export. The model is a Hugging Face folder, Hub id or
     model object, or a second native checkpoint. A wrong one gives a report whose `passed` is
     false; bad input raises `Refusal`. A folder checked against a native source gets a receipt.
     """
-    options = from_arguments(ParityOptions, locals())
+    trace, input_ids, config, tokenizer = (
+        options.trace,
+        options.input_ids,
+        options.config,
+        options.tokenizer,
+    )
+    chat_template, json, html = options.chat_template, options.json, options.html
+    progress, revision = options.progress, options.revision
     inputs = [source, export, trace, input_ids, config, tokenizer, chat_template]
     check_result_path(json, inputs)
     check_result_path(html, [*inputs, json])
@@ -142,8 +113,4 @@ def _checkable(model: HfFolder, options: ParityOptions) -> HfFolder:
 
 
 def _reject(options: ParityOptions, what: str, *names: str) -> None:
-    usual = ParityOptions()
-    for name in names:
-        if getattr(options, name) not in (getattr(usual, name), [], {}):
-            option = name.replace("_", "-").removesuffix("s" * (name in ("modules", "eos_tokens")))
-            raise Refusal(f"--{option} does not apply to {what}. Drop it.")
+    options.reject(names, what)

@@ -24,11 +24,17 @@ def demo(
     require_olmo_core()
     tiny = [name for name in example_names() if name.endswith("-tiny")]
     if model not in tiny:
-        raise Refusal(f"There is no demo model '{shorten(model)}'. Choose {' or '.join(tiny)}.")
+        raise Refusal(
+            "invalid_option",
+            f"There is no demo model '{shorten(model)}'.",
+            f"Choose {' or '.join(tiny)}.",
+        )
     with TemporaryDirectory(prefix="olmo-hybrid-demo-") as scratch:
         folder = Path(scratch) if out is None else local_output(out)
         if folder.exists() and (not folder.is_dir() or os.listdir(folder)):
-            raise Refusal(f"{folder} is not empty. Choose a new folder for the demo.")
+            raise Refusal(
+                "output_exists", f"{folder} is not empty.", "Choose a new folder for the demo."
+            )
 
         from olmo_hybrid.parity.example import write_example
 

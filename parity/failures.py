@@ -1,4 +1,4 @@
-"""Tell an export that cannot run from a machine that cannot run it."""
+"""Decide whether an error is the checked model's fault (FAIL) or the machine's (no verdict)."""
 
 import errno
 import re
@@ -9,7 +9,7 @@ from traceback import extract_tb
 
 from olmo_hybrid.checkpoint.errors import Refusal, UnavailableError, exception_chain, shorten
 
-# torch, safetensors and tokenizers report these as plain errors, with only their words to go by.
+# torch, safetensors and tokenizers report these as plain errors, so only the message shows what they are.
 _NO_MEMORY = re.compile(
     r"(can't|cannot|unable to|failed to) (allocate|mmap|map segment)|out of memory|bad_alloc"
     r"|not enough memory|can't start new thread",
@@ -19,27 +19,30 @@ _SYSTEM_ERRORS = (errno.EACCES, errno.EIO, errno.EMFILE, errno.ENFILE, errno.EST
 
 
 class ModelRunError(Exception):
-    """The export cannot be loaded, or run to its end."""
+    """The checked model cannot be loaded, or cannot run to its end."""
 
     def __init__(self, message: str, layer: int | None = None) -> None:
         super().__init__(message)
         self.layer = layer
 
 
-def lacks_memory(words: str) -> bool:
-    return bool(_NO_MEMORY.search(words)) or words.startswith("MemoryError")
+def lacks_memory(message: str) -> bool:
+    """Return whether another library's error message says that memory ran out."""
+    return bool(_NO_MEMORY.search(message)) or message.startswith("MemoryError")
 
 
 def out_of_memory() -> UnavailableError:
+    """Return the error to raise when memory runs out."""
     return UnavailableError(
-        "There is not enough memory to finish, so there is no verdict. "
-        "Free some, or run on a shorter input."
+        "out_of_memory",
+        "There is not enough memory to finish, so there is no verdict.",
+        "Free some, or run on a shorter input.",
     )
 
 
 @contextmanager
 def errors_blame_machine() -> Iterator[None]:
-    """Raise an interrupt or a lack of resources as such, whatever a library has wrapped it in."""
+    """Raise an interrupt or a lack of resources as itself, even if a library has wrapped it."""
     try:
         yield
     except (Refusal, ModelRunError):
@@ -51,21 +54,33 @@ def errors_blame_machine() -> Iterator[None]:
             if isinstance(cause, MemoryError) or lacks_memory(str(cause)):
                 raise out_of_memory() from None
             if isinstance(cause, OSError) and cause.errno in _SYSTEM_ERRORS:
-                raise UnavailableError(f"{shorten(cause)}. Mend that and run again.") from None
+                raise UnavailableError(
+                    "system_error", f"{shorten(cause)}.", "Fix that and run again."
+                ) from None
         raise
 
 
 @contextmanager
 def errors_blame_model(what: str, layer: int | None = None) -> Iterator[None]:
-    """Any error that is not the machine's is the export's, as a user would meet it too."""
+    """Turn any error that is not the machine's into a `ModelRunError` that starts with `what`.
+
+    A user of the model would meet the same error, so it is a reason to fail.
+    """
     try:
         with errors_blame_machine():
             yield
     except (ModelRunError, UnavailableError):
         raise
     except Exception as error:
-        said = error if isinstance(error, Refusal) else f"{type(error).__name__}: {error}"
+        reason = str(error) if isinstance(error, Refusal) else f"{type(error).__name__}: {error}"
+        message = f"{what}: {shorten(reason, 300).rstrip('.')}{_line_in_remote_code(error)}"
+        raise ModelRunError(message, layer) from None
+
+
+def _line_in_remote_code(error: Exception) -> str:
+    """Return where in a port's own code an error was raised, or "" if that code was not running."""
+    for frame in reversed(extract_tb(error.__traceback__)):
         # transformers runs a folder's code from a copy in this package.
-        own = [f for f in extract_tb(error.__traceback__) if "transformers_modules" in f.filename]
-        where = f" ({Path(own[-1].filename).name}, line {own[-1].lineno})" if own else ""
-        raise ModelRunError(f"{what}: {shorten(said, 300).rstrip('.')}{where}", layer) from None
+        if "transformers_modules" in frame.filename:
+            return f" ({Path(frame.filename).name}, line {frame.lineno})"
+    return ""

@@ -1,42 +1,33 @@
 """`record`: save the original's activations as a trace."""
 
-from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 
 from olmo_hybrid.checkpoint.errors import Refusal
 from olmo_hybrid.checkpoint.formats.dtypes import dtype_named
-from olmo_hybrid.checkpoint.parallel import Progress
+from olmo_hybrid.checkpoint.options import keyword_options
 from olmo_hybrid.checkpoint.storage.locations import Location
 from olmo_hybrid.checkpoint.storage.result_files import check_not_model_file
 from olmo_hybrid.checkpoint.storage.staging import local_output, write_file
 from olmo_hybrid.convert.families.support import assess_support
 from olmo_hybrid.convert.kinds import is_native
 from olmo_hybrid.convert.native.opening import open_source
-from olmo_hybrid.convert.options import from_arguments
 from olmo_hybrid.parity.failures import errors_blame_machine
-from olmo_hybrid.parity.options import ParityOptions
+from olmo_hybrid.parity.options import RecordOptions
 from olmo_hybrid.parity.source import NativeSource
 
 
-def record(
-    source: Location,
-    trace: Location,
-    *,
-    dtypes: Sequence[str] = ("float32", "bfloat16"),
-    prompt: str | None = None,
-    input_ids: Sequence[int] | Location | None = None,
-    length: int | None = None,
-    config: Location | None = None,
-    tokenizer: Location | None = None,
-    device: str = "cpu",
-    kernels: str = "torch",
-    overwrite: bool = False,
-    progress: Progress | None = None,
-) -> Path:
+@keyword_options(RecordOptions)
+def record(source: Location, trace: Location, options: RecordOptions) -> Path:
     """Save the original's activations, once for each export dtype that the trace should serve."""
-    options, path = from_arguments(ParityOptions, locals()), local_output(trace)
+    path, dtypes, config, device = (
+        local_output(trace),
+        options.dtypes,
+        options.config,
+        options.device,
+    )
+    progress, overwrite = options.progress, options.overwrite
     wanted = list(dict.fromkeys(map(dtype_named, dtypes)))
     if not wanted:
         raise Refusal("No dtype to record. Name at least one.")

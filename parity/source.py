@@ -18,7 +18,7 @@ from olmo_hybrid.convert.metadata.export_metadata import ExportMetadata
 from olmo_hybrid.convert.metadata.generation_settings import used_vocab
 from olmo_hybrid.convert.metadata.provenance import trace_lineage
 from olmo_hybrid.convert.metadata.tokenizer import SourceTokenizer, own_tokenizer, read_tokenizer
-from olmo_hybrid.convert.options import ConvertOptions
+from olmo_hybrid.convert.options import ExportOptions
 from olmo_hybrid.convert.weights.mapping import WeightMapping
 from olmo_hybrid.convert.weights.transforms import Chain
 from olmo_hybrid.parity.expected import Expected, expect, expect_like
@@ -62,10 +62,10 @@ class NativeSource(Source):
         )
         self.family, vocab = support.nearest, support.architecture.vocab_size
         if export:
-            self.expected = expect(checkpoint, vocab, export, options.as_told)
+            self.expected = expect(checkpoint, vocab, export, options.export_options())
             tokenizer = self.expected.tokenizer
         else:
-            tokenizer = read_options(options.as_told, ExportMetadata())[1]
+            tokenizer = read_options(options.export_options(), ExportMetadata())[1]
         if tokenizer is None:
             with suppress(Refusal):
                 # The Hub is worth asking only if there is a prompt to encode.
@@ -106,7 +106,11 @@ class ExportSource(Source):
     def __init__(self, model: HfModel, name: str, options: ParityOptions) -> None:
         if model.has_foreign_code:
             raise Refusal(f"{name} has code of its own, so it cannot come first. Swap the two.")
-        if options.config or options.kernels != "torch" or options.as_told != ConvertOptions():
+        if (
+            options.config
+            or options.kernels != "torch"
+            or options.export_options() != ExportOptions()
+        ):
             raise Refusal(
                 f"{name} is an export, so --kernels and the options of convert do not apply. "
                 "Drop them."
