@@ -1,6 +1,5 @@
-"""What the export's tokenizer and small files should say, worked out as `convert` does it."""
+"""Work out what an export's tokenizer and settings should be, in the way that convert does."""
 
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 
@@ -28,82 +27,115 @@ from olmo_hybrid.convert.metadata.tokenizer import (
 from olmo_hybrid.convert.options import ConvertOptions
 
 
-class Maker(Enum):
-    """Who wrote the export, which says how exactly its small files can be known."""
+class Writer(Enum):
+    """The tool that wrote an export. This decides how exactly its files can be predicted."""
 
     CONVERT = auto()
-    FORGETFUL_CONVERT = auto()
+    OLD_CONVERT = auto()
     """Release 0.1.0, which kept no record of its options."""
     OTHER = auto()
 
 
 @dataclass(frozen=True)
 class Expected:
-    maker: Maker
-    told: ExportMetadata
+    """What the tokenizer and usage checks compare an export with."""
+
+    writer: Writer
+    metadata: ExportMetadata
+    """The options that convert recorded, updated with those that parity was given."""
     tokenizer: SourceTokenizer | None
-    usage: GenerationSettings
+    settings: GenerationSettings
     is_import: bool
-    """The source is an import that has not been trained."""
-    is_whole: bool
-    """No tokenizer is missing that might account for other ids."""
+    """Whether the source is an import that has not been trained since."""
+    ids_are_known: bool
+    """False if the source's tokenizer is missing, since it might explain other special ids."""
+
+    told = property(lambda self: self.metadata)  # TEMPORARY
 
 
 def expect(
-    checkpoint: Checkpoint, vocab: int, export: HfFolder, options: ConvertOptions
+    checkpoint: Checkpoint, vocab_size: int, export: HfFolder, options: ConvertOptions
 ) -> Expected:
-    remembered, lineage = read_export_metadata(export.folder), trace_lineage(checkpoint)
-    maker = Maker.FORGETFUL_CONVERT if export.folder.has(MANIFEST) else Maker.OTHER
+    """Return what an export of a checkpoint should contain.
+
+    Args:
+        checkpoint: The source.
+        vocab_size: The number of rows in the source's embedding matrix.
+        export: The export, which may have recorded the options that it was converted with.
+        options: The options of convert that parity was given.
+    """
+    recorded = read_export_metadata(export.folder)
+    lineage = trace_lineage(checkpoint)
     is_import = read_manifest(checkpoint.step).get("kind") == "import"
-    # A receipt in the model that was imported tells of some earlier source.
-    remembered = None if is_import and maker is Maker.OTHER else remembered
-    told = remembered or ExportMetadata()
-    told = replace(told, origin=lineage.origin or told.origin)
-    told, tokenizer = read_options(options, told)
-    if told.tokenizer_digest:
-        tokenizer = tokenizer or _recall(told, export)
-    elif export.has_tokenizer or not remembered:
-        found = own_tokenizer(
-            checkpoint, replace(lineage, origin=told.origin), ask_hub=export.has_tokenizer
-        )
-        tokenizer = found and found.with_template(told.chat_template)
-    ignored_processor = maker is Maker.FORGETFUL_CONVERT
-    if remembered:
-        ignored_processor = not remembered.reads_processor_template
+    has_manifest = export.folder.has(MANIFEST)
+    if is_import and not has_manifest:
+        # This is the model that was imported, so its receipt describes some earlier source.
+        recorded = None
+
+    if recorded:
+        writer = Writer.CONVERT
+    elif has_manifest:
+        writer = Writer.OLD_CONVERT
+    else:
+        writer = Writer.OTHER
+
+    metadata = recorded or ExportMetadata()
+    metadata = replace(metadata, origin=lineage.origin or metadata.origin)
+    metadata, tokenizer = read_options(options, metadata)
+    if metadata.tokenizer_digest:
+        tokenizer = tokenizer or _find_recorded_tokenizer(metadata, export)
+    elif export.has_tokenizer or not recorded:
+        lineage = replace(lineage, origin=metadata.origin)
+        tokenizer = own_tokenizer(checkpoint, lineage, ask_hub=export.has_tokenizer)
+        if tokenizer:
+            tokenizer = tokenizer.with_template(metadata.chat_template)
+
+    # Earlier releases ignored a template that only the processor's chat_template.json holds.
+    if recorded:
+        ignored_processor = not recorded.reads_processor_template
+    else:
+        ignored_processor = writer is Writer.OLD_CONVERT
     if tokenizer and tokenizer.template_is_processors and ignored_processor:
         tokenizer = replace(tokenizer, templates={}, template_is_processors=False)
-    without = told.no_tokenizer and not export.has_tokenizer
-    is_whole = tokenizer is not None or without
-    # Only a tokenizer can say which ids the remembered words have.
-    known = (
-        told if tokenizer else replace(told, eos_tokens=[*filter(str.isdecimal, told.eos_tokens)])
+
+    usable_metadata = metadata
+    if tokenizer is None:
+        # Only a tokenizer could give the ids of the stop tokens that were named as text.
+        numeric_tokens = [token for token in metadata.eos_tokens if token.isdecimal()]
+        usable_metadata = replace(metadata, eos_tokens=numeric_tokens)
+    is_left_out = metadata.no_tokenizer and not export.has_tokenizer
+    settings = plan_generation_settings(
+        checkpoint, vocab_size, None if is_left_out else tokenizer, usable_metadata
     )
-    return Expected(
-        Maker.CONVERT if remembered else maker,
-        told,
-        tokenizer,
-        plan_generation_settings(checkpoint, vocab, None if without else tokenizer, known),
-        is_import=is_import,
-        is_whole=is_whole,
-    )
+    ids_are_known = tokenizer is not None or is_left_out
+    return Expected(writer, metadata, tokenizer, settings, is_import, ids_are_known)
 
 
 def expect_like(original: HfFolder) -> Expected:
-    """For a model that should be used just as another export is."""
+    """Return what a model should contain if it is to behave like another Hugging Face model."""
     folder = original.folder
     tokenizer = read_tokenizer(folder) if folder.has(FILE) else None
-    ids = {key: original.config.get(key) for key in ID_KEYS}
-    generation = read_object(folder, GENERATION) if folder.has(GENERATION) else ids
-    known = {key: {*token_ids(ids[key]), *token_ids(generation.get(key))} for key in ID_KEYS}
-    usage = GenerationSettings(original.length, ids, generation, known, "")
-    return Expected(Maker.OTHER, ExportMetadata(), tokenizer, usage, is_import=False, is_whole=True)
+    config_ids = {key: original.config.get(key) for key in ID_KEYS}
+    generation = read_object(folder, GENERATION) if folder.has(GENERATION) else config_ids
+    known_ids = {}
+    for key in ID_KEYS:
+        known_ids[key] = {*token_ids(config_ids[key]), *token_ids(generation.get(key))}
+    settings = GenerationSettings(original.length, config_ids, generation, known_ids, "")
+    return Expected(
+        Writer.OTHER, ExportMetadata(), tokenizer, settings, is_import=False, ids_are_known=True
+    )
 
 
-def _recall(told: ExportMetadata, export: HfFolder) -> SourceTokenizer | None:
-    """The tokenizer that `convert` was given, from wherever its digest shows it to be."""
-    for place in filter(None, (str(export.folder), told.tokenizer_place)):
-        with suppress(Refusal):
-            found = read_tokenizer(open_tokenizer_folder(place)).with_template(told.chat_template)
-            if found.digest == told.tokenizer_digest:
-                return replace(found, stop_ids=told.tokenizer_stops)
+def _find_recorded_tokenizer(metadata: ExportMetadata, export: HfFolder) -> SourceTokenizer | None:
+    """Return the tokenizer that convert was given, from the export or from where it was then."""
+    for location in (str(export.folder), metadata.tokenizer_place):
+        if not location:
+            continue
+        try:
+            tokenizer = read_tokenizer(open_tokenizer_folder(location))
+            tokenizer = tokenizer.with_template(metadata.chat_template)
+            if tokenizer.digest == metadata.tokenizer_digest:
+                return replace(tokenizer, stop_ids=metadata.tokenizer_stops)
+        except Refusal:
+            continue
     return None

@@ -1,106 +1,179 @@
-"""Are the settings that a loaded layer really uses the source's?"""
+"""Check that the settings that a loaded layer really uses are the source's.
+
+The settings are read from the live modules of both models, not from their configs.
+"""
 
 import math
-from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from olmo_hybrid.parity.findings import Finding, Outcome, Ran
+from olmo_hybrid.parity.results import CheckResult
 
 Settings = dict[str, Any]
+"""A layer's settings, by the keys of `LIVE_SETTINGS`."""
 
-_SUBJECTS = {
-    "norm_order": "the norm order",
-    "norm_eps": "the block norms' epsilon",
-    "qk_norm_eps": "the QK norms' epsilon",
-    "output_norm_eps": "the output norm's epsilon",
-    "activation": "the MLP's activation",
-    "conv_activation": "the convolution's activation",
-    "negative_eigenvalues": "doubling beta",
-    "window": "the window",
-    "rope": "RoPE",
-    "score_scale": "the scale of attention scores",
-    "normalized_routing": "normalising the experts' weights",
-    "routing_norm": "the norm of the experts' weights",
-    "restore_weight_scale": "multiplying the experts' weights by their number",
-    "original_top_k": "the number of experts that their weights are scaled for",
-    "gating_function": "the router's gating function",
-    "output_gate": "KDA's output gate",
-    "attention_gate": "attention's output gate",
-    "scalable_softmax": "scalable softmax",
+
+@dataclass(frozen=True)
+class LiveSetting:
+    """How reports speak of one setting."""
+
+    label: str
+    cause: str
+    """The `cause` of the diagnosis when the setting is wrong."""
+    fix: str
+    """What to do about it. `{}` stands for the correct value."""
+
+
+# Traces store these keys, and reports store the causes, so neither may change.
+LIVE_SETTINGS = {
+    "norm_order": LiveSetting(
+        "the norm order", "norm order", "No config key sets it: convert with --custom-code."
+    ),
+    "norm_eps": LiveSetting("the block norms' epsilon", "norm epsilon", "Set rms_norm_eps to {}."),
+    "qk_norm_eps": LiveSetting("the QK norms' epsilon", "norm epsilon", "Set rms_norm_eps to {}."),
+    "output_norm_eps": LiveSetting(
+        "the output norm's epsilon",
+        "norm epsilon",
+        "No stock key sets it alone: convert with --custom-code.",
+    ),
+    "activation": LiveSetting("the MLP's activation", "activation", "Set hidden_act to {}."),
+    "conv_activation": LiveSetting(
+        "the convolution's activation", "activation", "Set hidden_act to {}."
+    ),
+    "negative_eigenvalues": LiveSetting(
+        "doubling beta", "beta range", "Set linear_allow_neg_eigval to {}."
+    ),
+    "window": LiveSetting(
+        "the window",
+        "window",
+        "Correct sliding_window and layer_types; for a hybrid, convert with --custom-code.",
+    ),
+    # The diagnosis names a more exact cause and fix where it can.
+    "rope": LiveSetting(
+        "RoPE", "RoPE scaling", "Convert again to get the source's rope_parameters."
+    ),
+    "score_scale": LiveSetting(
+        "the scale of attention scores", "attention scale", "Set query_pre_attn_scalar to head_dim."
+    ),
+    "normalized_routing": LiveSetting(
+        "normalizing the experts' weights", "routing scale", "Set norm_topk_prob to {}."
+    ),
+    "routing_norm": LiveSetting(
+        "the norm of the experts' weights", "routing scale", "Set normalize_expert_weights to {}."
+    ),
+    "restore_weight_scale": LiveSetting(
+        "multiplying the experts' weights by their number",
+        "routing scale",
+        "Set restore_weight_scale to {}.",
+    ),
+    "original_top_k": LiveSetting(
+        "the number of experts that their weights are scaled for",
+        "routing scale",
+        "Set original_num_experts_per_tok to {}.",
+    ),
+    "gating_function": LiveSetting(
+        "the router's gating function", "gating function", "Set gating_function to {}."
+    ),
+    "output_gate": LiveSetting(
+        "KDA's output gate", "output gate", "Gate with {} in the modeling file."
+    ),
+    "attention_gate": LiveSetting(
+        "attention's output gate",
+        "output gate",
+        "Set attention_gate_type to {}, with the source's g_proj.",
+    ),
+    "scalable_softmax": LiveSetting(
+        "scalable softmax", "scalable softmax", "Set scalable_softmax to {}."
+    ),
 }
 
 
-def check_settings(
-    index: int, wanted: Settings | None, loaded: Settings | None
-) -> Iterator[Outcome]:
-    if wanted is None or loaded is None:
-        return
-    yield Ran("settings")
-    messages = [
-        difference_in_words(key, value, loaded[key])
-        for key, value in differing_settings(wanted, loaded).items()
-    ]
-    if ("window" in loaded) != ("window" in wanted):
-        messages.insert(0, "the layer is of the other type in the source")
-    yield from (Finding("settings", index, f"blocks.{index}", message) for message in messages)
+def check_settings(index: int, expected: Settings | None, loaded: Settings | None) -> CheckResult:
+    """Compare the settings of one layer. The check does not run if either model's are unknown.
+
+    Args:
+        index: The layer's index.
+        expected: The settings of the source's layer.
+        loaded: The settings of the export's layer.
+    """
+    if expected is None or loaded is None:
+        return CheckResult("settings", ran=False)
+    result = CheckResult("settings")
+    name = f"blocks.{index}"
+    # Every attention layer has a window setting, even if it is None, and no other layer has.
+    if ("window" in loaded) != ("window" in expected):
+        result.fail(name, "the layer is of the other type in the source", index)
+    for key, value in differing_settings(expected, loaded).items():
+        result.fail(name, describe_difference(key, value, loaded[key]), index)
+    return result
 
 
-def differing_settings(wanted: Settings, loaded: Settings) -> Settings:
-    """The wanted values of the settings that differ."""
+def differing_settings(expected: Settings, loaded: Settings) -> Settings:
+    """Return the expected value of each setting that is loaded with another value."""
     return {
         key: value
-        for key, value in wanted.items()
-        if key in loaded and not _same(value, loaded[key])
+        for key, value in expected.items()
+        if key in loaded and not _are_equal(value, loaded[key])
     }
 
 
-def plain_theta(rope: Settings) -> float | None:
-    """The theta whose unscaled RoPE this is, if any."""
+def _are_equal(expected: Any, loaded: Any) -> bool:
+    if isinstance(expected, float) and isinstance(loaded, float):
+        return math.isclose(expected, loaded, rel_tol=1e-9)
+    if isinstance(expected, dict) and isinstance(loaded, dict):
+        return _is_same_rope(expected, loaded)
+    return bool(expected == loaded)
+
+
+def _is_same_rope(expected: Settings, loaded: Settings) -> bool:
+    """Compare two RoPE settings. Each has `frequencies`, and its attention factor as `gain`."""
+    # Both libraries compute the frequencies in float32, in slightly different ways.
+    return (
+        expected.keys() == loaded.keys()
+        and len(expected["frequencies"]) == len(loaded["frequencies"])
+        and np.allclose(expected["frequencies"], loaded["frequencies"], rtol=2e-5, atol=0)
+        and math.isclose(expected["gain"], loaded["gain"], rel_tol=1e-5)
+    )
+
+
+def unscaled_rope(theta: float, num_frequencies: int) -> Settings:
+    """Return the setting for RoPE with this theta and no scaling."""
+    exponents = np.arange(num_frequencies) / num_frequencies
+    return {"frequencies": (theta**-exponents).tolist(), "gain": 1.0}
+
+
+def unscaled_theta(rope: Settings) -> float | None:
+    """Return the theta of a RoPE setting, or None if its frequencies are scaled."""
     frequencies = np.array(rope["frequencies"])
     if frequencies.size < 2 or frequencies[-1] <= 0:
         return None
     theta = float(frequencies[-1] ** (-frequencies.size / (frequencies.size - 1)))
-    return float(f"{theta:.5g}") if _same(rope, plain_rope(theta, frequencies.size)) else None
+    if not _is_same_rope(rope, unscaled_rope(theta, frequencies.size)):
+        return None
+    return float(f"{theta:.5g}")
 
 
-def plain_rope(theta: float, count: int) -> Settings:
-    return {"frequencies": (theta ** -(np.arange(count) / count)).tolist(), "gain": 1.0}
+def describe_difference(key: str, expected: Any, loaded: Any) -> str:
+    """Return a clause that says how the export's value of a setting differs from the source's."""
+    in_export = describe_value(loaded)
+    in_source = describe_value(expected)
+    if in_source == in_export:
+        in_source = "different"
+    return f"{LIVE_SETTINGS[key].label} is {in_export} in the export but {in_source} in the source"
 
 
-def _same(wanted: Any, loaded: Any) -> bool:
-    if isinstance(wanted, float) and isinstance(loaded, float):
-        return math.isclose(wanted, loaded, rel_tol=1e-9)
-    if not (isinstance(wanted, dict) and isinstance(loaded, dict)):
-        return bool(wanted == loaded)
-    # Both libraries compute the frequencies in float32, in slightly different ways.
-    return (
-        wanted.keys() == loaded.keys()
-        and len(wanted["frequencies"]) == len(loaded["frequencies"])
-        and np.allclose(wanted["frequencies"], loaded["frequencies"], rtol=2e-5, atol=0)
-        and math.isclose(wanted["gain"], loaded["gain"], rel_tol=1e-5)
-    )
-
-
-def difference_in_words(key: str, wanted: Any, loaded: Any) -> str:
-    subject = _SUBJECTS[key]
-    ours, theirs = shown(loaded), shown(wanted)
-    theirs = "otherwise" if ours == theirs else theirs
-    return f"{subject} is {ours} in the export but {theirs} in the source"
-
-
-def shown(value: Any) -> str:
-    if isinstance(value, dict):
-        if value.get("dynamic"):
-            return "changing with the input's length"
-        theta = plain_theta(value)
-        return (
-            f"theta {theta:.10g}"
-            if theta
-            else (
-                f"scaled (slowest frequency {value['frequencies'][-1]:.5g}, "
-                f"gain {value['gain']:.4g})"
-            )
-        )
-    return "off" if value is None else str(value).lower()
+def describe_value(value: Any) -> str:
+    """Return a setting's value in words."""
+    if value is None:
+        return "off"
+    if not isinstance(value, dict):
+        return str(value).lower()
+    if value.get("dynamic"):
+        return "changing with the input's length"
+    theta = unscaled_theta(value)
+    if theta:
+        return f"theta {theta:.10g}"
+    slowest = value["frequencies"][-1]
+    return f"scaled (slowest frequency {slowest:.5g}, attention factor {value['gain']:.4g})"

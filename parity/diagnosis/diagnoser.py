@@ -17,7 +17,7 @@ from olmo_hybrid.parity.checks.settings import Settings, differing_settings
 from olmo_hybrid.parity.checks.weights import expected_weight
 from olmo_hybrid.parity.comparison import Pair
 from olmo_hybrid.parity.diagnosis.inside import Examiner
-from olmo_hybrid.parity.diagnosis.setting_causes import explain_setting, guesses
+from olmo_hybrid.parity.diagnosis.setting_causes import explain_setting, guess_settings
 from olmo_hybrid.parity.diagnosis.weight_causes import (
     DECAY,
     RENAMED,
@@ -146,7 +146,7 @@ class Diagnoser(Examiner):
 
     def _search(self, case: Case, known: Settings) -> list[Diagnosis]:
         if case.pair.original.settings is None:
-            for guess in guesses(
+            for guess in guess_settings(
                 case.layer.settings,
                 case.pair.points["mixer"].own.first_position,
                 case.layer.head_dim,

@@ -11,7 +11,7 @@ from olmo_hybrid.checkpoint.native.step import open_checkpoint
 from olmo_hybrid.convert import convert, import_model
 from olmo_hybrid.convert.hf.model import open_hf_folder, read_hf_model
 from olmo_hybrid.parity import parity
-from olmo_hybrid.parity.checks.generation_config import check_generation_config
+from olmo_hybrid.parity.checks.usage import generation_error
 from tests.support import contents, editing, read_json
 
 GENERATION = "generation_config.json"
@@ -78,7 +78,7 @@ def test_hugging_face_sizes_with_a_point(export, tmp_path):
 
 
 def findings(export, file=GENERATION):
-    return list(check_generation_config(read_hf_model(open_hf_folder(export, None)), file))
+    return generation_error(read_hf_model(open_hf_folder(export, None)), file)
 
 
 @pytest.mark.parametrize(
