@@ -1,5 +1,7 @@
-"""Every `sh` block of the README and the manual runs as it is printed."""
+"""The README and the manual are true: examples run, links resolve and error codes exist."""
 
+import ast
+import doctest
 import os
 import re
 import shlex
@@ -11,9 +13,8 @@ import pytest
 from olmo_hybrid.hub import push
 from tests.support import ROOT, cli, editing_weights
 
-PAGES = [
-    p for p in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if "```sh" in p.read_text()
-]
+ALL_PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [page for page in ALL_PAGES if "```sh" in page.read_text()]
 MLX = os.environ.get("OLMO_HYBRID_MLX_PYTHON")
 
 
@@ -51,9 +52,7 @@ def test_commands(page, step, verified, hub, tmp_path, monkeypatch):
             subprocess.run(line, shell=True, check=True)
 
 
-@pytest.mark.parametrize(
-    "page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name
-)
+@pytest.mark.parametrize("page", [*ALL_PAGES, ROOT / "CHANGELOG.md"], ids=lambda page: page.name)
 def test_links(page):
     for file, anchor in re.findall(r"\]\(([^):#]*)#?([\w-]*)\)", page.read_text()):
         target = page.parent / file if file else page
@@ -61,3 +60,40 @@ def test_links(page):
         if anchor:
             titles = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", t.lower()).replace(" ", "-") for t in titles]
+
+
+def test_python_examples(step, hub, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    step.rename("run/step1000")
+    page = (ROOT / "docs" / "python.md").read_text()
+    session = "".join(re.findall(r"```pycon\n(.*?)```", page, re.DOTALL))
+    examples = doctest.DocTestParser().get_doctest(session, {}, "python.md", None, 0)
+    results = doctest.DocTestRunner().run(examples)
+    assert results.attempted > 0
+    assert results.failed == 0
+    assert "model.safetensors" in hub.files("my-org/my-model", "main")
+
+
+def codes_in_source():
+    """Return each string that the source passes to a call as its first argument or as `code`."""
+    codes = set()
+    for package in ("checkpoint", "convert", "parity", "hub", "cli"):
+        for file in (ROOT / package).rglob("*.py"):
+            for node in ast.walk(ast.parse(file.read_text())):
+                if not isinstance(node, ast.Call):
+                    continue
+                keywords = [keyword.value for keyword in node.keywords if keyword.arg == "code"]
+                for argument in node.args[:1] + keywords:
+                    if isinstance(argument, ast.Constant):
+                        codes.add(argument.value)
+    return codes
+
+
+def test_listed_error_codes_exist():
+    page = (ROOT / "docs" / "formats.md").read_text()
+    table = page.split("| Code |")[1].split("\n\n")[0]
+    listed = set()
+    for row in table.splitlines()[2:]:
+        listed.update(re.findall(r"`(\w+)`", row.split("|")[1]))
+    assert "output_exists" in listed
+    assert listed - codes_in_source() == set()
