@@ -1,1 +1,1 @@
-"""Why a layer fails, found by undoing known faults."""
+"""Find why a layer fails, by undoing known faults until it agrees with the original."""

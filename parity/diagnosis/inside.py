@@ -1,7 +1,6 @@
-"""Compare the projections, convolutions, norms and gate within one failing layer."""
+"""Compare the projections, convolutions, norms and gates inside a failing layer."""
 
 from collections import defaultdict
-from collections.abc import Iterator
 
 import torch
 from torch import Tensor
@@ -9,58 +8,83 @@ from torch import Tensor
 from olmo_hybrid.convert.weights.mapping import TensorSlice, WeightMapping
 from olmo_hybrid.convert.weights.transforms import Chain
 from olmo_hybrid.parity.checks.outputs import Difference, Tolerances
-from olmo_hybrid.parity.checks.routing import breaking_ties
 from olmo_hybrid.parity.checks.weights import transformed
 from olmo_hybrid.parity.comparison import Pair
-from olmo_hybrid.parity.findings import Diagnosis, Measured, Outcome, OutputComparison
+from olmo_hybrid.parity.results import CheckResult, DiagnosisResult, OutputComparison
+from olmo_hybrid.parity.runners.routing import replay_ties
 
-_LAYERS_OPENED = 4
+_MAX_LAYERS_COMPARED = 4
 
 
 class Examiner:
-    """Shows where the first failing layers go wrong. It knows no causes."""
+    """Shows which submodules go wrong in the first failing layers. It names no causes."""
 
-    def __init__(self, judge: Tolerances) -> None:
-        self._judge, self._layers_opened = judge, 0
+    def __init__(self, tolerances: Tolerances) -> None:
+        self._tolerances = tolerances
+        self._num_layers_compared = 0
 
     def diagnose(
         self, pair: Pair, mappings: list[WeightMapping], wrong_weights: list[str]
-    ) -> Iterator[Outcome]:
-        if not pair.agrees and self._layers_opened < _LAYERS_OPENED:
-            self._layers_opened += 1
-            yield from (Measured("inside", p) for p in compare_inside(pair, mappings, self._judge))
+    ) -> DiagnosisResult:
+        """Return a comparison of the layer's submodules, if its output is wrong."""
+        result = DiagnosisResult("diagnosis")
+        if not pair.agrees and self._num_layers_compared < _MAX_LAYERS_COMPARED:
+            self._num_layers_compared += 1
+            result.inside = compare_submodules(pair, mappings, self._tolerances)
+        return result
 
-    def other_weights(self) -> Iterator[Diagnosis]:
-        return iter(())
+    def other_weights(self) -> CheckResult:
+        return CheckResult("diagnosis")
 
 
-def compare_inside(
-    pair: Pair, mappings: list[WeightMapping], judge: Tolerances
-) -> Iterator[OutputComparison]:
-    """A module's output channels are its weight's rows, so the links pair the outputs too."""
-    if not (expected := pair.original.parts(pair.hidden)):
-        return
-    actual = pair.other.parts(pair.hidden, breaking_ties(pair.expected.routing))
-    tokens = pair.hidden.shape[1]
-    pairs: dict[str, list[tuple[Tensor, Tensor]]] = defaultdict(list)
+def compare_submodules(
+    pair: Pair, mappings: list[WeightMapping], tolerances: Tolerances
+) -> list[OutputComparison]:
+    """Compare the output of each submodule, in the order in which the original runs them.
+
+    A module's output channels are its weight's rows, so the mappings of the weights also say which
+    outputs belong together.
+
+    Args:
+        pair: The layer in both models.
+        mappings: The mappings of the layer's weights.
+        tolerances: What counts as agreement.
+    """
+    original_outputs = pair.original.parts(pair.hidden)
+    if not original_outputs:
+        return []
+    candidate_outputs = pair.other.parts(pair.hidden, replay_ties(pair.expected.routing))
+    num_tokens = pair.hidden.shape[1]
+
+    expected_pieces: dict[str, list[Tensor]] = defaultdict(list)
+    actual_pieces: dict[str, list[Tensor]] = defaultdict(list)
     for mapping in mappings:
-        native, hf = (
-            span.name.removesuffix(".weight") for span in (mapping.source, mapping.target)
-        )
-        if isinstance(expected.get(native), Tensor) and hf in actual:
-            # Only what moves a weight's rows moves its outputs.
-            moves = Chain(tuple(step for step in mapping.transform.steps if step.row_group > 1))
-            ours = transformed(moves, _channels(expected[native], mapping.source, tokens).T).T
-            theirs = _channels(actual[hf], mapping.target, tokens)
-            if ours.shape == theirs.shape:
-                pairs[native].append((ours, theirs))
-    # In the order in which the original computes them.
-    for name in filter(pairs.__contains__, expected):
-        ours, theirs = (torch.cat(side, dim=-1) for side in zip(*pairs[name], strict=True))
-        yield judge.point(name, pair.number, Difference.of(ours, theirs))
+        name = mapping.source.name.removesuffix(".weight")
+        hf_name = mapping.target.name.removesuffix(".weight")
+        if not isinstance(original_outputs.get(name), Tensor) or hf_name not in candidate_outputs:
+            continue
+        # Only a transform that reorders a weight's rows also reorders the module's outputs.
+        reordering = Chain(tuple(step for step in mapping.transform.steps if step.row_group > 1))
+        expected = _select_channels(original_outputs[name], mapping.source, num_tokens)
+        expected = transformed(reordering, expected.T).T
+        actual = _select_channels(candidate_outputs[hf_name], mapping.target, num_tokens)
+        if expected.shape == actual.shape:
+            expected_pieces[name].append(expected)
+            actual_pieces[name].append(actual)
+
+    comparisons = []
+    for name in original_outputs:
+        if name in expected_pieces:
+            expected = torch.cat(expected_pieces[name], dim=-1)
+            actual = torch.cat(actual_pieces[name], dim=-1)
+            comparisons.append(tolerances.point(name, pair.number, Difference.of(expected, actual)))
+    return comparisons
 
 
-def _channels(output: Tensor, span: TensorSlice, tokens: int) -> Tensor:
-    output = output.reshape(tokens, -1)
-    # A norm for each head has more output channels than gains.
-    return output[:, span.start : span.stop] if output.shape[1] == span.shape[0] else output
+def _select_channels(output: Tensor, rows: TensorSlice, num_tokens: int) -> Tensor:
+    """Return the output channels that these rows of the module's weight produce."""
+    output = output.reshape(num_tokens, -1)
+    if output.shape[1] != rows.shape[0]:
+        # A norm that is applied to each head has more output channels than weights.
+        return output
+    return output[:, rows.start : rows.stop]

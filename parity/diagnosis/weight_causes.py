@@ -1,131 +1,135 @@
-"""The known ways in which a layer's tensors go wrong, each with the repair that undoes it."""
-
-from collections.abc import Iterator, Mapping
-from itertools import combinations, permutations
-from typing import NamedTuple
+"""Explain weights that are known to differ from the source's."""
 
 import torch
 from torch import Tensor
 
-from olmo_hybrid.convert.families.family import NORM_GAIN
-from olmo_hybrid.convert.parts.attention import TURNED_BY_ROPE
-from olmo_hybrid.convert.weights.transforms import Permute
-from olmo_hybrid.parity.checks.weights import transformed
+from olmo_hybrid.parity.diagnosis.failing_layer import FailingLayer, limit_experts
+from olmo_hybrid.parity.diagnosis.repairs import (
+    DECAY,
+    RENAMED,
+    STORE_UNCHANGED,
+    SWAPPED,
+    Repair,
+    possible_repairs,
+)
+from olmo_hybrid.parity.results import CONVERT_AGAIN, UNKNOWN, Diagnosis
+from olmo_hybrid.parity.runners.base import Weights
+from olmo_hybrid.parity.runners.lazy import LazyWeights
 
-Tensors = Mapping[str, Tensor]
-"""By their names within the layer."""
-
-DECAY = "A_log or dt_bias mishandled"
-SWAPPED = "swapped tensors"
-RENAMED = "renamed tensor"
-_OFFSET = "norm offset"
-
-_DECAY_MISTAKES = {
-    "A_log": {"exp(A_log)": torch.log, "-exp(A_log)": lambda x: (-x).log(), "-A_log": torch.neg},
-    "dt_bias": {"softplus(dt_bias)": lambda x: x.expm1().log(), "-dt_bias": torch.neg},
-}
+_MAX_UNEXPLAINED_LISTED = 3
 
 
-class Evidence(NamedTuple):
-    """All by names within the layer."""
+def explain_wrong_weights(
+    layer: FailingLayer, wrong_weights: list[str]
+) -> tuple[list[Diagnosis], Weights]:
+    """Return the causes of a layer's wrong weights, and the source's values for those weights.
 
-    loaded: Tensors
-    roles: dict[str, str]
-    """What each is in OLMo-core's terms, which are the same in every family."""
-    strays: Tensors
-    """Stored but not loaded."""
-    missing: list[str]
-    """Filled at random."""
-    head_dim: int
+    Args:
+        layer: The failing layer.
+        wrong_weights: The full names of the weights that differ from the source's.
+    """
+    index = layer.runner.index
+    names = [name.removeprefix(layer.prefix) for name in wrong_weights]
+    source_shapes = layer.export.fusion.shapes
+    same_shape = [n for n in names if layer.shapes.get(n) == source_shapes[layer.prefix + n]]
+    correct_weights = LazyWeights(dict.fromkeys(same_shape), layer.source_weight)
 
+    diagnoses = []
+    for name in limit_experts(names):
+        if name not in correct_weights:
+            detail = f"the config gives {name} another shape than the source's, or none"
+            diagnoses.append(Diagnosis(index, "wrong shape", detail, CONVERT_AGAIN))
 
-class Repair(NamedTuple):
-    cause: str
-    detail: str
-    fix: str
-    tensors: Tensors
+    unexplained = {name: correct_weights[name] for name in limit_experts(same_shape)}
+    if unexplained:
+        for repair in possible_repairs(layer, list(unexplained)):
+            repaired = repair.weights.keys() & unexplained.keys()
+            if repaired and _gives_source_weights(repair, layer, correct_weights):
+                diagnoses.append(repair.diagnosis(index))
+                for name in repaired:
+                    del unexplained[name]
 
-    @property
-    def is_exact(self) -> bool:
-        """Moving values about restores them exactly, where undoing arithmetic cannot."""
-        return self.cause not in (DECAY, _OFFSET)
-
-
-def repairs(evidence: Evidence, suspects: list[str]) -> Iterator[Repair]:
-    loaded, roles, strays, missing, head_dim = evidence
-
-    def having(*starts: str) -> list[str]:
-        return [name for name in suspects if roles.get(name, "").startswith(starts)]
-
-    yield from _renamings(loaded, strays, missing)
-    for name in suspects:
-        stored = strays.get(name, loaded[name])
-        if stored.ndim == 2 and stored.T.shape == loaded[name].shape:
-            yield Repair(
-                "transposed tensor", f"{name} is transposed", "Transpose it.", {name: stored.T}
-            )
-        for mistake, undo in _DECAY_MISTAKES.get(roles.get(name, ""), {}).items():
-            yield Repair(
-                DECAY,
-                f"{name} holds {mistake}",
-                "Store the source's values as they are.",
-                {name: undo(stored)},
-            )
-    convolutions = [name for name in loaded if roles.get(name, "").endswith("_conv1d.weight")]
-    if len(convolutions) == 3 and set(convolutions) & set(suspects):
-        yield from _convolution_orders(loaded, convolutions)
-    if norms := having(NORM_GAIN, "q_norm.", "k_norm."):
-        for shift, word in ((1, "low"), (-1, "high")):
-            shifted = {name: loaded[name] + shift for name in norms}
-            yield Repair(
-                _OFFSET,
-                f"the norm gains are too {word} by one",
-                f"Add {shift} to them.",
-                shifted,
-            )
-    if (turned := having(*TURNED_BY_ROPE)) and head_dim and head_dim % 2 == 0:
-        halves = Permute.pairs_to_halves(head_dim, head_dim)
-        for change in (halves, halves.inverse()):
-            detail = "q and k pair their channels the other way from transformers' RoPE"
-            permuted = {name: transformed(change, loaded[name]) for name in turned}
-            yield Repair("RoPE pairing", detail, "Permute their rows within each head.", permuted)
-    for first, second in combinations(suspects, 2):
-        if loaded[first].shape == loaded[second].shape:
-            swapped = {first: loaded[second], second: loaded[first]}
-            yield Repair(SWAPPED, f"{first} and {second} are swapped", "Swap them back.", swapped)
+    others = [_explain_tensor(layer, name, values) for name, values in unexplained.items()]
+    if sum(diagnosis.cause == UNKNOWN for diagnosis in others) > _MAX_UNEXPLAINED_LISTED:
+        detail = "many tensors differ from the source's in no known way"
+        others = [Diagnosis(index, UNKNOWN, detail, "Check that the export is of this same step.")]
+    return diagnoses + list(dict.fromkeys(others)), correct_weights
 
 
-def _renamings(loaded: Tensors, strays: Tensors, missing: list[str]) -> Iterator[Repair]:
-    fits = {
-        name: [
-            stray
-            for stray in strays
-            if stray not in loaded and strays[stray].shape == loaded[name].shape
-        ]
-        for name in missing
-    }
-    # All at once first: with only outputs to judge by, mending one of several shows nothing.
-    together = {name: found[0] for name, found in fits.items() if found}
-    singly = [{name: stray} for name, found in fits.items() for stray in found]
-    for renames in ([together] if len(together) > 1 else []) + singly:
-        detail = " and ".join(f"{name} is stored as {stray}" for name, stray in renames.items())
-        fix = "Rename to " + " and ".join(renames) + ", or convert again."
-        if renames.get("linear_attn.o_proj.weight") == "linear_attn.out_proj.weight":
-            detail += ", as ai2-olmo-core 3.0.0's converter writes it"
-        yield Repair(RENAMED, detail, fix, {name: strays[stray] for name, stray in renames.items()})
+def missing_tensor(layer: int, name: str) -> Diagnosis:
+    """Return the diagnosis for a weight that the export does not store."""
+    return Diagnosis(layer, "missing tensor", f"{name} is not stored", CONVERT_AGAIN)
 
 
-def _convolution_orders(loaded: Tensors, names: list[str]) -> Iterator[Repair]:
-    sizes = [len(loaded[name]) for name in names]
-    fused = torch.cat([loaded[name] for name in names])
-    for order in list(permutations(range(3)))[1:]:
-        letters = ", ".join("qkv"[part] for part in order)
-        for pieces in (fused.split([sizes[part] for part in order]), fused.chunk(3)):
-            if len(pieces) == 3:
-                mended = torch.cat([pieces[order.index(part)] for part in range(3)]).split(sizes)
-                yield Repair(
-                    "misplaced convolution thirds",
-                    f"the convolution's parts are in the order {letters}",
-                    f"Store q, k and v in that order, with {', '.join(map(str, sizes))} channels.",
-                    dict(zip(names, mended, strict=True)),
-                )
+def _gives_source_weights(repair: Repair, layer: FailingLayer, correct_weights: Weights) -> bool:
+    are_same = torch.equal if repair.is_exact else _are_close
+    for name, values in repair.weights.items():
+        # A repair may also touch a weight that was correct, and must then leave it as it is.
+        correct = correct_weights[name] if name in correct_weights else layer.weights[name]
+        if not are_same(values, correct):
+            return False
+    return True
+
+
+def _explain_tensor(layer: FailingLayer, name: str, expected: Tensor) -> Diagnosis:
+    """Return the diagnosis for a weight that no repair within the layer restores."""
+    index = layer.runner.index
+    actual = layer.weights[name]
+    stored = layer.export.stored.get(layer.prefix + name)
+
+    for dtype in ("bfloat16", "float16"):
+        if torch.equal(actual, expected.to(getattr(torch, dtype)).float()):
+            detail = f"tensors were rounded to {dtype} before they were stored"
+            return Diagnosis(index, "rounded twice", detail, CONVERT_AGAIN)
+
+    other_name = _find_elsewhere(layer, name, expected)
+    if other_name is not None:
+        cause = RENAMED if stored is None else SWAPPED
+        detail = f"the source's {name} is stored as {other_name}"
+        return Diagnosis(index, cause, detail, "Move it back.")
+
+    if stored is None:
+        return missing_tensor(index, name)
+    if stored.shape != expected.shape:
+        detail = f"{name} is {list(stored.shape)}, not {list(expected.shape)}"
+        return Diagnosis(index, "wrong shape", detail, CONVERT_AGAIN)
+    if name.endswith(("A_log", "dt_bias")):
+        return Diagnosis(index, DECAY, f"{name} is not the source's", STORE_UNCHANGED)
+    if not actual.isfinite().all():
+        detail = f"{name} holds NaN or infinite values"
+        return Diagnosis(index, "damaged tensor", detail, CONVERT_AGAIN)
+
+    # The least-squares scale counts only if it explains most of the difference.
+    scale = float((actual * expected).sum() / expected.square().sum())
+    residual = (actual - scale * expected).norm()
+    if residual <= abs(scale - 1) / 2 * expected.norm() and _are_close(actual, scale * expected):
+        detail = f"{name} is the source's times {scale:.3g}"
+        return Diagnosis(index, "scaled tensor", detail, CONVERT_AGAIN)
+
+    count = int((actual != expected).sum())
+    detail = f"{name} differs from the source's in {count:,} of {actual.numel():,} values"
+    return Diagnosis(index, UNKNOWN, detail, CONVERT_AGAIN)
+
+
+def _find_elsewhere(layer: FailingLayer, name: str, expected: Tensor) -> str | None:
+    """Return the full name of another stored tensor that has the values that `name` should have."""
+    export = layer.export
+    for other_name, tensor in export.stored.items():
+        if tensor.shape != expected.shape or other_name == layer.prefix + name:
+            continue
+        # The first row rules out most tensors, without reading them whole.
+        first_row_agrees = torch.equal(export.read_stored(other_name, 0, 1), expected[:1])
+        if first_row_agrees and torch.equal(export.read_stored(other_name), expected):
+            return other_name
+    return None
+
+
+def _are_close(values: Tensor, expected: Tensor) -> bool:
+    """Return whether two tensors are equal, apart from a rounding to bfloat16."""
+
+    def within_rounding(actual: Tensor, correct: Tensor) -> bool:
+        typical_size = float(correct.nan_to_num(0, 0, 0).abs().mean())
+        return torch.allclose(actual, correct, rtol=2**-6, atol=typical_size / 64)
+
+    # The first row rules out most guesses quickly.
+    return within_rounding(values[:1], expected[:1]) and within_rounding(values, expected)

@@ -77,7 +77,7 @@ def test_hugging_face_sizes_with_a_point(export, tmp_path):
     assert contents(tmp_path / "pointed-export") == contents(tmp_path / "plain-export")
 
 
-def findings(export, file=GENERATION):
+def error_of(export, file=GENERATION):
     return generation_error(read_hf_model(open_hf_folder(export, None)), file)
 
 
@@ -97,9 +97,9 @@ def findings(export, file=GENERATION):
 def test_transformers_judges_the_generation_config(settings, works, export):
     with editing(export / GENERATION) as generation:
         generation |= settings
-    assert (findings(export) == []) == works, findings(export)
+    assert (error_of(export) is None) == works, error_of(export)
 
 
 def test_file_that_transformers_cannot_read(export):
     (export / GENERATION).write_bytes(codecs.BOM_UTF8 + (export / GENERATION).read_bytes())
-    assert findings(export) and not findings(export, "config.json")
+    assert error_of(export) and not error_of(export, "config.json")

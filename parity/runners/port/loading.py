@@ -9,7 +9,7 @@ from olmo_hybrid.checkpoint.errors import Refusal, shorten
 from olmo_hybrid.checkpoint.formats.tensors import StoredTensor, main_dtype
 from olmo_hybrid.convert.hf.model import HfFolder
 from olmo_hybrid.parity.failures import errors_blame_model
-from olmo_hybrid.parity.findings import Outcome, Ran
+from olmo_hybrid.parity.results import CheckResult
 from olmo_hybrid.parity.runners.transformers.loading import key_faults
 
 CLASS_KEY = "AutoModelForCausalLM"
@@ -17,7 +17,7 @@ CLASS_KEY = "AutoModelForCausalLM"
 _MOST_VALUES_IN_FLOAT32 = 400_000_000
 
 
-def load_port(port: HfFolder, stored: dict[str, StoredTensor]) -> tuple[Any, list[Outcome]]:
+def load_port(port: HfFolder, stored: dict[str, StoredTensor]) -> tuple[Any, CheckResult]:
     targets = port.config["auto_map"]
     if not (isinstance(targets, dict) and isinstance(targets.get(CLASS_KEY), str)):
         raise Refusal(
@@ -44,4 +44,4 @@ def load_port(port: HfFolder, stored: dict[str, StoredTensor]) -> tuple[Any, lis
             output_loading_info=True,
         )
     model, info = loaded
-    return model, [Ran("load"), *key_faults(info, ())]
+    return model, CheckResult("load", findings=list(key_faults(info, ())))

@@ -20,7 +20,7 @@ from olmo_hybrid.convert import custom_code
 from olmo_hybrid.convert.hf.fusion import Fusion
 from olmo_hybrid.convert.hf.model import HfModel, layer_of
 from olmo_hybrid.parity.failures import ModelRunError, errors_blame_model, out_of_memory
-from olmo_hybrid.parity.findings import Finding, Note, Outcome, Ran
+from olmo_hybrid.parity.results import CheckResult, Finding
 from olmo_hybrid.parity.runners.transformers import patches
 from olmo_hybrid.parity.runners.transformers.runner import TransformersRunner
 
@@ -30,7 +30,7 @@ _CHOICES = {"attn_implementation": "sdpa", "experts_implementation": "eager"}
 
 def load_export(
     export: HfModel, stored: dict[str, StoredTensor], fusion: Fusion, device: str
-) -> tuple[TransformersRunner, list[Outcome]]:
+) -> tuple[TransformersRunner, CheckResult]:
     """With its weights memory-mapped as they are stored. Also gives what loading finds."""
     model_class, family = _model_class(export), export.family
     left_out: dict[str, Any] = {}
@@ -79,16 +79,13 @@ def load_export(
     model = model.eval().requires_grad_(False)
     side = TransformersRunner(model, export, stored, fusion, left_out, device)
     unused = family.unused_tensors if export.wrapper else ()
-    outcomes: list[Outcome] = [
-        Ran("load"),
-        *key_faults(_expert_faults(side, info), unused),
-    ]
+    outcomes: CheckResult = CheckResult(
+        "load", findings=list(key_faults(_expert_faults(side, info), unused))
+    )
     if export.upstream:
-        outcomes.append(
-            Note(
-                "The export carries OLMo-core's modeling code. It ran here with PyTorch in place "
-                "of its GPU kernels, which its users will need."
-            )
+        outcomes.notes.append(
+            "The export carries OLMo-core's modeling code. It ran here with PyTorch in place "
+            "of its GPU kernels, which its users will need."
         )
     return side, outcomes
 
