@@ -79,7 +79,7 @@ def load_export(
     model = model.eval().requires_grad_(False)
     side = TransformersRunner(model, export, stored, fusion, left_out, device)
     unused = family.unused_tensors if export.wrapper else ()
-    outcomes: CheckResult = CheckResult(
+    outcomes: CheckResult = _LoadResult(
         "load", findings=list(key_faults(_expert_faults(side, info), unused))
     )
     if export.upstream:
@@ -142,3 +142,17 @@ def _model_class(export: HfModel) -> Any:
     # From the bytes that were judged, not from a second read of the file.
     exec(compile(code, path, "exec"), vars(module))
     return getattr(module, export.family.class_name)
+
+
+class _LoadResult(CheckResult):  # TEMPORARY: pairings/export.py uses it as a list.
+    def __iter__(self) -> Iterator[Any]:
+        yield from super().__iter__()
+        yield from vars(self).get("more", [])
+
+    def append(self, outcome: Any) -> None:
+        vars(self).setdefault("more", []).append(outcome)
+
+    def __iadd__(self, outcomes: Any) -> Any:
+        for outcome in list(outcomes):
+            self.append(outcome)
+        return self
