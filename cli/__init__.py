@@ -1,1 +1,1 @@
-"""The `olmo-hybrid` command. Each subcommand is a thin shell over the function of its name."""
+"""The `olmo-hybrid` command. A subcommand calls the function of its name and shows the result."""

@@ -1,129 +1,193 @@
-"""`convert`, `inspect` and `import`. Imports wait until a command runs, to keep --help instant."""
+"""The commands of the `convert` package: `convert`, `import`, `inspect`, `diff` and `average`.
+
+Each imports its function only when it runs, so that `--help` starts quickly.
+"""
 
 import shlex
 from dataclasses import asdict
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from olmo_hybrid.checkpoint.errors import join_names
-from olmo_hybrid.cli import options as o
-from olmo_hybrid.cli.report_view import conclude
-from olmo_hybrid.cli.results import Result
-from olmo_hybrid.cli.terminal import progress_bar, say, show_notes, show_table, size_text
+from olmo_hybrid.checkpoint.storage.locations import ParsedLocation
+from olmo_hybrid.cli.flags import LayerwiseFlag, OutArgument, SourceArgument, flags_from
+from olmo_hybrid.cli.report_view import show_report
+from olmo_hybrid.cli.results import CommandResult, check_status
+from olmo_hybrid.cli.terminal import echo, format_size, progress_bar, show_notes, show_table
+from olmo_hybrid.convert.options import (
+    AverageOptions,
+    ConfigOptions,
+    ConvertOptions,
+    DiffOptions,
+    ImportOptions,
+)
 
 if TYPE_CHECKING:
-    from olmo_hybrid.convert import Plan
+    from olmo_hybrid.convert import Diff, Plan
+
+_ModelArgument = Annotated[
+    str, typer.Argument(help="An OLMo-core checkpoint, a Hugging Face folder or a Hub id.")
+]
 
 
+@flags_from(ConvertOptions)
 def convert(
-    context: typer.Context,
-    source: o.Source,
-    out: o.Out,
-    dtype: o.ExportDtype = None,
-    tokenizer: o.Tokenizer = None,
-    no_tokenizer: o.NoTokenizer = False,
-    chat_template: o.ChatTemplate = None,
-    eos_tokens: o.EosTokens = None,
-    config: o.Config = None,
-    max_sequence_length: o.MaxSequenceLength = None,
-    trim_vocab: o.TrimVocab = False,
-    max_shard_size: o.MaxShardSize = None,
-    custom_code: o.CustomCode = False,
-    dry_run: o.DryRun = False,
-    overwrite: o.Overwrite = False,
-    parity: Annotated[bool, o.option("Check the export straight away.", "--parity")] = False,
-    layerwise: o.Layerwise = False,
-    json: o.Json = None,
-) -> Result:
-    """Convert an OLMo-core checkpoint to a Hugging Face model."""
-    from olmo_hybrid.checkpoint.storage.locations import ParsedLocation
+    source: SourceArgument, out: OutArgument, layerwise: LayerwiseFlag = False, **options: Any
+) -> CommandResult:
+    """Call `convert`, and show what it wrote and the parity report, if there is one."""
     from olmo_hybrid.convert import convert
 
+    if layerwise:
+        options["parity"] = True
     with progress_bar() as progress:
-        options = o.given(context, "parity", "layerwise")
-        plan = convert(**options, parity=parity or layerwise, progress=progress)
-    _show_plan(plan, out, dry_run)
-    if not no_tokenizer:
-        say(f"from {plan.chat_template}" if plan.chat_template else "none", label="Chat template:")
+        plan = convert(source, out, progress=progress, **options)
+
+    _show_plan(plan, out, dry_run=options["dry_run"])
+    if not options["no_tokenizer"]:
+        origin = f"from {plan.chat_template}" if plan.chat_template else "none"
+        echo(origin, label="Chat template:")
     if plan.report:
-        return Result(plan.to_dict, conclude(plan.report, layerwise=layerwise).status)
-    if not dry_run:
-        words = [
-            str(ParsedLocation(source)),
-            out,
-            *(["--config", str(ParsedLocation(config))] if config else []),
-        ]
-        say(f"Check it with: olmo-hybrid parity {shlex.join(words)}", wrap=False)
-    return Result(plan.to_dict)
+        show_report(plan.report, layerwise=layerwise)
+        return CommandResult(plan.to_dict, check_status(plan.report.passed))
+    if not options["dry_run"]:
+        words = [str(ParsedLocation(source)), out]
+        if config := options.get("config"):
+            words += ["--config", str(ParsedLocation(config))]
+        echo(f"Check it with: olmo-hybrid parity {shlex.join(words)}", wrap=False)
+    return CommandResult(plan.to_dict)
 
 
-def inspect(source: o.Source, config: o.Config = None, json: o.Json = None) -> Result:
-    """Show what a checkpoint is, and whether it converts."""
-    from olmo_hybrid.convert import inspect
-
-    found = inspect(source, config=config)
-    tied = "tied" if found.tied else "untied"
-    is_sparse = found.active_parameters < found.parameters
-    active = f" ({found.active_parameters:,} active)" if is_sparse else ""
-    say(found.source)
-    rows = {
-        "model": f"{found.model_type}, width {found.width}, vocabulary {found.vocab:,} ({tied})",
-        **found.layers,
-        "size": (
-            f"{found.parameters:,} parameters{active}, "
-            f"{size_text(found.nbytes)} of {' and '.join(found.dtypes)}"
-        ),
-        "stored as": f"{found.form}, {found.tensors:,} tensors in {found.chunks:,} chunks",
-    }
-    show_table(("", ""), rows.items())
-    say(found.verdict, label="Verdict:", style="red" if found.reasons else "green")
-    for reason in found.reasons:
-        say(f"  {reason}")
-    show_notes(found.notes)
-    return Result(lambda: asdict(found))
-
-
+@flags_from(ImportOptions)
 def import_model(
-    context: typer.Context,
-    model: Annotated[
-        str, typer.Argument(help="A Hugging Face folder or Hub id.", metavar="HF_DIR_OR_HUB_ID")
-    ],
-    out: o.Out,
-    revision: o.Revision = None,
-    dtype: o.Dtype = "float32",
-    pad_vocab: Annotated[
-        int, o.option("Pad the vocabulary to a multiple of this.", metavar="N")
-    ] = 1,
-    rope_theta: Annotated[
-        str | None,
-        o.option("For a hybrid whose config does not say: a theta, or none.", metavar="THETA"),
-    ] = None,
-    dry_run: o.DryRun = False,
-    overwrite: o.Overwrite = False,
-    json: o.Json = None,
-) -> Result:
-    """Convert a Hugging Face model to an OLMo-core checkpoint."""
+    model: Annotated[str, typer.Argument(help="A Hugging Face folder or Hub id.")],
+    out: OutArgument,
+    **options: Any,
+) -> CommandResult:
+    """Call `import_model`, and show what it wrote."""
     from olmo_hybrid.convert import import_model
 
     with progress_bar() as progress:
-        plan = import_model(**o.given(context), progress=progress)
-    _show_plan(plan, out, dry_run)
-    return Result(plan.to_dict)
+        plan = import_model(model, out, progress=progress, **options)
+    _show_plan(plan, out, dry_run=options["dry_run"])
+    return CommandResult(plan.to_dict)
 
 
-def _show_plan(plan: "Plan", out: str, dry_run: bool) -> None:
+def _show_plan(plan: "Plan", out: str, *, dry_run: bool) -> None:
+    """Summarize a conversion. For a dry run, also list each tensor with its sources."""
     if dry_run:
-        sources: dict[str, dict[str, None]] = {}
+        sources: dict[str, list[str]] = {}
         for mapping in plan.mappings:
-            sources.setdefault(mapping.target.name, {})[mapping.source.name] = None
+            sources.setdefault(mapping.target.name, []).append(mapping.source.name)
         for name, shape in plan.tensors.items():
-            say(f"{name} {list(shape)} <- {', '.join(sources[name])}", wrap=False)
-        say(join_names(plan.files, 20), label="Files:")
-    say(
+            unique_sources = dict.fromkeys(sources[name])
+            echo(f"{name} {list(shape)} <- {', '.join(unique_sources)}", wrap=False)
+        echo(join_names(plan.files, 20), label="Files:")
+    echo(
         f"{out}: {plan.model_type}, {len(plan.tensors):,} tensors, {plan.parameters:,} parameters, "
-        f"{size_text(plan.nbytes)} in {plan.dtype.name}",
+        f"{format_size(plan.nbytes)} in {plan.dtype.name}",
         label="Would write" if dry_run else "Wrote",
-        style="green",
+        color="green",
     )
     show_notes(plan.notes)
+
+
+@flags_from(ConfigOptions)
+def inspect(source: SourceArgument, **options: Any) -> CommandResult:
+    """Call `inspect`, and show the checkpoint's description."""
+    from olmo_hybrid.convert import inspect
+
+    result = inspect(source, **options)
+    tied = "tied" if result.tied else "untied"
+    parameters = f"{result.parameters:,} parameters"
+    if result.active_parameters < result.parameters:
+        parameters += f" ({result.active_parameters:,} active)"
+    rows = {
+        "model": (
+            f"{result.model_type}, hidden size {result.width}, vocabulary {result.vocab:,} ({tied})"
+        ),
+        **result.layers,
+        "size": f"{parameters}, {format_size(result.nbytes)} of {' and '.join(result.dtypes)}",
+        "stored as": f"{result.form}, {result.tensors:,} tensors in {result.chunks:,} chunks",
+    }
+    echo(result.source)
+    show_table(("", ""), rows.items())
+    echo(result.verdict, label="Verdict:", color="red" if result.reasons else "green")
+    for reason in result.reasons:
+        echo(f"  {reason}")
+    show_notes(result.notes)
+    return CommandResult(lambda: asdict(result))
+
+
+@flags_from(DiffOptions)
+def diff(
+    a: _ModelArgument,
+    b: _ModelArgument,
+    tensors: Annotated[
+        bool, typer.Option("--tensors", help="Show each tensor that changed.")
+    ] = False,
+    **options: Any,
+) -> CommandResult:
+    """Call `diff`, and show the differences."""
+    from olmo_hybrid.convert import diff
+
+    with progress_bar() as progress:
+        result = diff(a, b, progress=progress, **options)
+
+    changed = [tensor for tensor in result.tensors if tensor.max_abs]
+    if changed and tensors:
+        rows = [(row.name, f"{row.relative:.1e}", f"{row.max_abs:.1e}") for row in changed]
+        show_table(("Weights", "Relative", "Max abs"), rows)
+    elif changed:
+        _show_layer_changes(result)
+    other_differences = {
+        "Config:": result.config,
+        "Tokenizer:": result.tokenizer,
+        "File:": result.files,
+        "Tensor:": result.unpaired,
+    }
+    for label, lines in other_differences.items():
+        for line in lines:
+            echo(line, label=label)
+    show_notes(result.notes)
+    echo(
+        f"{len(changed):,} of {len(result.tensors):,} tensors changed.",
+        label="SAME" if result.same else "DIFFERENT",
+        color="green" if result.same else "red",
+    )
+    return CommandResult(result.to_dict, check_status(result.same))
+
+
+def _show_layer_changes(result: "Diff") -> None:
+    """Show a row for each layer, which names the tensor that changed most in it."""
+    most_changed = {}
+    for tensor in sorted(result.tensors, key=lambda tensor: tensor.relative):
+        if tensor.max_abs and tensor.layer is not None:
+            most_changed[tensor.layer] = tensor.name.partition(f".{tensor.layer}.")[2]
+    rows = []
+    for row in result.layers:
+        tensor_name = "" if row.layer is None else most_changed.get(row.layer, "")
+        rows.append((row.name, f"{row.relative:.1e}", f"{row.max_abs:.1e}", tensor_name))
+    show_table(("Weights", "Relative", "Max abs", "Most changed"), rows)
+
+
+@flags_from(AverageOptions)
+def average(
+    steps: Annotated[list[str], typer.Argument(help="Two or more OLMo-core checkpoints.")],
+    out: OutArgument,
+    **options: Any,
+) -> CommandResult:
+    """Call `average`, and show each checkpoint's share."""
+    from olmo_hybrid.convert import average
+
+    with progress_bar() as progress:
+        result = average(steps, out, progress=progress, **options)
+    rows = [(item["name"], f"{item['weight']:.4g}") for item in result.ingredients]
+    show_table(("Ingredient", "Share"), rows)
+    echo(
+        f"{out}: {result.parameters:,} parameters, {format_size(result.nbytes)} in float32",
+        label="Wrote",
+        color="green",
+    )
+    show_notes(result.notes)
+    return CommandResult(result.to_dict)

@@ -1,110 +1,123 @@
-"""A parity report on the terminal, readable without colour."""
+"""Show a parity report on the terminal, in a form that is also readable without color."""
 
+import math
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from olmo_hybrid.cli.results import Result
-from olmo_hybrid.cli.terminal import say, show_notes, show_table, terminal_width
+from olmo_hybrid.cli.terminal import echo, show_notes, show_table, terminal_width
 
 if TYPE_CHECKING:
     from olmo_hybrid.parity import Report
-    from olmo_hybrid.parity.findings import OutputComparison
+    from olmo_hybrid.parity.results import OutputComparison
 
-_WIDTH = 80
-_FINDINGS_SHOWN = 8
-_DIAGNOSES_SHOWN = 12
+_LINE_WIDTH = 80
+_MAX_FINDINGS = 8
+_MAX_DIAGNOSES = 12
+# The character for tokens whose error is under this multiple of the tolerance. Above those: "#".
+_ERROR_MARKS = {".": 1, "+": 10, "*": 1000}
 
 
-def conclude(report: "Report", *, layerwise: bool) -> Result:
-    """Show the report, with the verdict last where a log's tail has it."""
+def show_report(report: "Report", *, layerwise: bool) -> None:
+    """Print a report. The verdict comes last, so that the end of a log has it.
+
+    Args:
+        report: What `parity` returned.
+        layerwise: Whether to show every layer, and not only the worst ones.
+    """
+    # If the model has another checkpoint's weights, everything differs and details do not help.
     if not report.other_weights:
-        _show_details(report, layerwise=layerwise)
-    _paragraph(
-        *(("PASS", report.verdict, "green") if report.passed else ("FAIL", report.verdict, "red"))
-    )
-    return Result(report.to_dict, 0 if report.passed else 1)
+        _show_outputs(report, layerwise=layerwise)
+        _show_error_by_token(report)
+        _show_checks(report)
+        _show_findings(report)
+        _show_diagnoses(report)
+        show_notes(report.remarks())
+    if report.passed:
+        echo(report.verdict, label="PASS", color="green", log_width=_LINE_WIDTH)
+    else:
+        echo(report.verdict, label="FAIL", color="red", log_width=_LINE_WIDTH)
 
 
-def _show_details(report: "Report", *, layerwise: bool) -> None:
+def _show_outputs(report: "Report", *, layerwise: bool) -> None:
     if report.points:
-        _show_points("Output", report.points if layerwise else _highlights(report))
+        _show_comparisons("Output", report.points if layerwise else _main_outputs(report))
     if report.generation:
-        _show_points("Logits in generation", report.generation)
+        _show_comparisons("Logits in generation", report.generation)
     if report.inside:
         layer = report.inside[0].layer
-        _show_points(
-            f"Inside layer {layer}, isolated", [p for p in report.inside if p.layer == layer]
-        )
-    _show_positions(report)
-    show_table(
-        ("Check", "", "Result"),
-        [(name, report.check_meanings[name], outcome) for name, outcome in report.checks.items()],
-    )
-    say(report.conditions + "\n")
-    for finding in report.findings[:_FINDINGS_SHOWN]:
-        layer_text = "" if finding.layer is None else f", layer {finding.layer}"
-        _paragraph(f"{finding.check}{layer_text}:", finding.message)
-    if len(report.findings) > _FINDINGS_SHOWN:
-        say(
-            f"and {len(report.findings) - _FINDINGS_SHOWN} more findings, "
-            "which --json and --html list"
-        )
-    for where, diagnosis in report.grouped_diagnoses()[:_DIAGNOSES_SHOWN]:
-        proof = " Undoing it restores agreement." if diagnosis.restores_agreement else ""
-        _paragraph("Cause:", f"{diagnosis.cause} ({where}): {diagnosis.detail}.{proof}", "yellow")
-        _paragraph("Fix:", diagnosis.fix, "yellow")
-    show_notes(report.remarks())
+        outputs = [output for output in report.inside if output.layer == layer]
+        _show_comparisons(f"Inside layer {layer}, isolated", outputs)
 
 
-def _highlights(report: "Report") -> list["OutputComparison"]:
-    """What lies outside the layers, and the layers that fail or else the least accurate."""
-    layers = [point for point in report.points if point.is_layer]
-    failing = [point for point in layers if point.layer in report.failing_layers][:_FINDINGS_SHOWN]
-    names = {
-        point.name for point in failing or sorted(layers, key=lambda point: point.relative)[-1:]
-    }
-    return [point for point in report.points if point.layer is None or point.name in names]
+def _main_outputs(report: "Report") -> list["OutputComparison"]:
+    """Return the outputs outside the layers, and the failing layers or else the least accurate."""
+    layers = [output for output in report.points if output.is_layer]
+    shown = [output for output in layers if output.layer in report.failing_layers]
+    if not shown:
+        shown = sorted(layers, key=lambda output: output.relative)[-1:]
+    names = {output.name for output in shown[:_MAX_FINDINGS]}
+    return [output for output in report.points if output.layer is None or output.name in names]
 
 
-def _show_points(title: str, points: list["OutputComparison"]) -> None:
-    rows = [
-        (
-            p.name,
-            f"{p.max_abs:.1e}",
-            f"{p.relative:.1e}",
-            f"{p.isolated.relative:.1e}" if p.isolated else "",
-            p.verdict,
-        )
-        for p in points
-    ]
-    isolated = "Isolated" if any(point.isolated for point in points) else ""
-    show_table((title, "Max abs", "Relative", isolated, "Verdict"), rows)
-    say()
+def _show_comparisons(title: str, outputs: Sequence["OutputComparison"]) -> None:
+    rows = []
+    for output in outputs:
+        max_abs = f"{output.max_abs:.1e}"
+        relative = f"{output.relative:.1e}"
+        isolated = f"{output.isolated.relative:.1e}" if output.isolated else ""
+        rows.append((output.name, max_abs, relative, isolated, output.verdict))
+    isolated_title = "Isolated" if any(output.isolated for output in outputs) else ""
+    show_table((title, "Max abs", "Relative", isolated_title, "Verdict"), rows)
+    echo()
 
 
-def _show_positions(report: "Report") -> None:
-    point = next((point for point in report.points if not point.own.passed), None)
-    if point is None:
+def _show_error_by_token(report: "Report") -> None:
+    """Draw one line that shows at which positions the first failing output is wrong."""
+    failing = [output for output in report.points if not output.own.passed]
+    if not failing:
         return
-    errors, tolerance = point.own.by_position, report.tolerances["isolated_rtol"]
-    size = -(-len(errors) // max(8, min(terminal_width() or _WIDTH, _WIDTH) - 12))
-    marks = (
-        next(
-            (
-                mark
-                for mark, most in ((".", 1), ("+", 10), ("*", 1000))
-                if all(e < most * tolerance for e in cell)
-            ),
-            "#",
-        )
-        for cell in (errors[start : start + size] for start in range(0, len(errors), size))
-    )
-    say(f"Relative error of {point.name} by token")
-    say(f"0 {''.join(marks)} {report.length - 1}")
-    say(
-        f"  . under {tolerance:.0e}   + under {10 * tolerance:.0e}   * under "
-        f"{1000 * tolerance:.0e}   # more\n"
-    )
+    errors = failing[0].own.by_position
+    tolerance = report.tolerances["isolated_rtol"]
+    # Twelve columns are left for the first and the last position.
+    line_width = min(terminal_width() or _LINE_WIDTH, _LINE_WIDTH)
+    tokens_per_mark = math.ceil(len(errors) / max(8, line_width - 12))
+    marks = ""
+    for start in range(0, len(errors), tokens_per_mark):
+        marks += _error_mark(errors[start : start + tokens_per_mark], tolerance)
+    legend = [f"{mark} under {factor * tolerance:.0e}" for mark, factor in _ERROR_MARKS.items()]
+    echo(f"Relative error of {failing[0].name} by token")
+    echo(f"0 {marks} {report.length - 1}")
+    echo(f"  {'   '.join(legend)}   # more\n")
 
 
-def _paragraph(label: str, text: str, style: str | None = None) -> None:
-    say(text, label=label, style=style, width=_WIDTH)
+def _error_mark(errors: Sequence[float], tolerance: float) -> str:
+    for mark, factor in _ERROR_MARKS.items():
+        if all(error < factor * tolerance for error in errors):
+            return mark
+    return "#"
+
+
+def _show_checks(report: "Report") -> None:
+    rows = [(name, report.check_meanings[name], status) for name, status in report.checks.items()]
+    show_table(("Check", "", "Result"), rows)
+    echo(report.conditions + "\n")
+
+
+def _show_findings(report: "Report") -> None:
+    for finding in report.findings[:_MAX_FINDINGS]:
+        label = finding.check
+        if finding.layer is not None:
+            label += f", layer {finding.layer}"
+        echo(finding.message, label=f"{label}:", log_width=_LINE_WIDTH)
+    num_hidden = len(report.findings) - _MAX_FINDINGS
+    if num_hidden > 0:
+        echo(f"and {num_hidden} more findings, which --json and --html list")
+
+
+def _show_diagnoses(report: "Report") -> None:
+    for where, diagnosis in report.grouped_diagnoses()[:_MAX_DIAGNOSES]:
+        cause = f"{diagnosis.cause} ({where}): {diagnosis.detail}."
+        if diagnosis.restores_agreement:
+            cause += " Undoing it restores agreement."
+        echo(cause, label="Cause:", color="yellow", log_width=_LINE_WIDTH)
+        echo(diagnosis.fix, label="Fix:", color="yellow", log_width=_LINE_WIDTH)
