@@ -2,10 +2,10 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.installed
-# A strict editable install links each file, so it is redone when one of these folders changes.
-PACKAGES := $(shell find checkpoint cli configs convert hub olmo_hybrid_ref parity -type d ! -name __pycache__)
+# A strict editable install links each file, so it is redone when a folder gains or loses one.
+PACKAGES := $(shell find checkpoint cli configs convert docs hub olmo_hybrid_ref parity -type d ! -name __pycache__)
 
-.PHONY: install demo test lint bench
+.PHONY: install demo test test-quick lint bench constraints
 
 install: $(READY)
 
@@ -20,10 +20,17 @@ demo: $(READY)
 test: $(READY)
 	$(BIN)/pytest -q -rs --numprocesses auto --maxprocesses 4
 
+test-quick: $(READY)
+	$(BIN)/pytest -q -m quick
+
 lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports --no-cache
 	MYPYPATH=$$(echo build/__editable__.*) $(BIN)/mypy
 
 bench: $(READY)
 	$(BIN)/python -m benchmarks $(SCENARIOS)
+
+constraints: $(READY)
+	$(BIN)/python .ci/update_constraints.py
