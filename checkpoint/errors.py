@@ -81,10 +81,7 @@ def exception_chain(error: BaseException | None) -> Iterator[BaseException]:
     """Yield an error, and then those that it was raised from or during."""
     while error:
         yield error
-        if error.__suppress_context__:
-            error = error.__cause__
-        else:
-            error = error.__context__
+        error = error.__cause__ if error.__suppress_context__ else error.__context__
 
 
 def join_names(names: Iterable[str], most: int = 6) -> str:

@@ -19,9 +19,8 @@ from olmo_hybrid.checkpoint.formats.torch_files import open_archive
 from olmo_hybrid.checkpoint.native.older_schemas import current_tensor_name
 from olmo_hybrid.checkpoint.parallel import Task, run_tasks
 from olmo_hybrid.checkpoint.storage.documents import read_object
-from olmo_hybrid.checkpoint.storage.folders import Folder, LocalFolder, free_bytes
+from olmo_hybrid.checkpoint.storage.folders import Folder, LocalFolder, free_bytes, open_folder
 from olmo_hybrid.checkpoint.storage.locations import Location
-from olmo_hybrid.checkpoint.storage.opening import open_folder
 
 CONFIG = "config.json"
 
@@ -135,7 +134,7 @@ class SavedWeights:
         """
         versions = [self.weights.versions[file] for file in (self.listing, *self.index.file_sizes)]
         digest = hashlib.sha256(json.dumps(versions).encode()).hexdigest()
-        return digest if all(version.mark for version in versions) else None
+        return digest if all(version.tag for version in versions) else None
 
 
 def config_folders(step: Folder) -> list[Folder]:

@@ -1,1 +1,1 @@
-"""Where bytes are: places, local and remote folders, and output that appears whole."""
+"""Read bytes from local and remote folders, and write outputs atomically."""

@@ -1,4 +1,4 @@
-"""Small JSON and text files: bounded reading, and repeatable writing."""
+"""Read small JSON and text files with size limits, and write JSON in a repeatable form."""
 
 import io
 import json
@@ -6,16 +6,15 @@ import math
 from typing import Any
 
 from olmo_hybrid.checkpoint.errors import Refusal, shorten
-from olmo_hybrid.checkpoint.storage.folders import Folder, too_large, unreadable
+from olmo_hybrid.checkpoint.storage.folders import Folder, open_folder, too_large, unreadable
 from olmo_hybrid.checkpoint.storage.locations import Location, ParsedLocation, local_path
-from olmo_hybrid.checkpoint.storage.opening import open_folder
 
 MAX_BYTES = 16 << 20
 MAX_DEPTH = 32
 
 
 def read_file(location: Location, limit: int = MAX_BYTES) -> bytes:
-    """A file that the user named: a path, a pipe or a URL."""
+    """Return the bytes of a path, a pipe or a URL, which may have at most `limit` bytes."""
     if ParsedLocation(location).is_url:
         file = open_folder(location)
         return file.parent.read_whole(file.name, limit)
@@ -30,40 +29,41 @@ def read_file(location: Location, limit: int = MAX_BYTES) -> bytes:
 
 
 def decode_text(data: bytes, name: str) -> str:
+    """Decode the UTF-8 file `name`. Remove a byte order mark, and normalize line endings."""
     try:
         return io.TextIOWrapper(io.BytesIO(data), "utf-8-sig").read()
     except UnicodeDecodeError:
-        raise Refusal("invalid_text", f"{name} is not UTF-8 text. Save it as UTF-8.") from None
+        raise Refusal("invalid_text", f"{name} is not UTF-8 text.", "Save it as UTF-8.") from None
 
 
 def parse_object(data: bytes, name: str) -> dict[str, Any]:
-    too_deep = Refusal(
-        "invalid_json",
-        f"{name} is nested more than {MAX_DEPTH} deep. Check that it is the right file.",
-    )
+    """Parse the file `name`, which must contain a JSON object."""
+    check_file = "Check that it is the right file."
+    too_deep = Refusal("invalid_json", f"{name} is nested more than {MAX_DEPTH} deep.", check_file)
     try:
         document = json.loads(data)
     except RecursionError:
         raise too_deep from None
     except ValueError as error:
         raise Refusal(
-            "invalid_json", f"{name} is not valid JSON: {shorten(error)}. Mend or restore it."
+            "invalid_json", f"{name} is not valid JSON: {shorten(error)}.", "Fix or restore it."
         ) from None
     if not isinstance(document, dict):
-        raise Refusal(
-            "invalid_json", f"{name} should hold a JSON object. Check that it is the right file."
-        )
-    level: list[Any] = [document]
-    for _ in range(MAX_DEPTH):
-        level = [
-            child
-            for parent in level
-            for child in (parent.values() if isinstance(parent, dict) else parent)
-            if isinstance(child, dict | list)
-        ]
-    if level:
+        raise Refusal("invalid_json", f"{name} should hold a JSON object.", check_file)
+    if _is_too_deep(document):
         raise too_deep
     return document
+
+
+def _is_too_deep(document: dict[str, Any]) -> bool:
+    containers: list[Any] = [document]
+    for _ in range(MAX_DEPTH):
+        next_level = []
+        for container in containers:
+            children = container.values() if isinstance(container, dict) else container
+            next_level += [child for child in children if isinstance(child, dict | list)]
+        containers = next_level
+    return bool(containers)
 
 
 def whole_floats_as_ints(value: Any) -> Any:
@@ -82,11 +82,12 @@ def whole_floats_as_ints(value: Any) -> Any:
 
 
 def read_object(folder: Folder, file: str) -> dict[str, Any]:
+    """Read a file that must contain a JSON object."""
     return parse_object(folder.read_whole(file, MAX_BYTES), f"{folder}/{file}")
 
 
 def read_versioned(folder: Folder, file: str, version: int) -> dict[str, Any] | None:
-    """One of our own records, or None if the file is not there."""
+    """Read one of our own JSON records and check its version. Return None if it is missing."""
     if not folder.has(file):
         return None
     record = read_object(folder, file)
@@ -95,22 +96,27 @@ def read_versioned(folder: Folder, file: str, version: int) -> dict[str, Any] | 
 
 
 def check_version(record: dict[str, Any], version: int, name: str) -> None:
+    """Raise an error unless the record from the file `name` has this format version."""
     if record.get("version") != version:
         raise Refusal(
             "newer_version",
             f"{name} has format version {shorten(record.get('version'))}, and this release "
-            f"reads version {version}. Upgrade olmo-hybrid.",
+            f"reads version {version}.",
+            "Upgrade olmo-hybrid.",
         )
 
 
 def to_json(document: object) -> bytes:
-    """A figure that is NaN or infinite becomes null."""
+    """Return indented JSON with sorted keys. NaN and infinity are written as null."""
     return (json.dumps(finite(document), indent=2, sort_keys=True) + "\n").encode()
 
 
 def finite(value: Any) -> Any:
+    """Return a JSON value with every NaN and infinity replaced by None."""
     if isinstance(value, dict):
         return {key: finite(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [finite(item) for item in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value
+    if isinstance(value, float) and not math.isfinite(value):
+        return None
+    return value

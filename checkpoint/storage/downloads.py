@@ -14,6 +14,7 @@ from olmo_hybrid.checkpoint.storage.locations import Location, ParsedLocation, l
 
 
 def is_repo_id(name: str) -> bool:
+    """Return whether a name is a valid Hub repo id."""
     from huggingface_hub.errors import HFValidationError
     from huggingface_hub.utils import validate_repo_id
 
@@ -21,17 +22,16 @@ def is_repo_id(name: str) -> bool:
         validate_repo_id(name)
     except HFValidationError:
         return False
-    # The library's pattern lets a final newline and other scripts through.
+    # The library's pattern also accepts a final newline and non-ASCII letters.
     return name.isascii() and name.isprintable()
 
 
 def is_hub_id(location: Location) -> bool:
-    """A name such as `org/model`, unless it starts with something that exists here."""
-    return (
-        isinstance(location, str)
-        and not os.path.exists(os.path.expanduser(location.partition("/")[0] or "/"))
-        and is_repo_id(location)
-    )
+    """Return whether a location is a name such as `org/model` rather than a local path."""
+    if not isinstance(location, str):
+        return False
+    first_part = location.partition("/")[0] or "/"
+    return not os.path.exists(os.path.expanduser(first_part)) and is_repo_id(location)
 
 
 @dataclass(frozen=True)
@@ -58,18 +58,19 @@ class HubFolder:
             root = Path(str(interruptible(fetch)))
         except (OSError, ValueError, HTTPError) as error:
             status = getattr(getattr(error, "response", None), "status_code", None)
+            reason = f"HTTP {status}" if status else type(error).__name__
             raise Refusal(
                 "download_failed",
-                f"'{shorten(self.repo)}' is not a folder here and could not be fetched from the Hub "
-                f"({f'HTTP {status}' if status else type(error).__name__}). Check the name, the "
-                "revision, your login and the network, or pass a local folder.",
+                f"'{shorten(self.repo)}' is not a folder here and could not be fetched from the "
+                f"Hub ({reason}).",
+                "Check the name, the revision, your login and the network, or pass a local folder.",
             ) from None
         # The cache names a snapshot after its commit.
         return Snapshot(root / self.subfolder, replace(self, revision=root.name))
 
 
 class Snapshot(LocalFolder):
-    """Downloaded files. `source` names their commit, so further downloads join them."""
+    """A downloaded folder. `source` has its commit, so that later downloads use the same one."""
 
     def __init__(self, path: Path, source: HubFolder) -> None:
         super().__init__(path)
@@ -79,7 +80,13 @@ class Snapshot(LocalFolder):
 def local_or_hub(
     location: Location, patterns: list[str], revision: str | None = None
 ) -> LocalFolder:
-    """A Hub repo's files that match `patterns` are fetched into the Hugging Face cache."""
+    """Return a local folder. Download it into the Hugging Face cache if it is on the Hub.
+
+    Args:
+        location: A local folder, a Hub id or an `hf://` URL.
+        patterns: Glob patterns of the files to download.
+        revision: The branch, tag or commit of a Hub repo.
+    """
     if is_hub_id(location):
         return HubFolder(str(location), revision).download(patterns)
     if isinstance(location, str) and location.startswith("hf://"):
@@ -87,11 +94,14 @@ def local_or_hub(
     if revision is not None:
         raise Refusal(
             "conflicting_options",
-            f"--revision is for Hub ids, not for {ParsedLocation(location)}. Leave it out.",
+            f"--revision is for Hub ids, not for {ParsedLocation(location)}.",
+            "Leave it out.",
         )
     if not local_path(location).is_dir():
         raise Refusal(
-            "not_found", f"{ParsedLocation(location)} is not a folder. Pass a folder or a Hub id."
+            "not_found",
+            f"{ParsedLocation(location)} is not a folder.",
+            "Pass a folder or a Hub id.",
         )
     return LocalFolder(location)
 
@@ -99,20 +109,20 @@ def local_or_hub(
 def _parse_url(url: str, revision: str | None) -> HubFolder:
     from huggingface_hub.utils import parse_hf_uri
 
-    refusal = Refusal(
-        "invalid_location",
-        f"{ParsedLocation(url)} is not in a model repo. Write hf://OWNER/REPO[@REVISION][/FOLDER], "
-        "or download the model and pass its folder.",
-    )
     try:
         uri = parse_hf_uri(url.rstrip("/"))
     except ValueError:
-        raise refusal from None
-    if uri.type != "model":
-        raise refusal
+        uri = None
+    if uri is None or uri.type != "model":
+        raise Refusal(
+            "invalid_location",
+            f"{ParsedLocation(url)} is not in a model repo.",
+            "Write hf://OWNER/REPO[@REVISION][/FOLDER], or download the model and pass its folder.",
+        )
     if uri.revision and revision:
         raise Refusal(
             "conflicting_options",
-            f"{ParsedLocation(url)} already names a revision. Leave out --revision.",
+            f"{ParsedLocation(url)} already names a revision.",
+            "Leave out --revision.",
         )
     return HubFolder(uri.id, uri.revision or revision, uri.path_in_repo)

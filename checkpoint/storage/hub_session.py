@@ -1,4 +1,4 @@
-"""What huggingface_hub's HTTP client lacks: time limits, and all the certificate variables."""
+"""Add timeouts and the user's certificate authorities to huggingface_hub's HTTP client."""
 
 from functools import cache
 from typing import Any
@@ -11,31 +11,33 @@ TIMEOUT_SECONDS = 75
 
 @cache
 def prepare_hub_client() -> None:
-    """A client that the program has set up for itself stays, and only gains the time limits."""
+    """Set up the client once. If the program has set its own, only add timeouts to that one."""
     import httpx
     from huggingface_hub import set_client_factory
     from huggingface_hub.utils import _http
 
-    from olmo_hybrid.checkpoint.storage.certificates import tls_context
+    from olmo_hybrid.checkpoint.storage.transport import tls_context
 
-    theirs = _http._GLOBAL_CLIENT_FACTORY
+    previous_factory = _http._GLOBAL_CLIENT_FACTORY
 
-    def make() -> httpx.Client:
-        if theirs is _http.default_client_factory:
+    def make_client() -> httpx.Client:
+        if previous_factory is _http.default_client_factory:
             hooks = {"request": [_http.hf_request_event_hook]}
             client = httpx.Client(
                 event_hooks=hooks, follow_redirects=True, timeout=None, verify=tls_context()
             )
         else:
-            client = theirs()
-        client.event_hooks["request"].append(_limit_time)
+            client = previous_factory()
+        client.event_hooks["request"].append(_add_timeouts)
         return client
 
     redact_library_logs()
-    set_client_factory(make)
+    set_client_factory(make_client)
 
 
-def _limit_time(request: Any) -> None:
-    # Some calls pass `timeout=None`, which would override a limit on the client.
-    limits = request.extensions.get("timeout", {})
-    request.extensions["timeout"] = {k: limit or TIMEOUT_SECONDS for k, limit in limits.items()}
+def _add_timeouts(request: Any) -> None:
+    # Some calls pass `timeout=None`, which would override a timeout that is set on the client.
+    timeouts = request.extensions.get("timeout", {})
+    request.extensions["timeout"] = {
+        phase: seconds or TIMEOUT_SECONDS for phase, seconds in timeouts.items()
+    }

@@ -1,12 +1,17 @@
-"""A folder behind a URL, read by range requests."""
+"""A folder at a URL, which is read with range requests."""
 
 import copy
+import os
 import posixpath
+import threading
+from bisect import bisect_right, insort
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryFile
+from typing import IO, NamedTuple
 from urllib.parse import SplitResult, unquote, urlsplit
 
 import numpy as np
@@ -16,17 +21,16 @@ from olmo_hybrid.checkpoint.parallel import interruptible
 from olmo_hybrid.checkpoint.retries import RetryDecision, rate_limiter_for, retried
 from olmo_hybrid.checkpoint.storage.folders import TAIL_BYTES, Folder, too_large
 from olmo_hybrid.checkpoint.storage.locations import ParsedLocation
-from olmo_hybrid.checkpoint.storage.spool import Spool
 from olmo_hybrid.checkpoint.storage.transport import RequestError, Response, Transport
 
-# More would take a conversion past 300 MB.
+# With more, a conversion would use over 300 MB of memory.
 PARALLEL_REQUESTS = 12
 ATTEMPTS = 7
 FIRST_WAIT_SECONDS = 0.2
 _SMALL_FILE_BYTES = 64 << 20
-_NO_RANGES = "the server ignores range requests. Download the checkpoint and pass its path."
-_CODE_ADVICE = {
-    "ExpiredToken": "Your credentials have expired. Renew them, or use a profile that can.",
+# What to do about each error code of an object store.
+_NEXT_STEPS = {
+    "ExpiredToken": "Your credentials have expired. Renew them, or use a profile that renews them.",
     "InvalidToken": "Check your session token.",
     "InvalidObjectState": "The file is archived. Restore it first.",
     "NoSuchBucket": "Check the bucket's name and the endpoint.",
@@ -34,24 +38,76 @@ _CODE_ADVICE = {
 }
 
 
-class _Unread(UnavailableError):
-    def __init__(self, message: str, failure: RequestError) -> None:
-        codes: dict[int | None, str] = {
-            401: "access_denied",
-            403: "access_denied",
-            429: "rate_limited",
-        }
-        super().__init__(codes.get(failure.status, "network_error"), message)
-        self.status = failure.status
-        self.may_be_missing_file = failure.may_be_missing_file
+class _ReadError(UnavailableError):
+    """A request failed for good. Callers turn some statuses into more specific errors."""
+
+    def __init__(self, code: str, cause: str, next_step: str, error: RequestError) -> None:
+        super().__init__(code, cause, next_step)
+        self.status = error.status
+        self.may_be_missing_file = error.may_be_missing_file
+
+
+class _CachedRange(NamedTuple):
+    start: int
+    stop: int
+    cache_offset: int
+
+
+class _DiskCache:
+    """Keeps downloaded bytes in one temporary file. It has no name, so it never stays behind."""
+
+    def __init__(self, stream: IO[bytes]) -> None:
+        self._descriptor = stream.fileno()
+        self._size = 0
+        self._lock = threading.Lock()
+        self._ranges: dict[str, list[_CachedRange]] = defaultdict(list)
+
+    def keep(self, file: str, offset: int, data: np.ndarray) -> None:
+        """Store bytes of a remote file."""
+        with self._lock:
+            cache_offset = self._size
+            self._size += data.size
+        # If the disk is full, the bytes are simply downloaded again.
+        with suppress(OSError):
+            if os.pwrite(self._descriptor, data.data, cache_offset) == data.size:
+                cached = _CachedRange(offset, offset + data.size, cache_offset)
+                with self._lock:
+                    insort(self._ranges[file], cached)
+
+    def read(self, file: str, offset: int, length: int) -> np.ndarray | None:
+        """Return bytes of a remote file, or None unless all of them are stored."""
+        data = np.empty(length, np.uint8)
+        filled = 0
+        while filled < length:
+            position = offset + filled
+            cached = self._range_at(file, position)
+            if cached is None:
+                return None
+            target = data.data[filled : cached.stop - offset]
+            cache_offset = cached.cache_offset + position - cached.start
+            if os.preadv(self._descriptor, [target], cache_offset) != len(target):
+                return None
+            filled += len(target)
+        return data
+
+    def _range_at(self, file: str, position: int) -> _CachedRange | None:
+        with self._lock:
+            ranges = self._ranges[file]
+            index = bisect_right(ranges, position, key=lambda cached: cached.start)
+            # Ranges overlap only at the two ends of an archive, so a few candidates are enough.
+            candidates = ranges[max(0, index - 4) : index]
+        longest = max(candidates, key=lambda cached: cached.stop, default=None)
+        return longest if longest and longest.stop > position else None
 
 
 class RemoteFolder(Folder):
+    """A folder on a web server, on the Hub or in a bucket. Failed requests are retried."""
+
     def __init__(self, url: str) -> None:
         scheme = url.partition("://")[0].lower()
         try:
             parts = urlsplit(url)
-            _ = parts.port  # Raises where a password with a slash was taken for one.
+            _ = parts.port  # This raises if part of a password was parsed as the port.
             self._transport = _transport(parts)
         except Refusal:
             raise
@@ -59,14 +115,14 @@ class RemoteFolder(Folder):
             # The error's own text may quote the URL or a key.
             raise Refusal(
                 "invalid_location",
-                f"Cannot open this {scheme}:// location ({type(error).__name__}). "
+                f"Cannot open this {scheme}:// location ({type(error).__name__}).",
                 "Check the URL and the cloud credentials in your environment.",
             ) from None
         self._root = str(ParsedLocation(f"{scheme}://{parts.netloc}"))
         path = unquote(parts.path) if scheme.startswith("http") else parts.path
         self._path = posixpath.normpath("/" + path.strip("/"))
         self.versions = {}
-        self._spool: Spool | None = None
+        self._cache: _DiskCache | None = None
 
     def workers(self, nbytes: int, pieces: int = 0) -> int:
         return PARALLEL_REQUESTS
@@ -77,7 +133,8 @@ class RemoteFolder(Folder):
     def __truediv__(self, name: str) -> "RemoteFolder":
         child = copy.copy(self)
         child._path = posixpath.normpath(posixpath.join(self._path, name))
-        child.versions, child._spool = {}, None
+        child.versions = {}
+        child._cache = None
         return child
 
     @property
@@ -92,15 +149,15 @@ class RemoteFolder(Folder):
         try:
             # Signed URLs often allow GET alone, so ask for one byte rather than sending HEAD.
             return self._request(file, range(1), _SMALL_FILE_BYTES).version.size
-        except _Unread as failure:
-            if failure.status == 416:
+        except _ReadError as error:
+            if error.status == 416:
                 return 0
-            if failure.may_be_missing_file:
+            if error.may_be_missing_file:
                 return None
             raise
 
     def read_whole(self, file: str, limit: int) -> bytes:
-        data = self._small(file, range(self.piece_bytes), limit)
+        data = self._read_small_file(file, range(self.piece_bytes), limit)
         size = self.versions[file].size if data else 0
         if size > limit:
             raise too_large(f"{self}/{file}", limit)
@@ -109,16 +166,17 @@ class RemoteFolder(Folder):
     def tail(self, file: str) -> bytes:
         size = self.size(file) or 0
         span = range(max(0, size - TAIL_BYTES), size)
-        return self._small(file, span, _SMALL_FILE_BYTES)[-TAIL_BYTES:] if size else b""
+        return self._read_small_file(file, span, _SMALL_FILE_BYTES)[-TAIL_BYTES:] if size else b""
 
     def read(self, file: str, offset: int, length: int) -> np.ndarray:
         if not length:
             return np.empty(0, np.uint8)
-        spool = self._spool
-        if (data := spool.read(file, offset, length) if spool else None) is None:
+        cache = self._cache
+        data = cache.read(file, offset, length) if cache else None
+        if data is None:
             data = self._fetch(file, offset, length)
-            if spool:
-                spool.keep(file, offset, data)
+            if cache:
+                cache.keep(file, offset, data)
         return data
 
     def probe(self, file: str, offset: int) -> None:
@@ -129,87 +187,107 @@ class RemoteFolder(Folder):
         with ExitStack() as stack:
             with suppress(OSError):
                 disk = next(filter(Path.is_dir, beside.parents))
-                self._spool = Spool(stack.enter_context(TemporaryFile(dir=disk)))
-            stack.callback(setattr, self, "_spool", None)
-            yield
+                self._cache = _DiskCache(stack.enter_context(TemporaryFile(dir=disk)))
+            try:
+                yield
+            finally:
+                self._cache = None
 
     def _fetch(self, file: str, offset: int, length: int) -> np.ndarray:
         try:
-            answer = self._request(file, range(offset, offset + length), None)
-        except _Unread as failure:
-            if failure.status == 404:
+            response = self._request(file, range(offset, offset + length), None)
+        except _ReadError as error:
+            if error.status == 404:
                 raise self.missing(file) from None
-            if failure.status == 416 and file in self.versions:
+            if error.status == 416 and file in self.versions:
                 raise self.changed(file) from None
-            if failure.status == 416:
+            if error.status == 416:
                 raise self.truncated(file, offset + length) from None
             raise
-        if answer.is_whole and answer.version.size:
-            raise UnavailableError("no_range_requests", f"Cannot read {self}/{file}: {_NO_RANGES}")
-        if len(answer.data) != length:
+        if response.is_whole and response.version.size:
+            raise self._read_error(file, RequestError(200))
+        if len(response.data) != length:
             raise self.truncated(file, offset + length)
-        return np.frombuffer(answer.data, np.uint8)
+        return np.frombuffer(response.data, np.uint8)
 
-    def _small(self, file: str, span: range, limit: int) -> bytes:
-        """The span, or the whole file from a server that knows no ranges."""
+    def _read_small_file(self, file: str, span: range, limit: int) -> bytes:
+        """Return the span, or the whole file if the server ignores range requests."""
         try:
-            answer = self._request(file, span, limit)
-        except _Unread as failure:
-            if failure.status == 416:
+            response = self._request(file, span, limit)
+        except _ReadError as error:
+            if error.status == 416:
                 return b""
-            raise self.missing(file) if failure.status == 404 else failure from None
-        if answer.data is None:
+            if error.status == 404:
+                raise self.missing(file) from None
+            raise
+        if response.data is None:
             raise too_large(f"{self}/{file}", limit)
-        return bytes(answer.data)
+        return bytes(response.data)
 
     def _request(self, file: str, span: range, whole_up_to: int | None) -> Response:
-        def judge(error: Exception) -> RetryDecision:
+        def decide(error: Exception) -> RetryDecision:
             assert isinstance(error, RequestError)
-            failure = _Unread(f"Cannot read {self}/{file}: {self._advice(error)}", error)
-            return RetryDecision(failure, error.is_retryable, error.wait_asked)
+            refusal = self._read_error(file, error)
+            return RetryDecision(refusal, error.is_retryable, error.wait_asked)
 
         send = partial(self._transport.get, posixpath.join(self._path, file), span, whole_up_to)
-        answer = retried(
+        response = retried(
             lambda: interruptible(send),
             (RequestError,),
-            judge,
+            decide,
             ATTEMPTS,
             FIRST_WAIT_SECONDS,
             rate_limiter_for(self._root),
         )
-        # A refusal to send a part says nothing of the file, and may not even give its size.
-        if answer.data is not None or whole_up_to:
-            self.pin(file, answer.version)
-        return answer
+        # If the server ignored a range that we need, the response may not have the true size.
+        if response.data is not None or whole_up_to:
+            self.record_version(file, response.version)
+        return response
 
-    def _advice(self, failure: RequestError) -> str:
-        if failure.status is None:
-            return f"the connection failed {ATTEMPTS} times. Check the address and the network."
-        if failure.status in (0, 200):
-            return failure.words or _NO_RANGES
-        said = f"HTTP {failure.status}"
-        if failure.code:
-            said += f", {failure.code}"
-        if failure.words:
-            said += f', "{shorten(failure.words)}"'
-        if failure.code in _CODE_ADVICE:
-            return f"the server answered {said}. {_CODE_ADVICE[failure.code]}"
-        if failure.status in (401, 403) and not failure.is_retryable:
-            return f"access denied ({said}). {self._transport.credentials_advice}"
-        return f"the server answered {said}. Check the URL, or try again later."
+    def _read_error(self, file: str, error: RequestError) -> _ReadError:
+        code = "network_error"
+        if error.status is None:
+            reason = f"the connection failed {ATTEMPTS} times."
+            next_step = "Check the address and the network."
+        elif error.status == 0:
+            reason = error.message
+            next_step = error.next_step
+        elif error.status == 200:
+            code = "no_range_requests"
+            reason = "the server ignores range requests."
+            next_step = "Download the checkpoint and pass its path."
+        elif error.status in (401, 403) and not error.is_retryable:
+            code = "access_denied"
+            reason = f"access denied ({_describe_status(error)})."
+            next_step = _NEXT_STEPS.get(error.code, self._transport.credentials_advice)
+        else:
+            if error.status == 429:
+                code = "rate_limited"
+            reason = f"the server answered {_describe_status(error)}."
+            next_step = _NEXT_STEPS.get(error.code, "Check the URL, or try again later.")
+        return _ReadError(code, f"Cannot read {self}/{file}: {reason}", next_step, error)
+
+
+def _describe_status(error: RequestError) -> str:
+    text = f"HTTP {error.status}"
+    if error.code:
+        text += f", {error.code}"
+    if error.message:
+        text += f', "{shorten(error.message)}"'
+    return text
 
 
 def _transport(url: SplitResult) -> Transport:
     if url.scheme in ("http", "https", "hf"):
         from olmo_hybrid.checkpoint.storage.web import HubFiles, Web
 
-        return (HubFiles if url.scheme == "hf" else Web)(url)
+        return HubFiles(url) if url.scheme == "hf" else Web(url)
     if url.scheme in ("s3", "r2", "weka", "gs"):
         from olmo_hybrid.checkpoint.storage.buckets import Bucket
 
         return Bucket(url)
     raise Refusal(
         "invalid_location",
-        f"Cannot read {url.scheme}:// locations. "
+        f"Cannot read {url.scheme}:// locations.",
         "Use a path, https://, hf://, s3://, gs://, r2:// or weka://.",
     )

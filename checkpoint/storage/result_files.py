@@ -1,4 +1,4 @@
-"""Where a result may be written, so that it never damages a model or an input."""
+"""Check the path of a result file, so that writing it cannot damage a model or an input."""
 
 import re
 from collections.abc import Iterable
@@ -64,10 +64,12 @@ _MAX_RESULT_BYTES = 64 << 20
 
 
 def check_result_path(location: Location | None, other_paths: Iterable[object] = ()) -> None:
-    """Refuse a `--json` or `--html` path unless it is new, empty, a pipe or an earlier result.
+    """Raise an error unless a path is new, empty, a pipe or an earlier result.
 
-    `other_paths` are the command's other arguments, which the result may not share a path with.
-    Those that are not paths are ignored.
+    Args:
+        location: The value of `--json` or `--html`, or None if the option was not given.
+        other_paths: The command's other arguments. The result may not have the same path as any
+            of them. Values that are not paths are ignored.
     """
     if location is None:
         return
@@ -77,29 +79,33 @@ def check_result_path(location: Location | None, other_paths: Iterable[object] =
             return
         path = local_output(location)
         if path.is_dir():
-            raise Refusal("unwritable_output", f"{path} is a folder. Name a file for the result.")
+            raise Refusal(
+                "unwritable_output", f"{path} is a folder.", "Name a file for the result."
+            )
         check_not_model_file(location)
         if any(_is_same_path(path, other) for other in other_paths):
             raise Refusal(
                 "output_is_input",
-                f"{path} is also another input or output of this command. "
+                f"{path} is also another input or output of this command.",
                 "Choose another name for the result.",
             )
         if path.exists() and not _is_empty_or_result(path):
             raise Refusal(
                 "output_exists",
                 f"{path} exists and is not an earlier result of olmo-hybrid, so it is never "
-                "replaced. --json and --html take the name of the file to write: choose another.",
+                "replaced.",
+                "--json and --html take the name of the file to write. Choose another name.",
             )
 
 
 def check_not_model_file(location: Location) -> None:
-    """Refuse a name that a model's own files use, whether or not the file exists yet."""
+    """Raise an error for a name that a model's own files use, even if no such file exists."""
     for path in (local_path(location).absolute(), local_output(location)):
         if any(path.match(pattern) for pattern in _MODEL_FILE_PATTERNS):
             raise Refusal(
                 "reserved_name",
-                f"{path} would be taken for one of a model's own files. Choose another name.",
+                f"{path} would be mistaken for one of a model's own files.",
+                "Choose another name.",
             )
 
 

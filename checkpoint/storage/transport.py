@@ -1,11 +1,20 @@
-"""One request for a remote file, whatever protocol carries it."""
+"""What all protocols share: the request interface, its errors and the trusted certificates."""
 
+import os
+import ssl
 from abc import ABC, abstractmethod
+from pathlib import Path
 from typing import Any, NamedTuple
 
+import certifi
+
+from olmo_hybrid.checkpoint.errors import FatalError
 from olmo_hybrid.checkpoint.storage.folders import Version
 
 READ_TIMEOUT_SECONDS = 60
+CERTIFICATE_VARIABLES = ("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "AWS_CA_BUNDLE")
+UNTRUSTED_CERTIFICATE = "its certificate is not trusted."
+CERTIFICATE_NEXT_STEP = "Set SSL_CERT_FILE to the bundle of your certificate authority."
 
 # AWS's own clients retry these whatever the HTTP status, which for some is 400 or 403.
 _RETRYABLE_CODES = (
@@ -29,24 +38,41 @@ _RETRYABLE_CODES = (
 
 
 class Response(NamedTuple):
+    """The bytes that a server sent, and the version of their file."""
+
     data: Any
-    """A buffer. None where the server offered the whole file, and that was too much."""
+    """A buffer, or None if the server offered only the whole file and that was too large."""
     version: Version
     is_whole: bool = False
-    """The server ignored the range, or none was asked for."""
+    """Whether this is the whole file, because no range was requested or the server ignored it."""
 
 
 class RequestError(Exception):
-    """It holds no URL, which might be signed."""
+    """One request failed. The error never contains the URL, which might be signed.
+
+    Attributes:
+        status: The HTTP status. It is None if no server answered, and 0 for another problem that
+            a retry cannot fix.
+        message: The server's explanation, or ours if the status is 0.
+        next_step: What the user can do, if the status is 0.
+        wait_asked: The seconds that the server asked us to wait.
+        code: An object store's own name for the error, such as `ExpiredToken`.
+    """
 
     def __init__(
-        self, status: int | None, words: str = "", wait_asked: float = 0, code: str = ""
+        self,
+        status: int | None,
+        message: str = "",
+        next_step: str = "",
+        *,
+        wait_asked: float = 0,
+        code: str = "",
     ) -> None:
-        """`status` is None where no server answered, and 0 where trying again cannot help.
-
-        `code` is an object store's own name for the error, such as ExpiredToken.
-        """
-        self.status, self.words, self.wait_asked, self.code = status, words, wait_asked, code
+        self.status = status
+        self.message = message
+        self.next_step = next_step
+        self.wait_asked = wait_asked
+        self.code = code
 
     @property
     def is_retryable(self) -> bool:
@@ -56,17 +82,56 @@ class RequestError(Exception):
 
     @property
     def may_be_missing_file(self) -> bool:
-        # Without the right to list, object stores answer 403 for a file that is not there.
+        # To a user who may not list files, object stores answer 403 for a missing file.
         return self.status in (403, 404) and self.code in ("", "NoSuchKey", "AccessDenied")
 
 
 class Transport(ABC):
+    """Sends range requests with one protocol. It does not retry."""
+
     credentials_advice = "Check your credentials, or sign the URL again."
 
     @abstractmethod
     def get(self, path: str, span: range, whole_up_to: int | None) -> Response:
-        """Some bytes of a file. Past its end there are fewer, or a `RequestError` with status 416.
+        """Request a range of a file's bytes.
 
-        With `whole_up_to`, the caller wants the file as it is now, and can use all of it up to
-        that size. Without, it goes on reading a file that it has begun.
+        A range past the end gives fewer bytes, or a `RequestError` with status 416.
+
+        Args:
+            path: The file's path on the server.
+            span: The bytes to read.
+            whole_up_to: If set, look the file up again, and accept all of it up to this size from
+                a server that ignores ranges. If None, continue with the file that was read before.
         """
+
+
+def added_authorities(extra_bundle: str | None = None) -> str:
+    """Return, as PEM text, the certificate authorities that the user's environment adds.
+
+    Args:
+        extra_bundle: Another file or folder of certificates, besides those in the variables.
+    """
+    locations = [os.environ.get(variable) for variable in CERTIFICATE_VARIABLES]
+    bundles = []
+    for location in [*locations, extra_bundle]:
+        if not location:
+            continue
+        path = Path(location).expanduser()
+        try:
+            files = sorted(filter(Path.is_file, path.iterdir())) if path.is_dir() else [path]
+            bundles += [file.read_text("ascii", errors="ignore") for file in files]
+        except OSError as error:
+            raise FatalError(
+                "unreadable_file",
+                f"Cannot read the certificate bundle {location}: {error.strerror}.",
+                "Fix the environment variable that names it.",
+            ) from None
+    return "\n".join(bundle for bundle in bundles if "BEGIN CERTIFICATE" in bundle)
+
+
+def tls_context() -> ssl.SSLContext:
+    """Return a TLS context that trusts the system's, certifi's and the user's authorities."""
+    context = ssl.create_default_context()
+    # Some builds of Python cannot find the system's certificates.
+    context.load_verify_locations(certifi.where(), cadata=added_authorities() or None)
+    return context

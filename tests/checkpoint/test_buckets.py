@@ -11,7 +11,7 @@ import pytest
 import trustme
 from moto.server import ThreadedMotoServer
 
-from olmo_hybrid.checkpoint.storage import buckets, certificates, remote
+from olmo_hybrid.checkpoint.storage import buckets, remote, transport
 from olmo_hybrid.convert import convert
 from tests.servers.base import Server
 from tests.servers.files import FileServer
@@ -25,7 +25,7 @@ def own_settings(monkeypatch, tmp_path):
     monkeypatch.setattr(remote, "FIRST_WAIT_SECONDS", 0)
     monkeypatch.setenv("AWS_CONFIG_FILE", str(tmp_path / "aws"))
     monkeypatch.setenv("AWS_SHARED_CREDENTIALS_FILE", str(tmp_path / "none"))
-    for name in certificates.VARIABLES:
+    for name in transport.CERTIFICATE_VARIABLES:
         monkeypatch.delenv(name, raising=False)
 
 
@@ -77,7 +77,7 @@ def test_missing_settings_are_named(monkeypatch):
 
 
 @pytest.mark.parametrize("scheme", ["https", "s3"])
-@pytest.mark.parametrize("variable", [None, *certificates.VARIABLES])
+@pytest.mark.parametrize("variable", [None, *transport.CERTIFICATE_VARIABLES])
 def test_private_authority(scheme, variable, hybrid, monkeypatch, tmp_path):
     authority, tls = trustme.CA(), ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
     authority.issue_cert("127.0.0.1").configure_cert(tls)
