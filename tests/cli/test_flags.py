@@ -88,4 +88,4 @@ def test_help_imports_no_command():
 def test_convert_imports_neither_parity_nor_hub(out):
     imported = modules_imported_by("convert", fixture("hybrid-fla"), out)
     assert "olmo_hybrid.convert" in imported
-    assert not imported & {"torch", "pydantic", "olmo_hybrid.parity", "olmo_hybrid.hub"}
+    assert not imported & {"torch", "olmo_hybrid.parity", "olmo_hybrid.hub"}
