@@ -65,7 +65,7 @@ class Diagnoser(Examiner):
     def other_weights(self) -> CheckResult:
         """Say so if most weights differ in no known way, as another training step's do."""
         result = CheckResult("diagnosis")
-        in_layers = [name for name in self._export.fusion.shapes if ".layers." in name]
+        in_layers = [name for name in self._export.weights.fusion.shapes if ".layers." in name]
         num_matrices = sum(self._is_matrix(name) for name in in_layers)
         most_are_wrong = self._num_wrong_matrices > num_matrices / 2
         most_are_unexplained = self._num_unexplained_layers > self._export.num_layers / 2
@@ -76,7 +76,7 @@ class Diagnoser(Examiner):
         return result
 
     def _is_matrix(self, name: str) -> bool:
-        return len(self._export.fusion.shapes[name]) > 1
+        return len(self._export.weights.fusion.shapes[name]) > 1
 
     def _find_causes(self, layer: FailingLayer, wrong_weights: list[str]) -> list[Diagnosis]:
         index = layer.runner.index

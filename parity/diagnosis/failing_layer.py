@@ -64,17 +64,22 @@ class FailingLayer:
 
     def missing_weights(self) -> list[str]:
         """Return the weights that are not stored, which transformers filled at random."""
-        return [name for name in self.shapes if self.prefix + name not in self.export.stored]
+        return [
+            name for name in self.shapes if self.prefix + name not in self.export.weights.stored
+        ]
 
     def read_unloaded_tensors(self) -> dict[str, Tensor]:
         """Return tensors that are stored for this layer, but with a wrong name or shape."""
         names = []
-        for name, tensor in self.export.stored.items():
+        for name, tensor in self.export.weights.stored.items():
             has_values = bool(tensor.shape) and tensor.nbytes > 0
             was_loaded = self.runner.shapes.get(name) == tensor.shape
             if name.startswith(self.prefix) and has_values and not was_loaded:
                 names.append(name.removeprefix(self.prefix))
-        return {name: self.export.read_stored(self.prefix + name) for name in limit_experts(names)}
+        return {
+            name: self.export.weights.read_stored(self.prefix + name)
+            for name in limit_experts(names)
+        }
 
 
 def limit_experts(names: Collection[str]) -> list[str]:

@@ -30,7 +30,7 @@ def explain_wrong_weights(
     """
     index = layer.runner.index
     names = [name.removeprefix(layer.prefix) for name in wrong_weights]
-    source_shapes = layer.export.fusion.shapes
+    source_shapes = layer.export.weights.fusion.shapes
     same_shape = [n for n in names if layer.shapes.get(n) == source_shapes[layer.prefix + n]]
     correct_weights = LazyWeights(dict.fromkeys(same_shape), layer.source_weight)
 
@@ -75,7 +75,7 @@ def _explain_tensor(layer: FailingLayer, name: str, expected: Tensor) -> Diagnos
     """Return the diagnosis for a weight that no repair within the layer restores."""
     index = layer.runner.index
     actual = layer.weights[name]
-    stored = layer.export.stored.get(layer.prefix + name)
+    stored = layer.export.weights.stored.get(layer.prefix + name)
 
     for dtype in ("bfloat16", "float16"):
         if torch.equal(actual, expected.to(getattr(torch, dtype)).float()):
@@ -114,12 +114,12 @@ def _explain_tensor(layer: FailingLayer, name: str, expected: Tensor) -> Diagnos
 def _find_elsewhere(layer: FailingLayer, name: str, expected: Tensor) -> str | None:
     """Return the full name of another stored tensor that has the values that `name` should have."""
     export = layer.export
-    for other_name, tensor in export.stored.items():
+    for other_name, tensor in export.weights.stored.items():
         if tensor.shape != expected.shape or other_name == layer.prefix + name:
             continue
         # The first row rules out most tensors, without reading them whole.
-        first_row_agrees = torch.equal(export.read_stored(other_name, 0, 1), expected[:1])
-        if first_row_agrees and torch.equal(export.read_stored(other_name), expected):
+        first_row_agrees = torch.equal(export.weights.read_stored(other_name, 0, 1), expected[:1])
+        if first_row_agrees and torch.equal(export.weights.read_stored(other_name), expected):
             return other_name
     return None
 

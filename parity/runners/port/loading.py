@@ -10,14 +10,20 @@ from olmo_hybrid.checkpoint.formats.tensors import StoredTensor, main_dtype
 from olmo_hybrid.convert.hf.model import HfFolder
 from olmo_hybrid.parity.failures import errors_blame_model
 from olmo_hybrid.parity.results import CheckResult
-from olmo_hybrid.parity.runners.transformers.loading import key_faults
+from olmo_hybrid.parity.runners.transformers.loading import check_loading_info
 
 CLASS_KEY = "AutoModelForCausalLM"
-# A larger model stays mapped as it is stored, and is widened a layer at a time.
+# A larger model stays mapped as it is stored, and is upcast one layer at a time.
 _MOST_VALUES_IN_FLOAT32 = 400_000_000
 
 
 def load_port(port: HfFolder, stored: dict[str, StoredTensor]) -> tuple[Any, CheckResult]:
+    """Load a port by running its own code. Return the model and the load check.
+
+    Args:
+        port: The port's folder.
+        stored: The tensors in its files.
+    """
     targets = port.config["auto_map"]
     if not (isinstance(targets, dict) and isinstance(targets.get(CLASS_KEY), str)):
         raise Refusal(
@@ -25,14 +31,16 @@ def load_port(port: HfFolder, stored: dict[str, StoredTensor]) -> tuple[Any, Che
             f"The auto_map in {port.folder} names no {CLASS_KEY}.",
             "Add your class to it.",
         )
-    if elsewhere := [target for target in targets.values() if "--" in str(target)]:
+    # transformers reads "org/repo--module.Class" as code in that repo.
+    elsewhere = [target for target in targets.values() if "--" in str(target)]
+    if elsewhere:
         raise Refusal(
             "code_in_other_repo",
             f"The auto_map in {port.folder} names code in another repo ({shorten(elsewhere[0])}).",
             "Copy that code into the folder.",
         )
-    values = sum(tensor.nbytes // tensor.dtype.itemsize for tensor in stored.values())
-    dtype = "float32" if values <= _MOST_VALUES_IN_FLOAT32 else main_dtype(stored)
+    num_parameters = sum(tensor.nbytes // tensor.dtype.itemsize for tensor in stored.values())
+    dtype = "float32" if num_parameters <= _MOST_VALUES_IN_FLOAT32 else main_dtype(stored)
     with errors_blame_model("transformers cannot load it"):
         loaded: Any = AutoModelForCausalLM.from_pretrained(
             port.folder.path,
@@ -44,4 +52,4 @@ def load_port(port: HfFolder, stored: dict[str, StoredTensor]) -> tuple[Any, Che
             output_loading_info=True,
         )
     model, info = loaded
-    return model, CheckResult("load", findings=list(key_faults(info, ())))
+    return model, check_loading_info(info)

@@ -1,11 +1,10 @@
-"""Run a model that we know nothing of: once by its own forward pass, then a layer at a time."""
+"""Run a model whose code we do not know: once by its own forward pass, then layer by layer."""
 
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any, NamedTuple
-from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
@@ -28,15 +27,19 @@ from olmo_hybrid.parity.runners.base import (
 from olmo_hybrid.parity.runners.port.modules import Modules
 from olmo_hybrid.parity.runners.recording import FIRST_INPUT, NORMED, Recording
 from olmo_hybrid.parity.runners.routing import Routing, replay_routing
-from olmo_hybrid.parity.runners.transformers.mapped_pages import MappedPages
+from olmo_hybrid.parity.runners.transformers import patches
+from olmo_hybrid.parity.runners.transformers.weights import MappedPages
 from olmo_hybrid_ref.hooks import recording
 from olmo_hybrid_ref.router_replay import RoutingOverride, override_routing
 
 CANNOT_RUN = "its code cannot run"
 
+LayerWrapper = Callable[..., Any]
+"""Called in place of each layer, with the layer's index, its `forward`, and its arguments."""
 
-class _Call(NamedTuple):
-    """How the model called a layer, and what came back."""
+
+class _LayerCall(NamedTuple):
+    """The arguments that the model gave a layer, and what the layer returned."""
 
     args: tuple
     kwargs: dict[str, Any]
@@ -44,224 +47,298 @@ class _Call(NamedTuple):
 
     @property
     def hidden(self) -> Tensor:
-        return self.args[0] if self.args else self.kwargs[self._key]
+        return self.args[0] if self.args else self.kwargs[self._hidden_keyword]
 
     @property
-    def _key(self) -> str:
-        tensors = (key for key, value in self.kwargs.items() if isinstance(value, Tensor))
-        return "hidden_states" if "hidden_states" in self.kwargs else next(tensors)
+    def _hidden_keyword(self) -> str:
+        if "hidden_states" in self.kwargs:
+            return "hidden_states"
+        return next(key for key, value in self.kwargs.items() if isinstance(value, Tensor))
 
     def repeat(self, layer: nn.Module, hidden: Tensor) -> Any:
-        # A copy, since the layer may work in place.
-        own = hidden.to(self.hidden.device, copy=True).reshape(self.hidden.shape)
+        """Call the layer again in the same way, but with other hidden states."""
+        # The layer gets a copy, since it may change its input in place.
+        hidden = hidden.to(self.hidden.device, copy=True).reshape(self.hidden.shape)
         if self.args:
-            return layer(own, *self.args[1:], **self.kwargs)
-        return layer(**self.kwargs | {self._key: own})
+            return layer(hidden, *self.args[1:], **self.kwargs)
+        kwargs = self.kwargs | {self._hidden_keyword: hidden}
+        return layer(**kwargs)
 
 
 class _PortLayer(LayerRunner):
-    def __init__(self, side: "PortRunner", index: int) -> None:
-        self._side, self._index, self.weights = side, index, side.weights
+    """One layer of a port. It gives no outputs if the model never called it."""
+
+    def __init__(self, port: "PortRunner", index: int) -> None:
+        self.weights = port.weights
+        self._port = port
+        self._index = index
 
     def run(self, hidden: Tensor, routing_override: RoutingOverride | None = None) -> LayerOutput:
-        parts = self._side.modules.parts[self._index] if self._side.calls else {}
-        return LayerOutput.from_roles(self._outputs(parts, "layer", hidden, routing_override))
+        sublayers = self._port.modules.sublayers[self._index] if self._port.calls else {}
+        return LayerOutput.from_roles(self._rerun(sublayers, "layer", hidden, routing_override))
 
     def parts(
         self, hidden: Tensor, routing_override: RoutingOverride | None = None
     ) -> dict[str, Tensor]:
-        path, layer = self._side.modules.layers[self._index]
-        outputs = self._outputs(
-            dict(layer.named_modules(prefix=path)), path, hidden, routing_override
-        )
-        return {n: v for n, v in outputs.items() if v.numel() % hidden.shape[1] == 0 < v.numel()}
+        path, layer = self._port.modules.layers[self._index]
+        submodules = dict(layer.named_modules(prefix=path))
+        num_tokens = hidden.shape[1]
+        outputs = {}
+        for name, output in self._rerun(submodules, path, hidden, routing_override).items():
+            # Keep only what could hold a row for each token.
+            if output.numel() > 0 and output.numel() % num_tokens == 0:
+                outputs[name] = output
+        return outputs
 
-    def _outputs(
+    def _rerun(
         self,
-        watched: dict[str, nn.Module],
-        name: str,
+        modules: dict[str, nn.Module],
+        layer_name: str,
         hidden: Tensor,
         routing_override: RoutingOverride | None,
     ) -> dict[str, Tensor]:
-        side, index = self._side, self._index
-        if index not in side.calls:
+        """Return the outputs of `modules` by name, and the layer's own under `layer_name`."""
+        call = self._port.calls.get(self._index)
+        if call is None:
             return {}
+        _, layer = self._port.modules.layers[self._index]
         with (
-            side.steered(index, routing_override),
-            recording(watched, _copied) as outputs,
-            errors_blame_model(CANNOT_RUN, index),
+            self._port.override_routing(self._index, routing_override),
+            recording(modules, _copy_output) as outputs,
+            errors_blame_model(CANNOT_RUN, self._index),
         ):
-            result = side.calls[index].repeat(side.modules.layers[index][1], hidden)
-        return outputs | {name: _copied(result)}
+            result = call.repeat(layer, hidden)
+        return outputs | {layer_name: _copy_output(result)}
 
 
 class PortRunner(ModelRunner):
-    """`record` comes first. This side then reruns each stage as the model called it."""
+    """A model with the user's own code.
+
+    Call `record` first. The other methods then rerun each stage as the model called it.
+    """
 
     def __init__(self, model: nn.Module, modules: Modules, weights: Weights) -> None:
-        """`weights` are those whose names are known."""
-        self.model, self.modules, self.weights = model, modules, weights
-        self.calls: dict[int, _Call] = {}
+        """`weights` holds only the weights whose names are known."""
+        self.model = model
+        self.modules = modules
+        self.weights = weights
+        self.calls: dict[int, _LayerCall] = {}
         self._pages = MappedPages(model.parameters())
-        self._logits: tuple[Tensor, Tensor] | None = None
+        self._last_head_input: Tensor | None = None
+        self._last_logits = NO_OUTPUT
 
     def record(self, batch: Batch, routings: Sequence[Routing | None]) -> Recording:
-        """The model's own forward pass, with the original's choice of experts."""
-        self._ids, modules = batch.input_ids.to(next(self.model.parameters()).device), self.modules
-        watched = {NORMED: modules.norm} if modules.norm else {}
-        for index, parts in enumerate(modules.parts):
-            names = output_names(index)
-            watched |= {names[role]: part for role, part in parts.items()}
-            watched[names["layer"]] = modules.layers[index][1]
+        """Run the model's own forward pass, and return the output of each stage.
 
-        def called(index: int, forward: Callable, *args: Any, **kwargs: Any) -> Any:
-            call = _Call(args, kwargs)
+        Args:
+            batch: The input.
+            routings: For each layer, the original's choice of experts, which the model follows.
+        """
+        self._input_ids = batch.input_ids.to(next(self.model.parameters()).device)
+        recorded_modules = {NORMED: self.modules.norm} if self.modules.norm else {}
+        for index, (_, layer) in enumerate(self.modules.layers):
+            names = output_names(index)
+            for role, sublayer in self.modules.sublayers[index].items():
+                recorded_modules[names[role]] = sublayer
+            recorded_modules[names["layer"]] = layer
+
+        def record_layer(index: int, forward: Callable, *args: Any, **kwargs: Any) -> Any:
             if index == 0:
-                outputs[FIRST_INPUT] = _copied(call.hidden)
+                outputs[FIRST_INPUT] = _copy_output(_LayerCall(args, kwargs).hidden)
             with (
-                self.steered(index, replay_routing(routings[index])),
+                self.override_routing(index, replay_routing(routings[index])),
                 errors_blame_model(CANNOT_RUN, index),
             ):
-                self.calls[index] = call._replace(result=(result := forward(*args, **kwargs)))
+                result = forward(*args, **kwargs)
+            self.calls[index] = _LayerCall(args, kwargs, result)
             return result
 
-        with self._in_float32(called), recording(watched, _copied) as outputs:
+        with self._in_float32(record_layer), recording(recorded_modules, _copy_output) as outputs:
             outputs["logits"] = self._forward()
-        if isinstance(table := getattr(modules.embeddings, "weight", None), Tensor):
-            outputs["embeddings"] = table[self._ids].float()
-        whole = Recording(outputs, [None] * len(routings))
-        self.num_layers, self.hidden_size, self.vocab_size = (
-            whole.num_layers,
-            whole.hidden_size,
-            whole.vocab_size,
-        )
-        self.recorded_pass = whole
-        return whole
+        embedding_matrix = getattr(self.modules.embeddings, "weight", None)
+        if isinstance(embedding_matrix, Tensor):
+            outputs["embeddings"] = embedding_matrix[self._input_ids].float()
+
+        full_pass = Recording(outputs, [None] * len(routings))
+        self.num_layers = full_pass.num_layers
+        self.hidden_size = full_pass.hidden_size
+        self.vocab_size = full_pass.vocab_size
+        self.recorded_pass = full_pass
+        return full_pass
 
     def decode(self, routings: Sequence[Routing | None]) -> Tensor:
-        """The last logits, as `generate` computes them when it is made to follow the input."""
-        ids, rows = self._ids, list[Tensor]()
-        prefill = ids.shape[1] - DECODED_TOKENS
+        """Return the last tokens' logits, as the model's own `generate` computes them.
 
-        def force(so_far: Tensor, scores: Tensor) -> Tensor:
-            rows.append(scores[0].float().clone())
-            token = ids[:, min(so_far.shape[1], ids.shape[1] - 1)]
+        `generate` is forced to produce the tokens of the recorded input.
+        """
+        input_ids = self._input_ids
+        prompt = input_ids[:, : input_ids.shape[1] - DECODED_TOKENS]
+        logits: list[Tensor] = []
+
+        def force_next_token(generated: Tensor, scores: Tensor) -> Tensor:
+            logits.append(scores[0].float().clone())
+            token = input_ids[:, min(generated.shape[1], input_ids.shape[1] - 1)]
             return torch.full_like(scores, -torch.inf).index_fill(1, token, 0)
 
-        def called(index: int, forward: Callable, *args: Any, **kwargs: Any) -> Any:
-            end, count = prefill + len(rows), _Call(args, kwargs).hidden.shape[1]
+        def follow_routing(index: int, forward: Callable, *args: Any, **kwargs: Any) -> Any:
+            end = prompt.shape[1] + len(logits)
+            start = end - _LayerCall(args, kwargs).hidden.shape[1]
             routing = routings[index]
-            own = routing and Routing(routing.chosen[end - count : end], None)
-            with self.steered(index, replay_routing(own)):
+            if routing is not None:
+                routing = Routing(routing.chosen[start:end], None)
+            with self.override_routing(index, replay_routing(routing)):
                 return forward(*args, **kwargs)
 
-        plain = GenerationConfig(max_new_tokens=DECODED_TOKENS + 1, use_cache=True, do_sample=False)
+        # The model's own defaults might penalize some token, or stop at one.
+        greedy = GenerationConfig(
+            max_new_tokens=DECODED_TOKENS + 1, use_cache=True, do_sample=False
+        )
         model: Any = self.model
         with (
-            self._in_float32(called),
+            self._in_float32(follow_routing),
             errors_blame_model("it cannot generate"),
-            # Its own defaults might penalise or stop at some token.
-            patch.object(model, "generation_config", plain),
+            patches.replace_attribute(model, "generation_config", greedy),
         ):
-            mask = torch.ones_like(ids[:, :prefill])
-            model.generate(ids[:, :prefill], attention_mask=mask, logits_processor=[force])
-        return torch.stack(rows)
+            mask = torch.ones_like(prompt)
+            model.generate(prompt, attention_mask=mask, logits_processor=[force_next_token])
+        return torch.stack(logits)
 
     def embed(self, batch: Batch) -> Embedded:
+        # The embeddings have no input that could be replaced. The recorded pass has their output.
         return Embedded(NO_OUTPUT, None)
 
     @contextmanager
     def layer(self, index: int) -> Iterator[LayerRunner]:
-        with self._widened(self.modules.layers[index][1].parameters() if self.calls else ()):
+        parameters: Iterable[nn.Parameter] = ()
+        if self.calls:
+            _, layer = self.modules.layers[index]
+            parameters = layer.parameters()
+        with self._upcast(parameters):
             yield _PortLayer(self, index)
 
     def final_norm(self, hidden: Tensor) -> Tensor:
-        if (norm := self.modules.norm) is None:
+        norm = self.modules.norm
+        if norm is None:
             return NO_OUTPUT
-        with self._widened(norm.parameters()), errors_blame_model(CANNOT_RUN):
-            return _copied(norm(hidden.to(self._ids.device, copy=True)))
+        with self._upcast(norm.parameters()), errors_blame_model(CANNOT_RUN):
+            return _copy_output(norm(hidden.to(self._input_ids.device, copy=True)))
 
     def head(self, tokens: range) -> Head:
         def logits(normed: Tensor) -> Tensor:
-            return self._logits_from(normed)[..., tokens.start : tokens.stop]
+            return self._run_head(normed)[..., tokens.start : tokens.stop]
 
-        return Head(logits, self._rows(HEAD, tokens))
+        return Head(logits, self._row_chunk(HEAD, tokens))
 
     def embeddings(self, tokens: range) -> Tensor | None:
-        return self._rows(EMBEDDINGS, tokens)
+        return self._row_chunk(EMBEDDINGS, tokens)
 
     def outer_weights(self) -> Weights:
         return self.weights
 
-    def steered(self, index: int, routing_override: RoutingOverride | None) -> Any:
-        mlp = self.modules.parts[index].get("mlp")
-        return (
-            override_routing(mlp, routing_override, required=False)
-            if mlp and routing_override
-            else ExitStack()
-        )
+    def override_routing(
+        self, index: int, routing_override: RoutingOverride | None
+    ) -> patches.Patch:
+        """Return a context in which a layer's router, if it has one, follows the override."""
+        mlp = self.modules.sublayers[index].get("mlp")
+        if mlp and routing_override:
+            return override_routing(mlp, routing_override, required=False)
+        return nullcontext()
 
-    def _rows(self, name: str, tokens: range) -> Tensor | None:
+    def _row_chunk(self, name: str, tokens: range) -> Tensor | None:
         if name not in self.weights:
             return None
         return self.model.get_parameter(name)[tokens.start : tokens.stop].float()
 
-    def _logits_from(self, normed: Tensor) -> Tensor:
-        """By the model's own forward pass, which may scale or cap them, with its layers skipped."""
-        if self._logits is None or self._logits[0] is not normed:
-            with (
-                self._in_float32(lambda index, *_, **__: self.calls[index].result),
-                patch.object(self.modules.norm, "forward", lambda *_: normed.to(self._ids.device)),
-            ):
-                self._logits = normed, self._forward()
-        return self._logits[1]
+    def _run_head(self, normed: Tensor) -> Tensor:
+        """Return the logits for a given output of the final norm.
+
+        A model may scale or cap its logits, so this runs its forward pass with the layers skipped.
+        """
+
+        def skip_layer(index: int, *_args: Any, **_kwargs: Any) -> Any:
+            return self.calls[index].result
+
+        def give_normed(*_args: Any) -> Tensor:
+            return normed.to(self._input_ids.device)
+
+        if self._last_head_input is not normed:
+            norm = self.modules.norm
+            assert norm is not None
+            with self._in_float32(skip_layer), patches.replace_forward(norm, give_normed):
+                self._last_logits = self._forward()
+            self._last_head_input = normed
+        return self._last_logits
 
     def _forward(self) -> Tensor:
-        takes = inspect.signature(self.model.forward).parameters
+        """Run the model on the recorded input, and return its logits."""
+        takes_use_cache = "use_cache" in inspect.signature(self.model.forward).parameters
+        kwargs = {"use_cache": False} if takes_use_cache else {}
         with errors_blame_model(CANNOT_RUN):
-            result = self.model(self._ids, **{"use_cache": False} if "use_cache" in takes else {})
-            logits = _copied(
-                result["logits"] if isinstance(result, dict) else getattr(result, "logits", result)
-            )
-        if logits.shape[:-1] != self._ids.shape:
+            output = self.model(self._input_ids, **kwargs)
+            if isinstance(output, dict):
+                logits = _copy_output(output["logits"])
+            else:
+                logits = _copy_output(getattr(output, "logits", output))
+        if logits.shape[:-1] != self._input_ids.shape:
             raise ModelRunError(f"it gives {list(logits.shape)}, not logits for each token")
         return logits
 
     @contextmanager
-    def _in_float32(self, called: Callable[..., Any]) -> Iterator[None]:
-        """Each layer is widened while it runs, by way of `called`, and so is an untied table."""
+    def _in_float32(self, wrap_layer: LayerWrapper) -> Iterator[None]:
+        """Make the model compute in float32, with `wrap_layer` called in place of each layer.
 
-        def widened(module: nn.Module, call: Callable, *args: Any, **kwargs: Any) -> Any:
-            with self._widened(module.parameters()):
-                return call(*args, **kwargs)
+        To save memory, a layer or an untied embedding matrix is upcast only while it runs.
+        """
 
-        apart = {m: partial(called, n, m.forward) for n, (_, m) in enumerate(self.modules.layers)}
-        every = [p for _, p in self.model.named_parameters(remove_duplicate=False)]
-        table = self.modules.embeddings
-        has_head = isinstance(getattr(self.model, "lm_head", None), nn.Module)
-        if table and has_head and all(sum(p is q for q in every) == 1 for p in table.parameters()):
-            apart[table] = partial(table.forward)
-        inner = {parameter for module in apart for parameter in module.parameters()}
-        with self._widened(set(every) - inner), ExitStack() as stack:
-            for module, call in apart.items():
-                stack.enter_context(patch.object(module, "forward", partial(widened, module, call)))
+        def run_upcast(module: nn.Module, forward: Callable, *args: Any, **kwargs: Any) -> Any:
+            with self._upcast(module.parameters()):
+                return forward(*args, **kwargs)
+
+        forwards: dict[nn.Module, Callable] = {}
+        for index, (_, layer) in enumerate(self.modules.layers):
+            forwards[layer] = partial(wrap_layer, index, layer.forward)
+        embeddings = self.modules.embeddings
+        if embeddings and self._is_untied(embeddings):
+            forwards[embeddings] = embeddings.forward
+
+        other_parameters = set(self.model.parameters())
+        for module in forwards:
+            other_parameters -= set(module.parameters())
+        with self._upcast(other_parameters), ExitStack() as stack:
+            for module, forward in forwards.items():
+                wrapped = partial(run_upcast, module, forward)
+                stack.enter_context(patches.replace_forward(module, wrapped))
             yield
+
+    def _is_untied(self, embeddings: nn.Module) -> bool:
+        """Return whether the model has a head of its own, and nothing shares these weights."""
+        if not isinstance(getattr(self.model, "lm_head", None), nn.Module):
+            return False
+        uses = [id(weight) for _, weight in self.model.named_parameters(remove_duplicate=False)]
+        return all(uses.count(id(weight)) == 1 for weight in embeddings.parameters())
 
     @contextmanager
-    def _widened(self, parameters: Iterable[nn.Parameter]) -> Iterator[None]:
-        narrow = {p: p.data for p in parameters if p.dtype in (torch.bfloat16, torch.float16)}
+    def _upcast(self, parameters: Iterable[nn.Parameter]) -> Iterator[None]:
+        """Hold 16-bit parameters in float32 for the length of a `with` block."""
+        stored_data = {
+            parameter: parameter.data
+            for parameter in parameters
+            if parameter.dtype in (torch.bfloat16, torch.float16)
+        }
         try:
-            for parameter, stored in narrow.items():
-                parameter.data = stored.float()
+            for parameter, data in stored_data.items():
+                parameter.data = data.float()
             yield
         finally:
-            for parameter, stored in narrow.items():
-                parameter.data = stored
+            for parameter, data in stored_data.items():
+                parameter.data = data
             self._pages.release()
 
 
-def _copied(output: Any) -> Tensor:
-    """The first tensor of what a module returns, safe from later changes in place."""
+def _copy_output(output: Any) -> Tensor:
+    """Return a float32 copy of the first tensor in a module's output."""
     while isinstance(output, tuple | list) and output:
         output = output[0]
-    return output.detach().to(torch.float32, copy=True) if isinstance(output, Tensor) else NO_OUTPUT
+    if not isinstance(output, Tensor):
+        return NO_OUTPUT
+    return output.detach().to(torch.float32, copy=True)

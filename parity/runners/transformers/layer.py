@@ -1,14 +1,14 @@
-"""One layer of the loaded export, with its weights widened to float32."""
+"""Run one layer of a loaded export, and read or override its settings."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from functools import cached_property
-from typing import TYPE_CHECKING, cast
-from unittest.mock import patch
+from functools import cached_property, partial
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
 from olmo_hybrid.convert.families.modules import ModuleSpec
+from olmo_hybrid.convert.hf.model import HfModel
 from olmo_hybrid.convert.parts import ROLES
 from olmo_hybrid.parity.failures import ModelRunError, errors_blame_model
 from olmo_hybrid.parity.runners.base import (
@@ -21,149 +21,210 @@ from olmo_hybrid.parity.runners.lazy import LazyWeights
 from olmo_hybrid.parity.runners.routing import RoutingRecorder
 from olmo_hybrid.parity.runners.transformers import patches
 from olmo_hybrid.parity.runners.transformers.overrides import SETTING_OVERRIDES, SettingOverride
+from olmo_hybrid.parity.runners.transformers.weights import ExportWeights
 from olmo_hybrid_ref.hooks import recording
 from olmo_hybrid_ref.router_replay import RoutingOverride, override_routing
-
-if TYPE_CHECKING:
-    from olmo_hybrid.parity.runners.transformers.runner import TransformersRunner
 
 CANNOT_RUN = "transformers cannot run it"
 
 
+class _Sublayer(NamedTuple):
+    """A layer's mixer or MLP, with the family's description of it."""
+
+    spec: ModuleSpec
+    module: nn.Module
+
+
 class TransformersLayer(LayerRunner):
+    """One decoder layer, while its weights are in float32."""
+
     weights: Weights
-    """By their names in the released layout."""
+    """By their full names, as released models store them."""
 
     def __init__(
-        self, export: "TransformersRunner", index: int, call: patches.Call, held: dict[str, Tensor]
+        self,
+        model: Any,
+        export: HfModel,
+        export_weights: ExportWeights,
+        index: int,
+        call: patches.LayerCall,
+        upcast_weights: dict[str, Tensor],
     ) -> None:
-        """`held` are views of all the weights but the experts', which are read as they are used."""
-        self.index, self.prefix, family = index, f"model.layers.{index}.", export.family
-        self._layer, self._config = export.model.model.layers[index], export.model.config
-        self._family, self._fusion, self._call, self._export = family, export.fusion, call, export
-        self._held, self._substitutes = held, cast(Weights, {})
-        self.experts = {n: s for n, s in export.expert_shapes.items() if n.startswith(self.prefix)}
-        self.shapes = {name: tuple(weight.shape) for name, weight in held.items()} | self.experts
-        self.weights = LazyWeights(self.shapes, self._weight)
-        children = dict(self._layer.named_children())
-        self._parts: dict[str, tuple[ModuleSpec, nn.Module]] = {
-            ROLES[kind]: (module, children[module.path])
-            for kind, module in family.modules.items()
-            if type(children.get(module.path)).__name__.endswith(module.class_suffix)
+        """
+        Args:
+            model: The loaded model.
+            export: The export that it was loaded from.
+            export_weights: The weights of the whole model. Experts are read from these.
+            index: The layer's index.
+            call: The arguments that the model gives this layer.
+            upcast_weights: Views of all the layer's weights, apart from the experts'.
+        """
+        self.index = index
+        self.prefix = f"model.layers.{index}."
+        self._layer = model.model.layers[index]
+        self._config = model.config
+        self._export = export
+        self._export_weights = export_weights
+        self._call = call
+        self._upcast_weights = upcast_weights
+        self._substitute_weights: Weights = {}
+
+        self._expert_shapes = {
+            name: shape
+            for name, shape in export_weights.expert_shapes.items()
+            if name.startswith(self.prefix)
         }
-        present = (item for item in family.norms.items() if children.keys() >= set(item[1]))
-        self._order, self._norms = max(present, key=lambda item: len(item[1]))
+        self.shapes = {name: tuple(weight.shape) for name, weight in upcast_weights.items()}
+        self.shapes.update(self._expert_shapes)
+        self.weights = LazyWeights(self.shapes, self._get_weight)
 
-    def _weight(self, name: str) -> Tensor:
-        if name in self._held:
-            return self._held[name]
-        if name in self._substitutes:
-            return self._substitutes[name]
-        stored = self._export.stored.get(name)
-        if stored and stored.shape == self.shapes[name]:
-            return self._export.read_stored(name)
-        return self._call.hidden.new_zeros(self.shapes[name])
-
-    @cached_property
-    def settings(self) -> Settings:  # type: ignore[override]
-        settings = {"norm_order": f"{self._order}-norm"}
-        for module, _ in self._parts.values():
-            settings |= module.fixed
-        return settings | {key: knob.read() for key, knob in self._knobs.items()}
-
-    @property
-    def head_dim(self) -> int:
-        """Zero in a layer that RoPE cannot turn."""
-        return SettingOverride.read(self._knobs["rope"]) if "rope" in self._knobs else 0
-
-    @cached_property
-    def _knobs(self) -> dict[str, SettingOverride]:
-        owners = [(self._layer, {"norm_eps": self._norms})]
-        owners += [(part, module.setting_attributes) for module, part in self._parts.values()]
-        setting_attributes = {}
-        for owner, declared in owners:
-            for key, paths in declared.items():
-                if key.endswith("_eps"):
-                    attribute = self._family.eps_attributes.get(key, "variance_epsilon")
-                    paths = tuple(f"{path}.{attribute}" for path in paths)
-                setting_attributes[key] = SETTING_OVERRIDES.get(key, SettingOverride)(
-                    owner, paths, self._call, self._config
-                )
-        return setting_attributes
+        family = export.family
+        children = dict(self._layer.named_children())
+        self._sublayers: dict[str, _Sublayer] = {}
+        for part_class, spec in family.modules.items():
+            if type(children.get(spec.path)).__name__.endswith(spec.class_suffix):
+                self._sublayers[ROLES[part_class]] = _Sublayer(spec, children[spec.path])
+        # One norm order may use a subset of another's norms, so take the one that uses the most.
+        possible = [order for order, norms in family.norms.items() if set(norms) <= children.keys()]
+        self._norm_order = max(possible, key=lambda order: len(family.norms[order]))
+        self._norm_names = family.norms[self._norm_order]
 
     def run(self, hidden: Tensor, routing_override: RoutingOverride | None = None) -> LayerOutput:
-        with self._running(routing_override) as watch:
-            parts = {role: part for role, (_, part) in self._parts.items()}
-            with recording(parts) as outputs:
-                outputs["layer"] = self._forward(hidden)
-        values = {role: out[0] if isinstance(out, tuple) else out for role, out in outputs.items()}
-        return LayerOutput.from_roles(values, watch.routing)
+        modules = {role: sublayer.module for role, sublayer in self._sublayers.items()}
+        with self._patched(routing_override) as recorder, recording(modules) as outputs:
+            outputs["layer"] = self._forward(hidden)
+        by_role = {}
+        for role, output in outputs.items():
+            by_role[role] = output[0] if isinstance(output, tuple) else output
+        return LayerOutput.from_roles(by_role, recorder.routing)
 
     def parts(
         self, hidden: Tensor, routing_override: RoutingOverride | None = None
     ) -> dict[str, Tensor]:
-        module, mixer = self._parts["mixer"]
-        every = self._layer.named_modules(prefix=self.prefix.rstrip("."))
-        # An expert sees only its own tokens.
-        modules = {name: module for name, module in every if f"{name}.weight" not in self.experts}
-        with self._running(routing_override), recording(modules) as outputs, ExitStack() as stack:
-
-            def see(convolved: Tensor) -> None:
-                fused = f"{self.prefix}{module.path}.conv1d.weight"
-                outputs[fused.removesuffix(".weight")] = convolved.mT
-                names = self._fusion.groups.get(fused, [])
-                rows = [self._fusion.shapes[name][0] for name in names]
-                if sum(rows) == convolved.shape[1]:
-                    for name, part in zip(names, convolved.mT.split(rows, -1), strict=True):
-                        outputs[name.removesuffix(".weight")] = part
-
-            if module.convolution:
-                stack.enter_context(patches.watching_function(mixer, module.convolution, see))
+        modules = {}
+        for name, module in self._layer.named_modules(prefix=self.prefix.rstrip(".")):
+            # An expert sees only its own tokens, so its output cannot be compared.
+            if f"{name}.weight" not in self._expert_shapes:
+                modules[name] = module
+        mixer = self._sublayers["mixer"]
+        with self._patched(routing_override), recording(modules) as outputs, ExitStack() as stack:
+            if mixer.spec.convolution:
+                keep = partial(self._keep_convolution, outputs)
+                stack.enter_context(
+                    patches.record_function(mixer.module, mixer.spec.convolution, keep)
+                )
             self._forward(hidden)
         return {name: output for name, output in outputs.items() if isinstance(output, Tensor)}
 
-    @contextmanager
-    def using(self, settings: Settings, weights: Weights) -> Iterator[None]:
-        """Run with other settings and weights for the length of a block."""
-        with ExitStack() as stack:
-            # Copied first, since the new values may be views of the weights that they replace.
-            for name, values in {n: weights[n].clone() for n in weights if n in self._held}.items():
-                stack.callback(self._held[name].copy_, self._held[name].clone())
-                self._held[name].copy_(values)
-            stack.enter_context(patch.object(self, "_substitutes", weights))
-            for key, value in settings.items():
-                if key in self._knobs:
-                    stack.enter_context(self._knobs[key].turned(value))
-                elif key == "norm_order" and "peri-norm" not in (value, self.settings[key]):
-                    for norm, (_, part) in zip(
-                        self._norms, (self._parts["mixer"], self._parts["mlp"]), strict=True
-                    ):
-                        norm_module, after = self._layer.get_submodule(norm), value == "post-norm"
-                        stack.enter_context(patches.norm_moved(norm_module, part, after=after))
-                else:
-                    raise ModelRunError(f"its {key} cannot be changed", self.index)
-            yield
+    @cached_property
+    def settings(self) -> Settings:  # type: ignore[override]
+        settings = {"norm_order": f"{self._norm_order}-norm"}
+        for sublayer in self._sublayers.values():
+            settings.update(sublayer.spec.fixed)
+        for key, setting in self._overrides.items():
+            settings[key] = setting.read()
+        return settings
+
+    @property
+    def head_dim(self) -> int:
+        """The size of an attention head, or 0 in a layer to which RoPE cannot apply."""
+        return self._overrides["rope"].attribute if "rope" in self._overrides else 0
 
     @contextmanager
-    def _running(self, routing_override: RoutingOverride | None) -> Iterator[RoutingRecorder]:
-        watch = RoutingRecorder(routing_override)
+    def using(self, settings: Settings, weights: Weights) -> Iterator[None]:
+        """Run with other settings and weights for the length of a `with` block."""
+        # Copy them first, since the new values may be views of the weights that they replace.
+        copies = {name: weights[name].clone() for name in weights if name in self._upcast_weights}
         with ExitStack() as stack:
-            for module, part in self._parts.values():
-                stack.enter_context(patches.plain_kernels(part, module))
-                if module.narrowing:
-                    stack.enter_context(patches.window_in_rows(part, module.narrowing))
-                if module.router:
-                    stack.enter_context(override_routing(part.get_submodule(module.router), watch))
-                if module.experts:
-                    path = f"{self.prefix}{module.path}.{module.experts}"
-                    fused = self._export.fused_experts(path)
-                    stack.enter_context(
-                        patches.experts_streamed(
-                            part.get_submodule(module.experts), path, fused, self.weights
-                        )
-                    )
-            stack.enter_context(self._export.stand_ins())
-            yield watch
+            for name, values in copies.items():
+                weight = self._upcast_weights[name]
+                stack.callback(weight.copy_, weight.clone())
+                weight.copy_(values)
+            for key, value in settings.items():
+                stack.enter_context(self._override_setting(key, value))
+            self._substitute_weights = weights
+            try:
+                yield
+            finally:
+                self._substitute_weights = {}
+
+    @contextmanager
+    def _override_setting(self, key: str, value: Any) -> Iterator[None]:
+        if key in self._overrides:
+            with self._overrides[key].override(value):
+                yield
+        elif key == "norm_order" and "peri-norm" not in (value, self.settings[key]):
+            with ExitStack() as stack:
+                for norm_name, role in zip(self._norm_names, ("mixer", "mlp"), strict=True):
+                    norm = self._layer.get_submodule(norm_name)
+                    module = self._sublayers[role].module
+                    stack.enter_context(patches.move_norm(norm, module, after=value == "post-norm"))
+                yield
+        else:
+            raise ModelRunError(f"its {key} cannot be changed", self.index)
+
+    @cached_property
+    def _overrides(self) -> dict[str, SettingOverride]:
+        """The settings that this layer's attributes hold, by key."""
+        overrides = {"norm_eps": self._make_override("norm_eps", self._layer, self._norm_names)}
+        for spec, module in self._sublayers.values():
+            for key, paths in spec.setting_attributes.items():
+                overrides[key] = self._make_override(key, module, paths)
+        return overrides
+
+    def _make_override(
+        self, key: str, module: nn.Module, paths: tuple[str, ...]
+    ) -> SettingOverride:
+        if key.endswith("_eps"):
+            # The paths of an epsilon name the norms that have it.
+            family = self._export.family
+            attribute = family.eps_attributes.get(key, "variance_epsilon")
+            paths = tuple(f"{path}.{attribute}" for path in paths)
+        override_class = SETTING_OVERRIDES.get(key, SettingOverride)
+        return override_class(module, paths, self._call, self._config)
+
+    def _get_weight(self, name: str) -> Tensor:
+        if name in self._upcast_weights:
+            return self._upcast_weights[name]
+        if name in self._substitute_weights:
+            return self._substitute_weights[name]
+        stored = self._export_weights.stored.get(name)
+        if stored and stored.shape == self.shapes[name]:
+            return self._export_weights.read_stored(name)
+        # The load check has already reported this expert's weight as missing or misshapen.
+        return self._call.hidden.new_zeros(self.shapes[name])
+
+    def _keep_convolution(self, outputs: dict[str, Any], convolved: Tensor) -> None:
+        """Record the output of the fused convolution, and that of its q, k and v parts."""
+        path = f"{self.prefix}{self._sublayers['mixer'].spec.path}.conv1d"
+        outputs[path] = convolved.mT
+        fusion = self._export_weights.fusion
+        names = fusion.groups.get(f"{path}.weight", [])
+        num_channels = [fusion.shapes[name][0] for name in names]
+        if sum(num_channels) == convolved.shape[1]:
+            for name, output in zip(names, convolved.mT.split(num_channels, -1), strict=True):
+                outputs[name.removesuffix(".weight")] = output
+
+    @contextmanager
+    def _patched(self, routing_override: RoutingOverride | None) -> Iterator[RoutingRecorder]:
+        """Apply the patches that the layer needs to run exactly, and in little memory."""
+        recorder = RoutingRecorder(routing_override)
+        with ExitStack() as stack:
+            for spec, module in self._sublayers.values():
+                stack.enter_context(patches.use_torch_kernels(module, spec.kernels))
+                if spec.narrowing:
+                    stack.enter_context(patches.lazy_window_mask(module, spec.narrowing))
+                if spec.router:
+                    router = module.get_submodule(spec.router)
+                    stack.enter_context(override_routing(router, recorder))
+                if spec.experts:
+                    experts = module.get_submodule(spec.experts)
+                    path = f"{self.prefix}{spec.path}.{spec.experts}"
+                    fused = self._export_weights.fused_experts(path)
+                    stack.enter_context(patches.stream_experts(experts, path, fused, self.weights))
+            if self._export.upstream:
+                stack.enter_context(patches.upstream_on_cpu())
+            yield recorder
 
     def _forward(self, hidden: Tensor) -> Tensor:
         with errors_blame_model(CANNOT_RUN, self.index):

@@ -3,10 +3,9 @@
 import math
 import sys
 from collections.abc import Iterator
-from contextlib import ExitStack, nullcontext, suppress
+from contextlib import ExitStack, suppress
 from importlib import import_module
 from importlib.util import module_from_spec, spec_from_file_location
-from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -14,49 +13,79 @@ import torch
 import transformers
 
 from olmo_hybrid.checkpoint.errors import Refusal
-from olmo_hybrid.checkpoint.formats.tensors import StoredTensor, main_dtype
+from olmo_hybrid.checkpoint.formats.tensors import Shape, StoredTensor, main_dtype
 from olmo_hybrid.checkpoint.storage.documents import MAX_BYTES
 from olmo_hybrid.convert import custom_code
 from olmo_hybrid.convert.hf.fusion import Fusion
 from olmo_hybrid.convert.hf.model import HfModel, layer_of
 from olmo_hybrid.parity.failures import ModelRunError, errors_blame_model, out_of_memory
-from olmo_hybrid.parity.results import CheckResult, Finding
+from olmo_hybrid.parity.results import CheckResult
 from olmo_hybrid.parity.runners.transformers import patches
 from olmo_hybrid.parity.runners.transformers.runner import TransformersRunner
-
-# A config may name kernels on the Hub, which loading would fetch and run.
-_CHOICES = {"attn_implementation": "sdpa", "experts_implementation": "eager"}
+from olmo_hybrid.parity.runners.transformers.weights import ExportWeights
 
 
 def load_export(
     export: HfModel, stored: dict[str, StoredTensor], fusion: Fusion, device: str
 ) -> tuple[TransformersRunner, CheckResult]:
-    """With its weights memory-mapped as they are stored. Also gives what loading finds."""
-    model_class, family = _model_class(export), export.family
-    left_out: dict[str, Any] = {}
+    """Load an export with its weights memory-mapped. Return its runner and the load check.
 
-    def require_size(empty: Any) -> None:
-        """Before any weight takes memory."""
-        if (needed := empty.num_parameters()) > 2 * sum(
-            math.prod(t.shape) for t in stored.values()
-        ):
+    Args:
+        export: The export.
+        stored: The tensors in its files, named and split as in released models.
+        fusion: Which stored tensors transformers joins into one parameter.
+        device: Where the model runs.
+
+    Raises:
+        ModelRunError: If transformers cannot load it.
+    """
+    family = export.family
+    left_out: dict[str, Shape] = {}
+    model, loading_info = _from_pretrained(export, stored, fusion, left_out)
+    patches.restore_exact_buffers(model, family.exact_buffers)
+    model = model.eval().requires_grad_(False)
+    weights = ExportWeights(model, family, stored, fusion, left_out, device)
+
+    loading_info = _with_experts(loading_info, model, export, weights)
+    result = check_loading_info(loading_info, family.unused_tensors if export.wrapper else ())
+    if export.upstream:
+        result.notes.append(
+            "The export carries OLMo-core's modeling code. It ran here with PyTorch in place "
+            "of its GPU kernels, which its users will need."
+        )
+    return TransformersRunner(model, export, weights, device), result
+
+
+def _from_pretrained(
+    export: HfModel, stored: dict[str, StoredTensor], fusion: Fusion, left_out: dict[str, Shape]
+) -> tuple[Any, dict[str, Any]]:
+    """Return the model and its loading info. `left_out` receives the experts' shapes."""
+    family = export.family
+    model_class = _model_class(export)
+
+    def require_plausible_size(empty_model: Any) -> None:
+        # A wrong size in the config could otherwise fill the memory with random weights.
+        num_needed = empty_model.num_parameters()
+        num_stored = sum(math.prod(tensor.shape) for tensor in stored.values())
+        if num_needed > 2 * num_stored:
             raise ModelRunError(
-                f"its config needs {needed:,} parameters, far more than its files hold"
+                f"its config needs {num_needed:,} parameters, far more than its files hold"
             )
 
     with ExitStack() as stack:
-        stack.enter_context(patches.upstream_on_cpu() if export.upstream else nullcontext())
+        if export.upstream:
+            stack.enter_context(patches.upstream_on_cpu())
         stack.enter_context(errors_blame_model("transformers cannot load it"))
         if export.wrapper:
             config = model_class.config_class.from_dict(dict(export.config))
         else:
             config = model_class.config_class.from_pretrained(export.folder.path)
         stack.enter_context(
-            patches.experts_left_out(model_class, family.modules.values(), left_out)
+            patches.leave_out_experts(model_class, family.modules.values(), left_out)
         )
-        stack.enter_context(patches.once_built(model_class, require_size))
+        stack.enter_context(patches.before_loading_weights(model_class, require_plausible_size))
         try:
-            model, info = model_class.from_pretrained(
+            return model_class.from_pretrained(
                 export.folder.path,
                 config=config,
                 dtype=getattr(torch, main_dtype(stored)),
@@ -65,83 +94,99 @@ def load_export(
                 ignore_mismatched_sizes=True,
                 output_loading_info=True,
                 key_mapping=family.renamed if export.wrapper else None,
-                **_CHOICES,
+                # A config may name kernels on the Hub, which loading would fetch and run.
+                attn_implementation="sdpa",
+                experts_implementation="eager",
             )
         except RuntimeError as error:
             # transformers hides why it could not fuse tensors. If they fit, only memory is left.
-            fit = not any(misfitting(stored, fusion))
-            if fit and "automatic conversion of the weights" in str(error):
+            failed_to_fuse = "automatic conversion of the weights" in str(error)
+            if failed_to_fuse and not misfitting(stored, fusion):
                 raise out_of_memory() from None
             raise
-    for buffer, exact in family.exact_buffers.items():
-        path, _, name = buffer.rpartition(".")
-        setattr(model.get_submodule(path), name, torch.tensor(attrgetter(exact)(model)))
-    model = model.eval().requires_grad_(False)
-    side = TransformersRunner(model, export, stored, fusion, left_out, device)
-    unused = family.unused_tensors if export.wrapper else ()
-    outcomes: CheckResult = _LoadResult(
-        "load", findings=list(key_faults(_expert_faults(side, info), unused))
-    )
-    if export.upstream:
-        outcomes.notes.append(
-            "The export carries OLMo-core's modeling code. It ran here with PyTorch in place "
-            "of its GPU kernels, which its users will need."
-        )
-    return side, outcomes
 
 
-def misfitting(stored: dict[str, StoredTensor], fusion: Fusion) -> Iterator[str]:
-    """The tensors that are missing or misshapen."""
-    return (n for n, shape in fusion.shapes.items() if n not in stored or stored[n].shape != shape)
+def misfitting(stored: dict[str, StoredTensor], fusion: Fusion) -> list[str]:
+    """Return the names of the tensors that are missing or have the wrong shape."""
+    return [
+        name
+        for name, shape in fusion.shapes.items()
+        if name not in stored or stored[name].shape != shape
+    ]
 
 
-def key_faults(info: dict[str, Any], unused: tuple[str, ...]) -> Iterator[Finding]:
-    faults = {
+def check_loading_info(info: dict[str, Any], ignored_prefixes: tuple[str, ...] = ()) -> CheckResult:
+    """Check that transformers loaded every tensor, and needed no others.
+
+    Args:
+        info: What `from_pretrained` returns with `output_loading_info`.
+        ignored_prefixes: The tensors that need not be loaded, such as a vision tower's.
+    """
+    names_by_problem = {
         "is missing, so transformers fills it at random": info["missing_keys"],
         "is not a tensor of this model, so transformers ignores it": info["unexpected_keys"],
-        "has the wrong shape": [name for name, *_ in info["mismatched_keys"]],
+        "has the wrong shape": [entry[0] for entry in info["mismatched_keys"]],
     }
-    for fault, names in faults.items():
+    result = _LoadResult("load")
+    for problem, names in names_by_problem.items():
         for name in sorted(names):
-            if not name.startswith(unused):
-                yield Finding("load", layer_of(name), name, f"{name} {fault}")
+            if not name.startswith(ignored_prefixes):
+                result.fail(name, f"{name} {problem}", layer_of(name))
+    return result
 
 
-def _expert_faults(side: TransformersRunner, info: dict[str, Any]) -> dict[str, Any]:
-    """What loading would have found of the experts that were left out of it."""
-    ends = tuple(f".{m.path}.{m.experts}" for m in side.family.modules.values() if m.experts)
-    owners = tuple(f"{name}." for name, _ in side.model.named_modules() if name.endswith(ends))
-    wanted = side.expert_shapes
-    stored = {name: t.shape for name, t in side.stored.items() if name.startswith(owners)}
-    others = [name for name in info["unexpected_keys"] if not name.startswith(owners)]
-    misshapen = [(name,) for name in wanted if stored.get(name, wanted[name]) != wanted[name]]
+def _with_experts(
+    info: dict[str, Any], model: Any, export: HfModel, weights: ExportWeights
+) -> dict[str, Any]:
+    """Return the loading info as it would be if the experts had not been left out."""
+    family = export.family
+    specs = family.modules.values()
+    suffixes = tuple(f".{spec.path}.{spec.experts}" for spec in specs if spec.experts)
+    prefixes = tuple(f"{path}." for path, _ in model.named_modules() if path.endswith(suffixes))
+    needed = weights.expert_shapes
+    stored = {name for name in weights.stored if name.startswith(prefixes)}
+
+    unexpected = [name for name in info["unexpected_keys"] if not name.startswith(prefixes)]
+    mismatched = list(info["mismatched_keys"])
+    for name in stored & needed.keys():
+        if weights.stored[name].shape != needed[name]:
+            mismatched.append((name, weights.stored[name].shape, needed[name]))
     return {
-        "missing_keys": [*info["missing_keys"], *(wanted.keys() - stored.keys())],
-        "unexpected_keys": [*others, *(stored.keys() - wanted.keys())],
-        "mismatched_keys": [*info["mismatched_keys"], *misshapen],
+        "missing_keys": [*info["missing_keys"], *(needed.keys() - stored)],
+        "unexpected_keys": [*unexpected, *(stored - needed.keys())],
+        "mismatched_keys": mismatched,
     }
 
 
 def _model_class(export: HfModel) -> Any:
-    if upstream := export.upstream:
-        # The installed copy. The files check fails unless the folder's is the same.
-        module_name, _, name = upstream.auto_map["AutoModelForCausalLM"].partition(".")
-        return getattr(import_module(f"{upstream.package}.{module_name}"), name)
-    if (bundle := export.family.bundle) is None:
-        return getattr(transformers, export.family.class_name)
-    # The folder's file is run if some release wrote it. For any other, the files check fails.
-    path, code = Path(custom_code.__file__).with_name(bundle.file), bundle.code
+    """Return the class to load an export with. It is never code that we do not know."""
+    family = export.family
+    if export.upstream:
+        # This is the installed copy. The files check fails unless the folder's is the same.
+        module_name, _, class_name = export.upstream.auto_map["AutoModelForCausalLM"].partition(".")
+        return getattr(import_module(f"{export.upstream.package}.{module_name}"), class_name)
+    bundle = family.bundle
+    if bundle is None:
+        return getattr(transformers, family.class_name)
+
+    # The folder's modeling file is run if one of our releases wrote it. Otherwise this release's
+    # is run, and the files check fails.
+    path = Path(custom_code.__file__).with_name(bundle.file)
+    code = bundle.code
     with suppress(Refusal):
-        own = export.folder.read_whole(bundle.file, MAX_BYTES)
-        if bundle.is_ours(own) and custom_code.digest(own) != custom_code.digest(code):
-            path, code = export.folder.path / bundle.file, own
-    name = f"{custom_code.__name__}.{bundle.module}"
-    spec = spec_from_file_location(name, path)
+        in_folder = export.folder.read_whole(bundle.file, MAX_BYTES)
+        if bundle.is_ours(in_folder) and custom_code.digest(in_folder) != custom_code.digest(code):
+            path = export.folder.path / bundle.file
+            code = in_folder
+
+    module_name = f"{custom_code.__name__}.{bundle.module}"
+    spec = spec_from_file_location(module_name, path)
     assert spec is not None
-    module = sys.modules[name] = module_from_spec(spec)
-    # From the bytes that were judged, not from a second read of the file.
+    module = module_from_spec(spec)
+    sys.modules[module_name] = module
+    # Run the bytes that were checked. The file might have changed since.
     exec(compile(code, path, "exec"), vars(module))
-    return getattr(module, export.family.class_name)
+    return getattr(module, family.class_name)
 
 
 class _LoadResult(CheckResult):  # TEMPORARY: pairings/export.py uses it as a list.

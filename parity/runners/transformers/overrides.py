@@ -1,11 +1,10 @@
-"""How each setting is read from a loaded module, and how another value is tried."""
+"""Read each setting from a loaded module, and try another value for it."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from operator import attrgetter
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch import nn
@@ -14,111 +13,129 @@ from transformers.activations import ACT2FN
 from olmo_hybrid.convert.settings.values import HF_ACTIVATIONS
 from olmo_hybrid.parity.failures import ModelRunError
 from olmo_hybrid.parity.runners.base import Settings
-from olmo_hybrid.parity.runners.transformers.patches import Call
+from olmo_hybrid.parity.runners.transformers import patches
 from olmo_hybrid_ref.masks import mask_of, window_rows
 from olmo_hybrid_ref.settings import rotation
 
-_PROBE = torch.linspace(-4, 4, 17)
+_TEST_VALUES = torch.linspace(-4, 4, 17)
 
 
 @dataclass
 class SettingOverride:
-    """A setting that attributes of `owner` hold as it is."""
+    """A setting whose value is held as it is in one or more attributes of a module."""
 
-    owner: nn.Module
+    module: nn.Module
     paths: tuple[str, ...]
-    call: Call
+    """The attributes that hold it, relative to `module`."""
+    call: patches.LayerCall
     config: Any
 
+    @property
+    def attribute(self) -> Any:
+        """The value of the first attribute."""
+        return attrgetter(self.paths[0])(self.module)
+
     def read(self) -> Any:
-        return attrgetter(self.paths[0])(self.owner)
+        """Return the setting in the form that `olmo_hybrid_ref` gives for the original."""
+        return self.attribute
 
     @contextmanager
-    def turned(self, value: Any) -> Iterator[None]:
+    def override(self, value: Any) -> Iterator[None]:
+        """Use another value for the length of a `with` block."""
         with ExitStack() as stack:
             for path in self.paths:
-                holder, _, name = path.rpartition(".")
-                stack.enter_context(patch.object(self.owner.get_submodule(holder), name, value))
+                stack.enter_context(patches.replace_attribute(self.module, path, value))
             yield
 
 
 class _Activation(SettingOverride):
-    """Known by what it computes, since transformers has several names for each."""
+    """An activation. It is identified by its values, since each has several names."""
 
     def read(self) -> str:
-        held = super().read()
-        values = (ACT2FN[held] if isinstance(held, str) else held)(_PROBE.clone())
-        known = (names[0] for names in HF_ACTIVATIONS.values())
-        same = (name for name in known if torch.allclose(values, ACT2FN[name](_PROBE), atol=1e-6))
-        return next(same, held if isinstance(held, str) else type(held).__name__)
+        is_name = isinstance(self.attribute, str)
+        function = ACT2FN[self.attribute] if is_name else self.attribute
+        outputs = function(_TEST_VALUES.clone())
+        for names in HF_ACTIVATIONS.values():
+            if torch.allclose(outputs, ACT2FN[names[0]](_TEST_VALUES), atol=1e-6):
+                return names[0]
+        return self.attribute if is_name else type(self.attribute).__name__
 
-    def turned(self, value: Any) -> Any:
-        held = super().read()
-        if isinstance(held, str):
-            return super().turned(value)
-        return patch.object(held, "forward", ACT2FN[value].forward)
+    def override(self, value: Any) -> Any:
+        if isinstance(self.attribute, str):
+            return super().override(value)
+        return patches.replace_forward(self.attribute, ACT2FN[value].forward)
 
 
-class _Built(SettingOverride):
-    """A setting that decided which weights the module has."""
+class _Structural(SettingOverride):
+    """A setting that decided which weights the module has, so it cannot be changed."""
 
-    def turned(self, value: Any) -> Any:
+    def override(self, value: Any) -> Any:
         raise ModelRunError(f"it was built for another {self.paths[0]}")
 
 
-class _Presence(_Built):
+class _HasParameter(_Structural):
+    """A setting that is on if the module has some parameter."""
+
     def read(self) -> bool:
-        return super().read() is not None
+        return self.attribute is not None
 
 
 class _Window(SettingOverride):
+    """The sliding window. A class that has no windows declares no attribute for it."""
+
     def read(self) -> int | None:
-        return super().read() if self.paths else None
+        return self.attribute if self.paths else None
 
     @contextmanager
-    def turned(self, value: Any) -> Iterator[None]:
-        length, device = self.call.hidden.shape[1], self.call.hidden.device
-        mask = mask_of(window_rows(value or length, device), length, length)
-        with patch.dict(self.call.kwargs, attention_mask=mask), super().turned(value):
+    def override(self, value: Any) -> Iterator[None]:
+        length = self.call.hidden.shape[1]
+        mask = mask_of(window_rows(value or length, self.call.hidden.device), length, length)
+        with patches.replace_arguments(self.call, attention_mask=mask), super().override(value):
             yield
 
 
 class _Rope(SettingOverride):
-    """It comes with the call. The attribute is the head size."""
+    """RoPE, which reaches a layer as an argument. The attribute is the head size."""
 
     def read(self) -> Settings | None:
-        if (tables := self.call.kwargs.get("position_embeddings")) is None:
+        position_embeddings = self.call.kwargs.get("position_embeddings")
+        if position_embeddings is None:
             return None
-        rope = rotation(*(table[0, 1].chunk(2)[0] for table in tables))
-        return rope | (
-            {"dynamic": True} if _changes_with_length(self.config.rope_parameters) else {}
-        )
+        # At position 1 the angles are the frequencies. The second half repeats the first.
+        cos, sin = position_embeddings
+        rope = rotation(cos[0, 1].chunk(2)[0], sin[0, 1].chunk(2)[0])
+        if _changes_with_length(self.config.rope_parameters):
+            rope = rope | {"dynamic": True}
+        return rope
 
-    def turned(self, value: Any) -> Any:
-        rope = value or {"frequencies": [0.0] * (super().read() // 2), "gain": 1.0}
+    def override(self, value: Any) -> Any:
+        # Rotating by zero is the same as no RoPE.
+        rope = value or {"frequencies": [0.0] * (self.attribute // 2), "gain": 1.0}
         positions = torch.arange(self.call.hidden.shape[1])
         angles = torch.outer(positions, torch.tensor(rope["frequencies"] * 2))[None]
         angles = angles.to(self.call.hidden.device)
-        tables = angles.cos() * rope["gain"], angles.sin() * rope["gain"]
-        return patch.dict(self.call.kwargs, position_embeddings=tables)
+        cos = angles.cos() * rope["gain"]
+        sin = angles.sin() * rope["gain"]
+        return patches.replace_arguments(self.call, position_embeddings=(cos, sin))
 
 
+# Every other setting is a plain `SettingOverride`.
 SETTING_OVERRIDES: dict[str, type[SettingOverride]] = {
     "activation": _Activation,
     "conv_activation": _Activation,
-    "attention_gate": _Built,
-    "scalable_softmax": _Presence,
+    "attention_gate": _Structural,
+    "scalable_softmax": _HasParameter,
     "window": _Window,
     "rope": _Rope,
 }
-BUILT_IN = {key for key, knob in SETTING_OVERRIDES.items() if issubclass(knob, _Built)}
+BUILT_IN = {key for key, kind in SETTING_OVERRIDES.items() if issubclass(kind, _Structural)}
+"""The settings that cannot be changed once a layer is built."""
 
 
-def _changes_with_length(parameters: Settings) -> bool:
-    return (
-        parameters.get("rope_type") == "dynamic"
-        or parameters.get("short_factor") != parameters.get("long_factor")
-        or any(
-            _changes_with_length(inner) for inner in parameters.values() if isinstance(inner, dict)
-        )
-    )
+def _changes_with_length(rope_parameters: Settings) -> bool:
+    if rope_parameters.get("rope_type") == "dynamic":
+        return True
+    if rope_parameters.get("short_factor") != rope_parameters.get("long_factor"):
+        return True
+    per_layer_type = [value for value in rope_parameters.values() if isinstance(value, dict)]
+    return any(_changes_with_length(parameters) for parameters in per_layer_type)

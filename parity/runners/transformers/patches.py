@@ -1,11 +1,16 @@
-"""Every change that is made to transformers while it runs. Each fails if the name is gone."""
+"""Every change that parity makes to transformers, or to a model that transformers has loaded.
+
+Each patch of an existing name fails loudly if a release of transformers no longer has that name.
+"""
 
 import inspect
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
+from operator import attrgetter
+from types import ModuleType
 from typing import Any, NamedTuple
 from unittest.mock import patch
 
@@ -17,69 +22,114 @@ from olmo_hybrid.convert.families.modules import ModuleSpec
 from olmo_hybrid_ref import masks
 from olmo_hybrid_ref.kernels import fla_stand_ins
 
+Patch = AbstractContextManager[Any]
+"""A change that lasts for the length of a `with` block."""
 
-class Call(NamedTuple):
-    """What the model's own forward pass hands a layer."""
+FusedExperts = dict[str, list[list[str]]]
+"""For each fused parameter, and each expert in it, the names of the stored tensors."""
+
+
+class LayerCall(NamedTuple):
+    """The arguments that the model's own forward pass gives a layer."""
 
     hidden: Tensor
     kwargs: dict[str, Any]
 
 
+def replace_attribute(module: nn.Module, path: str, value: Any) -> Patch:
+    """Replace an attribute of a module. `path` may lead through submodules."""
+    owner, _, name = path.rpartition(".")
+    return patch.object(module.get_submodule(owner), name, value)
+
+
+def replace_forward(module: nn.Module, forward: Callable[..., Any]) -> Patch:
+    """Replace the forward pass of one module."""
+    return patch.object(module, "forward", forward)
+
+
+def replace_arguments(call: LayerCall, **kwargs: Any) -> Patch:
+    """Replace keyword arguments that a layer is called with."""
+    return patch.dict(call.kwargs, kwargs)
+
+
+# Loading
+
+
+def before_loading_weights(model_class: Any, callback: Callable[[Any], None]) -> Patch:
+    """Call `callback` with each new model, once it has modules but before it has weights.
+
+    With several of these patches, the one that was applied last is called first.
+    """
+    original_post_init = model_class.post_init
+
+    def post_init(model: Any) -> None:
+        callback(model)
+        original_post_init(model)
+
+    return patch.object(model_class, "post_init", post_init)
+
+
+def leave_out_experts(
+    model_class: Any, specs: Iterable[ModuleSpec], shapes: dict[str, Any]
+) -> Patch:
+    """Build models without their experts' weights, which loading would copy into memory.
+
+    Args:
+        model_class: The transformers class.
+        specs: The modules of its family.
+        shapes: Receives the name and shape of each parameter that is left out.
+    """
+    expert_paths = [f".{spec.path}.{spec.experts}." for spec in specs if spec.experts]
+
+    def remove_parameters(model: Any) -> None:
+        for name, parameter in list(model.named_parameters()):
+            if any(path in name for path in expert_paths):
+                shapes[name] = tuple(parameter.shape)
+                owner_path, _, attribute = name.rpartition(".")
+                owner = model.get_submodule(owner_path)
+                delattr(owner, attribute)
+                setattr(owner, attribute, torch.empty(0, device="cpu"))
+
+    return before_loading_weights(model_class, remove_parameters)
+
+
+def restore_exact_buffers(model: nn.Module, buffers: Mapping[str, str]) -> None:
+    """Undo the rounding of buffers to the model's dtype. This change is permanent.
+
+    Args:
+        model: The loaded model.
+        buffers: For each buffer's path, the path of the attribute that has its exact value.
+    """
+    for buffer_path, exact_path in buffers.items():
+        owner, _, name = buffer_path.rpartition(".")
+        setattr(model.get_submodule(owner), name, torch.tensor(attrgetter(exact_path)(model)))
+
+
+# Running one layer at a time
+
+
 @contextmanager
-def layers_skipped(base: Any) -> Iterator[list[Call]]:
-    """The base model makes its masks, positions and cache, and the list gets each layer's share."""
-    calls: list[Call] = []
+def skip_layers(base_model: Any) -> Iterator[list[LayerCall]]:
+    """Skip the layers and the final norm, and yield a list that collects each layer's arguments.
+
+    The base model still makes its masks, its position embeddings and its cache.
+    """
+    calls: list[LayerCall] = []
 
     def skip(hidden: Tensor, **kwargs: Any) -> Tensor:
-        calls.append(Call(hidden, kwargs))
+        calls.append(LayerCall(hidden, kwargs))
         return hidden
 
     with ExitStack() as stack:
-        for layer in base.layers:
-            stack.enter_context(patch.object(layer, "forward", skip))
-        stack.enter_context(patch.object(base.norm, "forward", lambda hidden: hidden))
+        for layer in base_model.layers:
+            stack.enter_context(replace_forward(layer, skip))
+        stack.enter_context(replace_forward(base_model.norm, lambda hidden: hidden))
         yield calls
 
 
-def masks_in_rows() -> Any:
-    """Have transformers make a long input's masks by its own rules, but only as they are used."""
-    make = ALL_MASK_ATTENTION_FUNCTIONS["sdpa"]
-
-    def lazily(q_length: int, kv_length: int, q_offset: Any = 0, **kwargs: Any) -> Any:
-        own = partial(make, q_length=q_length, kv_length=kv_length, q_offset=q_offset, **kwargs)
-        if q_length * kv_length <= masks.MOST_ENTRIES:
-            return own()
-        # A constant rule costs no memory, and shows whether a mask is needed at all.
-        if own(mask_function=lambda batch, *_: batch >= 0, use_vmap=False) is None:
-            return None
-        return masks.RowMask(
-            lambda start, stop: own(
-                q_length=stop - start, q_offset=q_offset + start, allow_is_causal_skip=False
-            )
-        )
-
-    return patch.dict(ALL_MASK_ATTENTION_FUNCTIONS._local_mapping, sdpa=lazily)
-
-
-def window_in_rows(part: nn.Module, method: str) -> Any:
-    """The same for a module that narrows its mask itself."""
-    narrow = getattr(part, method)
-
-    def lazily(mask: Any, past: int, hidden: Tensor) -> Any:
-        def rows(start: int, stop: int) -> Tensor:
-            if isinstance(mask, masks.RowMask):
-                return narrow(mask.rows(start, stop), past + start, hidden[:, start:stop])
-            given = None if mask is None else mask[..., start:stop, :]
-            return narrow(given, past + start, hidden[:, start:stop])
-
-        return masks.mask_of(rows, hidden.shape[1], past + hidden.shape[1])
-
-    return patch.object(part, method, lazily)
-
-
 @contextmanager
-def table_replaced(embedding: nn.Module, rows: Tensor) -> Iterator[None]:
-    """Have an embedding module look ids up in other rows, and compute in their dtype."""
+def replace_embeddings(embedding: nn.Module, rows: Tensor) -> Iterator[None]:
+    """Make an embedding module look ids up in other rows, and compute in their dtype."""
     with (
         patch.dict(embedding._parameters, weight=rows),
         patch.object(embedding, "padding_idx", None),
@@ -87,131 +137,149 @@ def table_replaced(embedding: nn.Module, rows: Tensor) -> Iterator[None]:
         yield
 
 
+def lazy_masks() -> Patch:
+    """Make transformers build the attention mask of a long input a few rows at a time."""
+    make_mask = ALL_MASK_ATTENTION_FUNCTIONS["sdpa"]
+
+    def make_lazy_mask(q_length: int, kv_length: int, q_offset: Any = 0, **kwargs: Any) -> Any:
+        make = partial(
+            make_mask, q_length=q_length, kv_length=kv_length, q_offset=q_offset, **kwargs
+        )
+        if q_length * kv_length <= masks.MOST_ENTRIES:
+            return make()
+        # A constant mask function costs no memory, and shows whether a mask is needed at all.
+        if make(mask_function=lambda batch, *_: batch >= 0, use_vmap=False) is None:
+            return None
+
+        def make_rows(start: int, stop: int) -> Tensor:
+            offset = q_offset + start
+            return make(q_length=stop - start, q_offset=offset, allow_is_causal_skip=False)
+
+        return masks.RowMask(make_rows)
+
+    return patch.dict(ALL_MASK_ATTENTION_FUNCTIONS._local_mapping, sdpa=make_lazy_mask)
+
+
+def lazy_window_mask(attention: nn.Module, method: str) -> Patch:
+    """Do as `lazy_masks` for a module that applies its sliding window in a method of its own."""
+    apply_window = getattr(attention, method)
+
+    def apply_lazily(mask: Any, past_length: int, hidden: Tensor) -> Any:
+        def make_rows(start: int, stop: int) -> Tensor:
+            if isinstance(mask, masks.RowMask):
+                rows = mask.rows(start, stop)
+            else:
+                rows = None if mask is None else mask[..., start:stop, :]
+            return apply_window(rows, past_length + start, hidden[:, start:stop])
+
+        num_tokens = hidden.shape[1]
+        return masks.mask_of(make_rows, num_tokens, past_length + num_tokens)
+
+    return patch.object(attention, method, apply_lazily)
+
+
 @contextmanager
-def plain_kernels(part: nn.Module, module: ModuleSpec) -> Iterator[None]:
+def use_torch_kernels(module: nn.Module, names: Iterable[str]) -> Iterator[None]:
+    """Use the PyTorch version of functions that transformers would replace with GPU kernels."""
     with ExitStack() as stack:
-        for name in module.kernels:
-            code = _defining(part)
-            stack.enter_context(patch.object(code, name, inspect.unwrap(getattr(code, name))))
-        yield
-
-
-@contextmanager
-def watching_function(part: nn.Module, name: str, see: Callable[[Tensor], None]) -> Iterator[None]:
-    """For what a module applies by a function, which no hook sees."""
-    function = getattr(_defining(part), name)
-
-    def watched(*args: Any, **kwargs: Any) -> Tensor:
-        see(output := function(*args, **kwargs))
-        return output
-
-    with patch.object(_defining(part), name, watched):
-        yield
-
-
-def once_built(model_class: Any, see: Callable[[Any], None]) -> Any:
-    """Show each model when it has its modules, and no weights yet. The last patch is first."""
-    finish = model_class.post_init
-
-    def post_init(model: Any) -> None:
-        see(model)
-        finish(model)
-
-    return patch.object(model_class, "post_init", post_init)
-
-
-def experts_left_out(
-    model_class: Any, modules: Iterable[ModuleSpec], shapes: dict[str, Any]
-) -> Any:
-    """Have a model built without its experts' weights, which loading would bring into memory.
-
-    `shapes` gets the name and shape of each such parameter.
-    """
-
-    def leave_out(model: Any) -> None:
-        owners = {f".{m.path}.{m.experts}." for m in modules if m.experts}
-        for name, parameter in list(model.named_parameters()):
-            if any(owner in name for owner in owners):
-                path, _, attribute = name.rpartition(".")
-                shapes[name] = tuple(parameter.shape)
-                delattr(holder := model.get_submodule(path), attribute)
-                setattr(holder, attribute, torch.empty(0, device="cpu"))
-
-    return once_built(model_class, leave_out)
-
-
-@dataclass
-class _Stack:
-    """Stands in for a fused parameter, of which the model takes one expert at a time."""
-
-    take: Callable[[int], Tensor]
-
-    def __getitem__(self, expert: Any) -> Tensor:
-        return self.take(int(expert))
-
-
-@contextmanager
-def experts_streamed(
-    experts: nn.Module, path: str, fused: dict[str, list[list[str]]], weights: Mapping[str, Tensor]
-) -> Iterator[None]:
-    """Give each expert its float32 weights only while it runs.
-
-    `fused` has each expert's tensors for each parameter. Without any, each expert is a module.
-    """
-
-    def joined(names: list[list[str]], expert: int) -> Tensor:
-        return torch.cat([weights[name] for name in names[expert]])
-
-    def run_expert(expert: nn.Module, prefix: str, x: Tensor) -> Tensor:
-        with ExitStack() as stack:
-            for name, linear in expert.named_children():
-                if isinstance(linear, nn.Linear):
-                    own = weights[f"{prefix}.{name}.weight"]
-                    stack.enter_context(patch.dict(vars(linear), weight=own))
-            return type(expert).forward(expert, x)
-
-    with ExitStack() as stack:
-        for name, names in fused.items():
-            attribute = name.removeprefix(f"{path}.")
-            stack.enter_context(patch.object(experts, attribute, _Stack(partial(joined, names))))
-        for number, expert in () if fused else experts.named_children():
-            run = partial(run_expert, expert, f"{path}.{number}")
-            stack.enter_context(patch.dict(vars(expert), forward=run))
+        for name in names:
+            modeling = _modeling_file(module)
+            torch_version = inspect.unwrap(getattr(modeling, name))
+            stack.enter_context(patch.object(modeling, name, torch_version))
         yield
 
 
 @contextmanager
 def upstream_on_cpu() -> Iterator[None]:
-    """For OLMo-core's `olmo3moe`, which needs GPU kernels and would stack all its experts."""
+    """Let OLMo-core's own `olmo3moe` class run without GPU kernels, and one expert at a time."""
     from olmo_core.nn.moe.v2.hf.modeling_olmo3moe import Olmo3MoeExperts
 
     with fla_stand_ins(), patch.object(Olmo3MoeExperts, "_can_use_grouped_mm", lambda *_: False):
         yield
 
 
+@dataclass
+class _LazyFusedParameter:
+    """Replaces a parameter that holds all the experts. The model indexes one expert at a time."""
+
+    names: list[list[str]]
+    weights: Mapping[str, Tensor]
+
+    def __getitem__(self, expert: Any) -> Tensor:
+        return torch.cat([self.weights[name] for name in self.names[int(expert)]])
+
+
 @contextmanager
-def norm_moved(norm: nn.Module, module: nn.Module, *, after: bool) -> Iterator[None]:
-    """Apply a norm to a module's output or input, and no longer where the layer applies it."""
-    normalise = norm.forward
+def stream_experts(
+    experts: nn.Module, path: str, fused: FusedExperts, weights: Mapping[str, Tensor]
+) -> Iterator[None]:
+    """Give each expert its float32 weights only while it runs.
 
-    def on_output(_: Any, inputs: Any, output: Any) -> Any:
-        return (
-            (normalise(output[0]), *output[1:]) if isinstance(output, tuple) else normalise(output)
-        )
+    Args:
+        experts: The module that holds the experts.
+        path: Its path in the model.
+        fused: Its fused parameters. If it has none, each expert is a submodule.
+        weights: Reads a stored tensor by its name.
+    """
 
-    def on_input(_: Any, args: Any, kwargs: Any) -> Any:
-        if args:
-            return (normalise(args[0]), *args[1:]), kwargs
-        return args, kwargs | {"hidden_states": normalise(kwargs["hidden_states"])}
+    def run_expert(expert: nn.Module, expert_path: str, hidden: Tensor) -> Tensor:
+        with ExitStack() as stack:
+            for name, child in expert.named_children():
+                if isinstance(child, nn.Linear):
+                    weight = weights[f"{expert_path}.{name}.weight"]
+                    stack.enter_context(patch.dict(vars(child), weight=weight))
+            return type(expert).forward(expert, hidden)
 
-    hook = (
-        module.register_forward_hook(on_output)
-        if after
-        else module.register_forward_pre_hook(on_input, with_kwargs=True)
-    )
-    with hook, patch.object(norm, "forward", lambda x: x):
+    with ExitStack() as stack:
+        if fused:
+            for name, stored_names in fused.items():
+                parameter = _LazyFusedParameter(stored_names, weights)
+                stack.enter_context(patch.object(experts, name.removeprefix(f"{path}."), parameter))
+        else:
+            for number, expert in experts.named_children():
+                forward = partial(run_expert, expert, f"{path}.{number}")
+                stack.enter_context(patch.dict(vars(expert), forward=forward))
         yield
 
 
-def _defining(part: nn.Module) -> Any:
-    return sys.modules[type(part).__module__]
+# Diagnosis
+
+
+def record_function(module: nn.Module, name: str, callback: Callable[[Tensor], None]) -> Patch:
+    """Call `callback` with each result of a function in the modeling file, which no hook sees."""
+    modeling = _modeling_file(module)
+    function = getattr(modeling, name)
+
+    def recorded(*args: Any, **kwargs: Any) -> Tensor:
+        output = function(*args, **kwargs)
+        callback(output)
+        return output
+
+    return patch.object(modeling, name, recorded)
+
+
+@contextmanager
+def move_norm(norm: nn.Module, sublayer: nn.Module, *, after: bool) -> Iterator[None]:
+    """Apply a norm after or before a sublayer, and no longer where the layer applies it."""
+    normalize = norm.forward
+
+    def normalize_output(_module: Any, _inputs: Any, output: Any) -> Any:
+        if isinstance(output, tuple):
+            return (normalize(output[0]), *output[1:])
+        return normalize(output)
+
+    def normalize_input(_module: Any, args: Any, kwargs: Any) -> Any:
+        if args:
+            return (normalize(args[0]), *args[1:]), kwargs
+        return args, kwargs | {"hidden_states": normalize(kwargs["hidden_states"])}
+
+    if after:
+        hook = sublayer.register_forward_hook(normalize_output)
+    else:
+        hook = sublayer.register_forward_pre_hook(normalize_input, with_kwargs=True)
+    with hook, replace_forward(norm, lambda hidden: hidden):
+        yield
+
+
+def _modeling_file(module: nn.Module) -> ModuleType:
+    return sys.modules[type(module).__module__]
