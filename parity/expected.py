@@ -24,7 +24,7 @@ from olmo_hybrid.convert.metadata.tokenizer import (
     read_tokenizer,
     token_ids,
 )
-from olmo_hybrid.convert.options import ConvertOptions
+from olmo_hybrid.convert.options import ExportOptions
 
 
 class Writer(Enum):
@@ -54,7 +54,7 @@ class Expected:
 
 
 def expect(
-    checkpoint: Checkpoint, vocab_size: int, export: HfFolder, options: ConvertOptions
+    checkpoint: Checkpoint, vocab_size: int, export: HfFolder, options: ExportOptions
 ) -> Expected:
     """Return what an export of a checkpoint should contain.
 

@@ -166,6 +166,7 @@ def lazy_window_mask(attention: nn.Module, method: str) -> Patch:
 
     def apply_lazily(mask: Any, past_length: int, hidden: Tensor) -> Any:
         def make_rows(start: int, stop: int) -> Tensor:
+            rows: Tensor | None
             if isinstance(mask, masks.RowMask):
                 rows = mask.rows(start, stop)
             else:
