@@ -13,112 +13,130 @@ from olmo_hybrid.convert.hf.files import CARD
 from olmo_hybrid.convert.hf.model import HfFolder, HfModel
 from olmo_hybrid.convert.metadata.export_metadata import read_export_metadata
 from olmo_hybrid.hub.card_metadata import Value, decode_card, newline_of
-from olmo_hybrid.hub.release import PLACEHOLDER, Release
+from olmo_hybrid.hub.card_settings import PLACEHOLDER, CardSettings
+from olmo_hybrid.parity.report.receipt import Receipt, ReceiptSource, RuntimeResult
 from olmo_hybrid.parity.report.report import noise_in_words
 
-BEGIN, END = "<!-- olmo-hybrid: begin -->", "<!-- olmo-hybrid: end -->"
+BEGIN = "<!-- olmo-hybrid: begin -->"
+END = "<!-- olmo-hybrid: end -->"
 
 _UNVERIFIED = (
     "**Not verified.** These files were pushed with `--no-verify`: nothing shows that they "
     "compute what their source checkpoint does."
 )
-_FRONT_MATTER: dict[str, Value] = {
+_DEFAULT_METADATA: dict[str, Value] = {
     "library_name": "transformers",
     "pipeline_tag": "text-generation",
     "tags": ["olmo-core"],
 }
-_WITHOUT_KERNELS = [
-    'if device == "cpu":  # transformers uses these GPU kernels wherever they are installed.',
-    '    sys.modules["fla"] = sys.modules["causal_conv1d"] = None',
-]
 
 
 @dataclass(frozen=True)
 class Card:
-    """Of one branch."""
+    """Writes the card of one branch. In each method, `existing` is the card so far, if any."""
 
     repo_id: str
     branch: str
-    release: Release
+    settings: CardSettings
 
-    def of_model(
-        self, model: HfFolder, receipt: dict[str, Any] | None, existing: str | None
-    ) -> str:
-        """`receipt` is None for an unverified push, and `existing` is the card so far, if any."""
-        if existing is not None and self.release.template is None:
+    def for_model(self, model: HfFolder, receipt: Receipt | None, existing: str | None) -> str:
+        """Return the card for a branch with a model. `receipt` is None for an unverified push."""
+        if existing is not None and self.settings.template is None:
             warning = f"\n\n{BEGIN}\n{_UNVERIFIED}\n{END}\n".replace("\n", newline_of(existing))
             if _find_section(existing) is None or existing.endswith(warning):
-                # A user's own card gains only the warning, and loses it again at a verified push.
-                own = existing.removesuffix(warning)
-                return self.release.labelled(own if receipt else own + warning, {})
-        usage = _usage(model.config, model.folder.has("tokenizer.json"), self.repo_id, self.branch)
-        told = read_export_metadata(model.folder)
-        return self._around(
-            [_description(model, receipt), usage, _parity(receipt)],
-            existing,
-            receipt["source"].get("step") if receipt else None,
-            told.origin.card if told and told.origin else {},
-        )
+                # A user's own card gets only the warning, and loses it again at a verified push.
+                card = existing.removesuffix(warning)
+                if receipt is None:
+                    card += warning
+                return self.settings.add_metadata(card, {})
 
-    def of_steps(
+        has_tokenizer = model.folder.has("tokenizer.json")
+        parts = [
+            _description(model, receipt),
+            _usage(model.config, has_tokenizer, self.repo_id, self.branch),
+            _parity(receipt),
+        ]
+        step = receipt.source.step if receipt else None
+        metadata = read_export_metadata(model.folder)
+        base_license = metadata.origin.card if metadata and metadata.origin else {}
+        return self._with_section(parts, existing, step, base_license)
+
+    def for_steps(
         self,
-        steps: list[str],
-        shown: str,
+        branches: list[str],
+        example_branch: str,
         config: dict[str, Any],
         has_tokenizer: bool,
         existing: str | None,
     ) -> str:
-        """For a branch without a model. The config and tokenizer are those of the step `shown`."""
-        if existing is not None and self.release.template is None and not _find_section(existing):
-            return self.release.labelled(existing, {})
-        links = (
-            f"- [{_text(name)}](/{self.repo_id}/tree/{quote(name, safe='')})" for name in steps
-        )
+        """Return the card for a branch without a model, which lists the branches of a run's steps.
+
+        Args:
+            branches: The branches to list.
+            example_branch: The branch that the usage example loads.
+            config: The config.json of that branch.
+            has_tokenizer: Whether that branch has a tokenizer.
+            existing: The card so far.
+        """
+        if existing is not None and self.settings.template is None and not _find_section(existing):
+            return self.settings.add_metadata(existing, {})
+        lines = ["## Steps", ""]
+        for name in branches:
+            lines.append(f"- [{_escape(name)}](/{self.repo_id}/tree/{quote(name, safe='')})")
         parts = [
             "This branch holds no weights. Each step of the run is on a branch of its own, "
             "whose card has its parity results.",
-            _usage(config, has_tokenizer, self.repo_id, shown),
-            "\n".join(["## Steps", "", *links]),
+            _usage(config, has_tokenizer, self.repo_id, example_branch),
+            "\n".join(lines),
         ]
-        return self._around(parts, existing, None, {})
+        return self._with_section(parts, existing, step=None, base_license={})
 
     def without_model(self) -> str:
         """Return a new card with an empty section: all that is known before a conversion."""
-        return self._around([], None, 0, {})
+        return self._with_section([], existing=None, step=0, base_license={})
 
-    def _around(
-        self, parts: list[str], existing: str | None, step: object, licence: dict[str, str]
+    def _with_section(
+        self, parts: list[str], existing: str | None, step: int | None, base_license: dict[str, str]
     ) -> str:
-        """Our section, in the template, or in the card so far, or under a title."""
+        """Put our section in the user's template, or in the existing card, or under a title.
+
+        `base_license` is the license metadata of the model that the run was imported from.
+        """
         defaults: dict[str, Value] = {}
-        if existing is None or self.release.template is not None:
-            values = {
-                "repo_id": self.repo_id,
-                "name": self.repo_id.rpartition("/")[2],
-                "branch": self.branch,
-                "step": "" if step is None else _text(step),
-                "section": BEGIN + END,
-            }
-            # Other braces stay, since cards quote BibTeX and chat templates.
-            existing = PLACEHOLDER.sub(
-                lambda found: values.get(found[1], found[0]),
-                self.release.template or f"# {_text(values['name'])}",
-            )
-            defaults = _FRONT_MATTER | {key: str(value) for key, value in licence.items()}
+        if existing is None or self.settings.template is not None:
+            existing = self._filled_template(step)
+            defaults = _DEFAULT_METADATA | {key: str(value) for key, value in base_license.items()}
         newline = newline_of(existing)
         section = "\n\n".join([BEGIN, *parts, END]).replace("\n", newline)
-        if found := _find_section(existing):
-            card = existing[: found.start] + section + existing[found.stop :]
+        old_section = _find_section(existing)
+        if old_section:
+            card = existing[: old_section.start] + section + existing[old_section.stop :]
         else:
             card = existing.rstrip() + newline * 2 + section + newline
-        return self.release.labelled(card, defaults)
+        return self.settings.add_metadata(card, defaults)
+
+    def _filled_template(self, step: int | None) -> str:
+        """Return the user's template with its placeholders filled in, or else a plain title."""
+        name = self.repo_id.rpartition("/")[2]
+        values = {
+            "repo_id": self.repo_id,
+            "name": name,
+            "branch": self.branch,
+            "step": "" if step is None else _escape(step),
+            "section": BEGIN + END,
+        }
+        template = self.settings.template or f"# {_escape(name)}"
+        # Other braces stay, since cards quote BibTeX and chat templates.
+        return PLACEHOLDER.sub(lambda found: values.get(found[1], found[0]), template)
 
 
-def rewritten(card: bytes | None, change: Callable[[str | None], str]) -> bytes:
-    """A card that does not change keeps its bytes, line endings included."""
+def rewrite_card(card: bytes | None, change: Callable[[str | None], str]) -> bytes:
+    """Apply `change` to a card's text. If that changes nothing, the card keeps its very bytes."""
     text = None if card is None else decode_card(card, CARD)
     updated = change(text)
-    return card if card is not None and updated == text else updated.encode()
+    if card is not None and updated == text:
+        return card
+    return updated.encode()
 
 
 def _find_section(card: str) -> slice | None:
@@ -132,46 +150,48 @@ def _find_section(card: str) -> slice | None:
     return slice(card.rfind(BEGIN, 0, end), end + len(END))
 
 
-def _description(model: HfFolder, receipt: dict[str, Any] | None) -> str:
-    source = receipt["source"] if receipt else {}
-    step = source.get("step")
-    rows = {"Architecture": _text(model.config.get("model_type"))}
+def _description(model: HfFolder, receipt: Receipt | None) -> str:
+    """Return where the model came from, and a table of its architecture and size."""
+    source = receipt.source if receipt else ReceiptSource()
+    rows = {"Architecture": _escape(model.config.get("model_type"))}
     if isinstance(model, HfModel) and not model.has_foreign_code:
-        arch, tensors = model.family.read(model.config), model.tensors().values()
-        size = f"{len(arch.layers)} layers of width {arch.hidden_size}"
+        architecture = model.family.read(model.config)
+        tensors = model.tensors().values()
+        size = f"{len(architecture.layers)} layers of hidden size {architecture.hidden_size}"
         rows["Architecture"] = f"`{model.family.model_type}`, {size}"
-        rows |= {group.capitalize(): text for group, text in arch.describe_layers().items()}
+        for layers, text in architecture.describe_layers().items():
+            rows[layers.capitalize()] = text
     else:
         tensors = read_model_files(model.folder).values()
-    vocab = model.config.get("vocab_size")
-    rows |= {
-        "Parameters": f"{sum(tensor.nbytes // tensor.dtype.itemsize for tensor in tensors):,}",
-        "Vocabulary": f"{vocab:,}" if type(vocab) is int else "not recorded",
-        "Weights": ", ".join(sorted({tensor.dtype.name for tensor in tensors})),
-        "Training step": "not recorded" if step is None else _text(step),
-    }
-    table = "\n".join(
-        ["| | |", "|---|---|", *(f"| {name} | {value} |" for name, value in rows.items())]
-    )
-    paragraphs = [_provenance(source), table]
-    if source.get("ingredients"):
-        paragraphs.append(_ingredients(source["ingredients"]))
+    num_parameters = sum(tensor.nbytes // tensor.dtype.itemsize for tensor in tensors)
+    vocab_size = model.config.get("vocab_size")
+    rows["Parameters"] = f"{num_parameters:,}"
+    rows["Vocabulary"] = f"{vocab_size:,}" if type(vocab_size) is int else "not recorded"
+    rows["Weights"] = ", ".join(sorted({tensor.dtype.name for tensor in tensors}))
+    rows["Training step"] = "not recorded" if source.step is None else _escape(source.step)
+
+    lines = ["| | |", "|---|---|"]
+    for name, value in rows.items():
+        lines.append(f"| {name} | {value} |")
+    paragraphs = [_provenance(source), "\n".join(lines)]
+    if source.ingredients:
+        paragraphs.append(_ingredients(source.ingredients))
     return "\n\n".join(paragraphs)
 
 
-def _provenance(source: dict[str, Any]) -> str:
+def _provenance(source: ReceiptSource) -> str:
     """Say which parts of the model did not come from the checkpoint's own config."""
     sentences = ["Converted from an OLMo-core checkpoint with olmo-hybrid."]
-    if source.get("preset"):
+    if source.preset:
         sentences.append(
             "Its config gave no architecture, so that was borrowed from the preset "
-            f"{_text(_last_part(source['preset']))}, which the run was built from."
+            f"{_escape(_last_part(source.preset))}, which the run was built from."
         )
-    elif source.get("borrowed"):
+    elif source.borrowed:
         sentences.append(
             "Its config gave no architecture, so that was borrowed from its base model."
         )
-    if source.get("base_chat_template"):
+    if source.base_chat_template:
         sentences.append(
             "The chat template is the base model's, and may differ from the one that this model "
             "was fine-tuned with."
@@ -185,29 +205,47 @@ def _last_part(path: str) -> str:
 
 
 def _ingredients(ingredients: list[dict[str, Any]]) -> str:
-    rows = (f"| {_text(_last_part(item['name']))} | {item['weight']:.4g} |" for item in ingredients)
-    head = "Its weights are the mean of these checkpoints.\n\n| Ingredient | Share |\n|---|---|"
-    return "\n".join([head, *rows])
+    """Return a table of the checkpoints in an average."""
+    lines = [
+        "Its weights are the mean of these checkpoints.",
+        "",
+        "| Ingredient | Share |",
+        "|---|---|",
+    ]
+    for ingredient in ingredients:
+        name = _escape(_last_part(ingredient["name"]))
+        lines.append(f"| {name} | {ingredient['weight']:.4g} |")
+    return "\n".join(lines)
 
 
 def _usage(config: dict[str, Any], has_tokenizer: bool, repo_id: str, branch: str) -> str:
-    where = json.dumps(repo_id) + ("" if branch == "main" else f", revision={json.dumps(branch)}")
-    where += ", trust_remote_code=True" if config.get("auto_map") else ""
-    has_kernels = any(key.startswith("linear_") for key in config)
-    lines = [
-        *["import sys"] * has_kernels,
-        "import torch",
+    """Return an example that loads the model and generates from it."""
+    arguments = json.dumps(repo_id)
+    if branch != "main":
+        arguments += f", revision={json.dumps(branch)}"
+    if config.get("auto_map"):
+        arguments += ", trust_remote_code=True"
+    classes = "AutoModelForCausalLM, AutoTokenizer" if has_tokenizer else "AutoModelForCausalLM"
+
+    lines = ["import torch", "", 'device = "cuda" if torch.cuda.is_available() else "cpu"']
+    has_linear_attention = any(key.startswith("linear_") for key in config)
+    if has_linear_attention:
+        lines = [
+            "import sys",
+            *lines,
+            'if device == "cpu":  # transformers uses these GPU kernels wherever they are '
+            "installed.",
+            '    sys.modules["fla"] = sys.modules["causal_conv1d"] = None',
+        ]
+    lines += [
         "",
-        'device = "cuda" if torch.cuda.is_available() else "cpu"',
-        *_WITHOUT_KERNELS * has_kernels,
+        f"from transformers import {classes}",
         "",
-        "from transformers import AutoModelForCausalLM" + ", AutoTokenizer" * has_tokenizer,
-        "",
-        f"model = AutoModelForCausalLM.from_pretrained({where}).to(device)",
+        f"model = AutoModelForCausalLM.from_pretrained({arguments}).to(device)",
     ]
     if has_tokenizer:
         lines += [
-            f"tokenizer = AutoTokenizer.from_pretrained({where})",
+            f"tokenizer = AutoTokenizer.from_pretrained({arguments})",
             'inputs = tokenizer("Language models are", return_tensors="pt").to(device)',
             "print(tokenizer.decode(model.generate(**inputs, max_new_tokens=20)[0]))",
         ]
@@ -218,56 +256,60 @@ def _usage(config: dict[str, Any], has_tokenizer: bool, repo_id: str, branch: st
     return "\n".join(["## Use", "", "```python", *lines, "```"])
 
 
-def _parity(receipt: dict[str, Any] | None) -> str:
+def _parity(receipt: Receipt | None) -> str:
+    """Return what parity checked, and a table of its figures."""
     if receipt is None:
         return f"## Parity\n\n{_UNVERIFIED}"
     versions = ", ".join(
-        f"{_text(name)} {_text(version)}" for name, version in receipt["versions"].items()
+        f"{_escape(name)} {_escape(version)}" for name, version in receipt.versions.items()
     )
-    tolerances = receipt["tolerances"]
-    whole = f"In the whole forward pass they agree to {tolerances['rtol']:g}."
-    if noise := receipt.get("noise"):
-        whole = noise_in_words(noise | {"name": _text(noise["name"])})
-    if code := receipt.get("code"):
-        files = ", ".join(map(_text, code["files"]))
-        whole += f" The code that ran is this repo's own: {_text(code['class'])}, from {files}."
+    sentences = [
+        "Every weight equals the source's as this dtype rounds it.",
+        f"Run in float32 on {receipt.length} tokens, OLMo-core and transformers agree at every "
+        f"layer to a relative {receipt.tolerances['isolated_rtol']:g} when the layer is given the "
+        f"original's input ({versions}).",
+    ]
+    if receipt.noise:
+        sentences.append(noise_in_words(receipt.noise | {"name": _escape(receipt.noise["name"])}))
+    else:
+        sentences.append(f"In the whole forward pass they agree to {receipt.tolerances['rtol']:g}.")
+    if receipt.code:
+        model_class = _escape(receipt.code["class"])
+        files = ", ".join(_escape(file) for file in receipt.code["files"])
+        sentences.append(f"The code that ran is this repo's own: {model_class}, from {files}.")
+
     lines = [
         "## Parity",
         "",
-        "Every weight equals the source's as this dtype rounds it. Run in float32 on "
-        f"{_text(receipt['length'])} tokens, "
-        "OLMo-core and transformers agree at every layer to a relative "
-        f"{tolerances['isolated_rtol']:g} when the layer is given the original's input "
-        f"({versions}). {whole}",
+        " ".join(sentences),
         "",
         "| Output | Largest difference | Relative | Isolated |",
         "|---|---|---|---|",
     ]
-    for point in receipt["points"]:
-        figures = (point[key] for key in ("max_abs", "relative", "isolated_relative"))
-        cells = [
-            _text(point["name"]),
-            *("" if figure is None else f"{figure:.1e}" for figure in figures),
-        ]
+    for point in receipt.points:
+        cells = [_escape(point.name)]
+        for figure in (point.max_abs, point.relative, point.isolated_relative):
+            cells.append("" if figure is None else f"{figure:.1e}")
         lines.append(f"| {' | '.join(cells)} |")
-    return "\n".join(lines + _runtimes(receipt.get("runtimes", {})))
+    if receipt.runtimes:
+        lines += ["", "| Other runtime | Result |", "|---|---|"]
+        for result in receipt.runtimes.values():
+            runtime = f"{_escape(result.name)} {_escape(result.version)}"
+            lines.append(f"| {runtime} | {_runtime_verdict(result)} |")
+    return "\n".join(lines)
 
 
-def _runtimes(results: dict[str, Any]) -> list[str]:
-    lines = ["", "| Other runtime | Result |", "|---|---|"] if results else []
-    for result in results.values():
-        failure = result["first_failure"]
-        if failure is None:
-            words = f"agrees to {result['max_abs']:.1e} in {_text(result['dtype'])}"
-        elif failure["check"] == "load":
-            words = "**fails**: it cannot load or run this model"
-        else:
-            where = "" if failure["layer"] is None else f" from layer {_text(failure['layer'])}"
-            words = f"**fails**: its outputs are wrong{where}"
-        lines.append(f"| {_text(result['name'])} {_text(result['version'])} | {words} |")
-    return lines
+def _runtime_verdict(result: RuntimeResult) -> str:
+    failure = result.first_failure
+    if failure is None:
+        return f"agrees to {result.max_abs:.1e} in {_escape(result.dtype)}"
+    if failure.check == "load":
+        return "**fails**: it cannot load or run this model"
+    if failure.layer is None:
+        return "**fails**: its outputs are wrong"
+    return f"**fails**: its outputs are wrong from layer {failure.layer}"
 
 
-def _text(value: object) -> str:
-    """As text, whatever Markdown or HTML it holds."""
+def _escape(value: object) -> str:
+    """Return a value so that it shows as plain text, whatever Markdown or HTML it holds."""
     return re.sub(r"[^\w .+/-]|(?<!\w)_|_(?!\w)", lambda found: f"&#{ord(found[0])};", str(value))

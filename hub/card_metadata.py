@@ -25,13 +25,15 @@ Value = str | list[str]
 
 
 class _Edit(NamedTuple):
+    """Replace the metadata's characters from `start` to `end` with `text`."""
+
     start: int
     end: int
     text: str
 
 
 class _TooManyValuesError(Exception):
-    pass
+    """The metadata has more than `MAX_VALUES` values."""
 
 
 class _Loader(yaml.SafeLoader):
@@ -45,13 +47,16 @@ class _Loader(yaml.SafeLoader):
         self._sizes: dict[yaml.Node, int] = {}
 
     def compose_node(self, parent: yaml.Node | None, index: Any) -> Any:
-        event, count_before = self.peek_event(), self._count
+        event = self.peek_event()
+        count_before = self._count
         node: Any = super().compose_node(parent, index)
         if isinstance(event, yaml.AliasEvent):
             # An alias counts as all that it repeats. Inside its own anchor, it repeats for ever.
             self._count += self._sizes.get(node, MAX_VALUES + 1)
-            target, node = node, copy.copy(node)
-            node.start_mark, node.end_mark = event.start_mark, event.end_mark
+            target = node
+            node = copy.copy(target)
+            node.start_mark = event.start_mark
+            node.end_mark = event.end_mark
             self.aliases.append((node, target))
         else:
             # A long text counts as several values, so that aliases cannot multiply it either.
@@ -66,12 +71,17 @@ class CardMetadata:
     """The metadata of one card. `name` is what messages call the card."""
 
     def __init__(self, card: str, name: str) -> None:
-        self._name, self._newline = name, newline_of(card)
-        if found := _FRONT_MATTER.match(card):
-            self._before, self._text = card[: found.start(1)], found[1]
+        self._name = name
+        self._newline = newline_of(card)
+        # The card is split into the metadata's text, and what comes before and after that.
+        found = _FRONT_MATTER.match(card)
+        if found:
+            self._before = card[: found.start(1)]
+            self._text = found[1]
             self._after = card[found.end(1) :]
         else:
-            self._before, self._text = "---", self._newline
+            self._before = "---"
+            self._text = self._newline
             self._after = "---" + self._newline * 2 + card
         self._card = card
         self._edits: list[_Edit] = []
@@ -79,17 +89,21 @@ class CardMetadata:
         self._added: dict[str, Value] = {}
 
         if len(self._text) > MAX_CHARACTERS:
-            raise FatalError(f"{name} has more than 1 MiB of metadata. Shorten it.")
+            raise FatalError("too_large", f"{name} has more than 1 MiB of metadata.", "Shorten it.")
         try:
             self._parse()
         except _TooManyValuesError:
             raise FatalError(
+                "too_large",
                 f"{name} has more than {MAX_VALUES:,} values in its metadata, counting those that "
-                "aliases repeat. Shorten it."
+                "aliases repeat.",
+                "Shorten it.",
             ) from None
         except (yaml.YAMLError, ValueError, OverflowError, RecursionError) as error:
             raise FatalError(
-                f"{name} has front matter that is not YAML ({shorten(error)}). Fix it."
+                "invalid_card",
+                f"{name} has metadata that is not YAML ({shorten(error)}).",
+                "Fix it.",
             ) from None
 
     def _parse(self) -> None:
@@ -100,9 +114,12 @@ class CardMetadata:
             root = yaml.MappingNode("", [], end, end)
         if not isinstance(root, yaml.MappingNode):
             raise FatalError(
-                f"{self._name} has front matter without keys. Write it like `license: mit`."
+                "invalid_card",
+                f"{self._name} has metadata without keys.",
+                "Write it like `license: mit`.",
             )
-        self._root, self._aliases = root, loader.aliases
+        self._root = root
+        self._aliases = loader.aliases
         self._entries = {str(_as_written(key)): (key, value) for key, value in root.value}
 
         # The keys that `<<` merges in have values, but no entry of their own to edit.
@@ -142,16 +159,19 @@ class CardMetadata:
             self._changed_spans.append(range(node.start_mark.index, node.start_mark.index + 1))
         else:
             old_nodes = node.value if isinstance(node, yaml.SequenceNode) else [node]
-            self._replace(key, f"[{', '.join([*map(_node_as_flow, old_nodes), *texts])}]")
+            old_texts = [_node_as_flow(old_node) for old_node in old_nodes]
+            self._replace(key, "[" + ", ".join(old_texts + texts) + "]")
 
     def edited_card(self) -> str:
         """Return the card with the changes that `set` and `extend` asked for."""
         if not self._edits and not self._added:
             return self._card
         edits = [*self._edits, *self._expanded_aliases(), *self._added_entries()]
-        pieces, position = [self._before], 0
+        pieces = [self._before]
+        position = 0
         for edit in sorted(edits, key=lambda edit: edit.start):
-            pieces += [self._text[position : edit.start], _NEWLINE.sub(self._newline, edit.text)]
+            pieces.append(self._text[position : edit.start])
+            pieces.append(_NEWLINE.sub(self._newline, edit.text))
             position = edit.end
         card = "".join([*pieces, self._text[position:], self._after])
 
@@ -162,17 +182,20 @@ class CardMetadata:
             is_right = False
         if not is_right:
             raise FatalError(
-                f"{self._name} has metadata in a form that cannot be edited safely. "
-                "Write each key on a line of its own, like `license: mit`."
+                "uneditable_card",
+                f"{self._name} has metadata in a form that cannot be edited safely.",
+                "Write each key on a line of its own, like `license: mit`.",
             )
         return card
 
     def _replace(self, key: str, text: str) -> None:
         key_node, node = self._entries[key]
-        start, end = node.start_mark.index, self._end_of(node)
-        # A list below its key, or an empty value, leaves no place where another value can stand.
+        start = node.start_mark.index
+        end = self._end_of(node)
+        # For a list below its key, or an empty value, the new value goes right after the key.
         if node.start_mark.line != key_node.end_mark.line or start == end:
-            start, text = key_node.end_mark.index, f": {text}"
+            start = key_node.end_mark.index
+            text = f": {text}"
         self._edits.append(_Edit(start, end, text))
         self._changed_spans.append(range(start, end))
 
@@ -185,17 +208,21 @@ class CardMetadata:
         indent = " " * dash[0].index("-") if dash else ""
         # After the whole line, so that a comment stays with its item.
         line_end = _NEWLINE.search(self._text, self._end_of(node))
-        at = line_end.end() if line_end else len(self._text)
-        self._edits.append(_Edit(at, at, "".join(f"{indent}- {text}\n" for text in texts)))
+        position = line_end.end() if line_end else len(self._text)
+        self._edits.append(
+            _Edit(position, position, "".join(f"{indent}- {text}\n" for text in texts))
+        )
 
     def _appended_in_brackets(self, node: yaml.CollectionNode, texts: list[str]) -> _Edit:
+        """Return the edit that adds items to a list in `[]` or a mapping in `{}`."""
         if node.value:
-            at = self._end_of(_last_child(node))
-            return _Edit(at, at, ", " + ", ".join(texts))
-        at = node.end_mark.index - 1
-        return _Edit(at, at, ", ".join(texts))
+            position = self._end_of(_last_child(node))
+            return _Edit(position, position, ", " + ", ".join(texts))
+        position = node.end_mark.index - 1
+        return _Edit(position, position, ", ".join(texts))
 
     def _added_entries(self) -> list[_Edit]:
+        """Return the edits that add the new keys, after the card's own."""
         if not self._added:
             return []
         if self._root.flow_style:
@@ -204,12 +231,13 @@ class CardMetadata:
         lines = []
         for key, value in self._added.items():
             if isinstance(value, list):
-                lines += [f"{_flow(key)}:", *(f"- {_flow(item)}" for item in value)]
+                lines.append(f"{_flow(key)}:")
+                lines += [f"- {_flow(item)}" for item in value]
             else:
                 lines.append(f"{_flow(key)}: {_flow(value)}")
         indent = " " * self._root.value[0][0].start_mark.column if self._root.value else ""
-        at = self._root.end_mark.index
-        return [_Edit(at, at, "".join(f"{indent}{line}\n" for line in lines))]
+        position = self._root.end_mark.index
+        return [_Edit(position, position, "".join(f"{indent}{line}\n" for line in lines))]
 
     def _expanded_aliases(self) -> list[_Edit]:
         """Write out the aliases of each value that changes, so that other keys keep the old one."""
@@ -238,7 +266,7 @@ def decode_card(data: bytes, name: str) -> str:
     try:
         return data.decode("utf-8-sig")
     except UnicodeDecodeError:
-        raise Refusal(f"{name} is not UTF-8 text. Save it as UTF-8.") from None
+        raise Refusal("invalid_text", f"{name} is not UTF-8 text.", "Save it as UTF-8.") from None
 
 
 def newline_of(card: str) -> str:
@@ -253,6 +281,7 @@ def _last_child(node: yaml.CollectionNode) -> yaml.Node:
 
 
 def _as_written(node: yaml.Node) -> Any:
+    """Return a node's value, with every scalar as the string that the card has."""
     if isinstance(node, yaml.MappingNode):
         return [(_as_written(key), _as_written(value)) for key, value in node.value]
     if isinstance(node, yaml.SequenceNode):
@@ -261,7 +290,7 @@ def _as_written(node: yaml.Node) -> Any:
 
 
 def _flow(value: Value) -> str:
-    """Write a value on one line, in quotes wherever a YAML parser could read it as no string."""
+    """Return a value on one line, quoted wherever YAML could read it as another type."""
     if isinstance(value, list):
         return f"[{', '.join(map(_flow, value))}]"
     if re.fullmatch(r"[A-Za-z][\w./-]*", value, re.ASCII) and yaml.safe_load(value) == value:
@@ -270,7 +299,8 @@ def _flow(value: Value) -> str:
 
 
 def _node_as_flow(node: yaml.Node) -> str:
-    # Whatever stands inside brackets is written in flow style.
+    """Return a parsed value on one line."""
+    # PyYAML uses its one-line flow style for everything inside brackets.
     in_brackets = yaml.SequenceNode("tag:yaml.org,2002:seq", [node], flow_style=True)
     text: str = yaml.serialize(in_brackets, allow_unicode=True, width=math.inf)
     return text.rstrip()[1:-1]

@@ -15,7 +15,7 @@ from olmo_hybrid.checkpoint.parallel import interruptible
 from olmo_hybrid.checkpoint.retries import rate_limiter_for, retried
 from olmo_hybrid.checkpoint.storage.folders import too_large
 from olmo_hybrid.checkpoint.storage.hub_session import prepare_hub_client
-from olmo_hybrid.hub.setbacks import judge_error
+from olmo_hybrid.hub.errors import decide_retry
 
 T = TypeVar("T")
 
@@ -25,20 +25,32 @@ _MAX_SMALL_FILE_BYTES = 64 << 20
 
 
 class Repo:
-    is_written = False
+    """A model repo. Pass a method that makes only one attempt to `retried`."""
+
+    is_writing = False
 
     def __init__(self, repo_id: str) -> None:
-        self.repo_id, self._api = repo_id, HfApi()
+        self.repo_id = repo_id
+        self._api = HfApi()
         prepare_hub_client()
 
     def commit_of(self, revision: str) -> str:
-        return str(interruptible(lambda: self._api.model_info(self.repo_id, revision=revision)).sha)
+        """Return the commit that a branch, tag or commit id names. It makes one attempt."""
+        info = interruptible(lambda: self._api.model_info(self.repo_id, revision=revision))
+        return str(info.sha)
 
     def files(self, commit: str) -> dict[str, RepoFile]:
-        tree = self._api.list_repo_tree(self.repo_id, recursive=True, revision=commit)
-        return interruptible(lambda: {e.path: e for e in tree if isinstance(e, RepoFile)})
+        """Return every file in a commit, by path. It makes one attempt."""
+
+        def list_files() -> dict[str, RepoFile]:
+            tree = self._api.list_repo_tree(self.repo_id, recursive=True, revision=commit)
+            return {entry.path: entry for entry in tree if isinstance(entry, RepoFile)}
+
+        return interruptible(list_files)
 
     def read(self, commit: str, file: str) -> bytes:
+        """Download a file, without leaving it in the user's cache. It makes one attempt."""
+
         def download() -> bytes:
             with TemporaryDirectory() as cache:
                 path = self._api.hf_hub_download(
@@ -61,13 +73,8 @@ class Repo:
         return hashlib.sha256(self.read_small(commit, file)).hexdigest()
 
     def retried(self, action: Callable[[], T]) -> T:
+        """Call `action` until it succeeds. Raise a `Refusal` if it keeps failing or is denied."""
         errors = (httpx.HTTPError, OSError, RuntimeError, ValueError)
-        judge = partial(judge_error, self.repo_id, self.is_written)
-        return retried(
-            action,
-            errors,
-            judge,
-            ATTEMPTS,
-            FIRST_WAIT_SECONDS,
-            rate_limiter_for(self._api.endpoint),
-        )
+        decide = partial(decide_retry, self.repo_id, self.is_writing)
+        limiter = rate_limiter_for(self._api.endpoint)
+        return retried(action, errors, decide, ATTEMPTS, FIRST_WAIT_SECONDS, limiter)

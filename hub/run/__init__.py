@@ -1,1 +1,1 @@
-"""The parts of `series`: finding a run's steps, and carrying each to the Hub."""
+"""A training run as `series` sees it: its steps, their branch names, states and results."""

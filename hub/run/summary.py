@@ -1,4 +1,4 @@
-"""What became of each step of a series."""
+"""The result of each step of a series, and the summary in `series.json`."""
 
 from collections import defaultdict
 from dataclasses import asdict, dataclass, field
@@ -12,6 +12,8 @@ SUMMARY_VERSION = 1
 
 @dataclass(frozen=True)
 class StepResult:
+    """How one step ended."""
+
     name: str
     step: int
     stage: str
@@ -24,43 +26,50 @@ class StepResult:
     weights: str | None = None
     """A digest of the weight files."""
     notes: list[str] = field(default_factory=list)
+    code: str | None = None
+    """The error's code, if the status is 'error'."""
 
 
 @dataclass(frozen=True)
 class SeriesResult:
+    """How every step ended, in the order of the steps."""
+
     steps: list[StepResult]
     notes: list[str] = field(default_factory=list)
 
     @property
     def passed(self) -> bool:
+        """Whether no step failed parity, and none ended in an error."""
         return not any(step.status in ("failed", "error") for step in self.steps)
 
     @property
     def warnings(self) -> list[str]:
-        alike = defaultdict(list)
+        """The steps with identical weights, then each step's notes, then the series' own."""
+        names_by_weights = defaultdict(list)
+        step_notes = []
         for step in self.steps:
+            step_notes += step.notes
             if step.weights:
-                alike[step.weights].append(step.name)
-        twins = [
-            f"{join_names(names)} have identical weights."
-            for names in alike.values()
-            if len(names) > 1
-        ]
-        notes = (note for step in self.steps for note in step.notes)
-        return [*twins, *dict.fromkeys(notes), *self.notes]
+                names_by_weights[step.weights].append(step.name)
+        identical = []
+        for names in names_by_weights.values():
+            if len(names) > 1:
+                identical.append(f"{join_names(names)} have identical weights.")
+        return [*identical, *dict.fromkeys(step_notes), *self.notes]
 
     def to_dict(self) -> dict[str, Any]:
+        """Return the contents of `series.json`."""
         return {
             "version": SUMMARY_VERSION,
             "passed": self.passed,
             "warnings": self.warnings,
-            "steps": list(map(asdict, self.steps)),
+            "steps": [asdict(step) for step in self.steps],
         }
 
 
 class SeriesStoppedError(Refusal):
-    """A series stopped part of the way. `result` says how far it came."""
+    """A series stopped before its end. `result` has the steps that ended before that."""
 
-    def __init__(self, message: str, result: SeriesResult) -> None:
-        super().__init__(message)
+    def __init__(self, code: str, cause: str, next_step: str, result: SeriesResult) -> None:
+        super().__init__(code, cause, next_step)
         self.result = result

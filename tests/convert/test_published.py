@@ -9,7 +9,7 @@ import pytest
 from olmo_core.nn.transformer import TransformerConfig
 
 from olmo_hybrid.convert import convert, import_model, inspect
-from olmo_hybrid.hub.run.steps import find_steps, select_steps
+from olmo_hybrid.hub.run.selection import find_steps, select_steps
 from tests import architectures as a
 from tests.support import (
     TOKENIZER,

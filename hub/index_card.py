@@ -1,0 +1,56 @@
+"""The card on main that lists a run's steps, as long as main holds no model."""
+
+import re
+from pathlib import Path
+
+from olmo_hybrid.checkpoint.native.saved import CONFIG
+from olmo_hybrid.checkpoint.storage.documents import parse_object
+from olmo_hybrid.hub.card import Card, rewrite_card
+from olmo_hybrid.hub.card_settings import CardSettings
+from olmo_hybrid.hub.run.branches import MAIN
+from olmo_hybrid.hub.run.state import load_state, save_state
+
+# The branches that are already listed are kept in the state of this name, which no step has.
+_STATE_NAME = "_index"
+
+
+def update_index_card(repo_id: str, settings: CardSettings, out: Path, pushed: list[str]) -> None:
+    """List the repo's branches in the card on main, unless main holds a model or is up to date.
+
+    Args:
+        repo_id: The repo, with its namespace.
+        settings: The card's license, tags and template.
+        out: The series' output folder.
+        pushed: The branches of this series. The card's example loads the last one.
+    """
+    state = load_state(out, _STATE_NAME)
+    targets = [f"{repo_id}@{branch}" for branch in pushed]
+    listed = {target for target, digest in state.releases.items() if settings.is_applied(digest)}
+    if listed.issuperset(targets):
+        return
+    _publish_index(repo_id, settings, example_branch=pushed[-1])
+    for target in targets:
+        state.releases[target] = settings.digest
+    save_state(out, _STATE_NAME, state)
+
+
+def _publish_index(repo_id: str, settings: CardSettings, example_branch: str) -> None:
+    from olmo_hybrid.hub.branch import Branch, Contents
+
+    main = Branch(repo_id, MAIN)
+    if CONFIG in main.retried(lambda: main.files(MAIN)):
+        return
+    branches = sorted(main.retried(main.other_branches), key=_natural_order)
+    config = parse_object(main.retried(lambda: main.read(example_branch, CONFIG)), CONFIG)
+    has_tokenizer = "tokenizer.json" in main.retried(lambda: main.files(example_branch))
+    card = Card(main.repo_id, MAIN, settings)
+
+    def add_index(existing: str | None) -> str:
+        return card.for_steps(branches, example_branch, config, has_tokenizer, existing)
+
+    main.publish(Contents(lambda existing: rewrite_card(existing, add_index), settings.files, {}))
+
+
+def _natural_order(name: str) -> str:
+    """Return a key that sorts step200 before step1000."""
+    return re.sub("[0-9]+", lambda digits: digits[0].zfill(20), name)
