@@ -3,14 +3,13 @@
 import pytest
 import yaml
 
-from olmo_hybrid.checkpoint import Refusal
 from olmo_hybrid.hub import push
 from olmo_hybrid.hub.card import BEGIN, END, Card
-from olmo_hybrid.hub.release import Release
-from tests.support import cli, editing
+from olmo_hybrid.hub.card_settings import CardSettings
+from tests.support import cli, editing, raises_refusal
 
 REPO = "lab/model"
-OPTIONS = Release(license="mit", tags=["new"])
+OPTIONS = CardSettings(license="mit", tags=["new"])
 ADDED = "license: mit\ntags:\n- new\n"
 UNUSUAL = "# Ünï 🙂\nlanguage:\n- no  # Norwegian\n\nversion:   1.10\nrun: 0123\nday: 2026-13-45\n"
 
@@ -57,23 +56,23 @@ def test_only_the_keys_that_were_asked_for_change(name, newline):
     before, after = (
         f"---\n{text}--- \n# Mine\n---\n".replace("\n", newline) for text in EDITS[name]
     )
-    assert OPTIONS.labelled(before, {}) == after
-    assert OPTIONS.labelled(after, {}) == after
+    assert OPTIONS.add_metadata(before, {}) == after
+    assert OPTIONS.add_metadata(after, {}) == after
 
 
 def test_new_values_stay_text():
     tags = ["no", "1e3", "08", "a: b", "#x", "*y", "]", 'é"', "null"]
-    card = Release(tags=tags).labelled("# Mine", {})
+    card = CardSettings(tags=tags).add_metadata("# Mine", {})
     assert yaml.safe_load(card.split("---")[1]) == {"tags": tags}
     # These are strings to PyYAML, but numbers in YAML 1.2.
     assert '"1e3"' in card and '"08"' in card and card.endswith("---\n\n# Mine")
 
 
-def test_default_licence_is_not_mixed_with_another():
+def test_default_license_is_not_mixed_with_another():
     imported = {"license": "other", "license_name": "theirs"}
-    assert "license_name: theirs" in Release().labelled("", imported)
-    assert "theirs" not in Release(license="mit").labelled("", imported)
-    assert "theirs" not in Release().labelled("---\nlicense: mit\n---\n", imported)
+    assert "license_name: theirs" in CardSettings().add_metadata("", imported)
+    assert "theirs" not in CardSettings(license="mit").add_metadata("", imported)
+    assert "theirs" not in CardSettings().add_metadata("---\nlicense: mit\n---\n", imported)
 
 
 @pytest.mark.parametrize("where", ["card", "template"])
@@ -93,32 +92,43 @@ def _alias_bomb(line):
 
 
 REFUSED = {
-    "aliases": (_alias_bomb("a{0}: &a{0} [*a{1}, *a{1}]\n"), "20,000 values"),
-    "merges": (_alias_bomb("a{0}: &a{0} {{<<: [*a{1}, *a{1}]}}\n"), "20,000 values"),
-    "long aliased text": (f"license: &x {'a' * 100_000}\nb: [{'*x,' * 9000}]\n", "20,000 values"),
-    "endless alias": ("tags: &x [*x]\n", "20,000 values"),
-    "many values": (f"a: [{'b,' * 400_000}]\n", "20,000 values"),
-    "long": ("#" * (1 << 20) + "\n", "1 MiB"),
-    "deep": (f"a: {'[' * 500_000}\n", "not YAML"),
-    "broken": ("a: b: c\n", "line 2"),
-    "no keys": ("- a\n", "without keys"),
-    "explicit key": ("? license\n: gemma\n", "cannot be edited safely"),
+    "aliases": (_alias_bomb("a{0}: &a{0} [*a{1}, *a{1}]\n"), "too_large", "20,000 values"),
+    "merges": (_alias_bomb("a{0}: &a{0} {{<<: [*a{1}, *a{1}]}}\n"), "too_large", "20,000 values"),
+    "long aliased text": (
+        f"license: &x {'a' * 100_000}\nb: [{'*x,' * 9000}]\n",
+        "too_large",
+        "20,000 values",
+    ),
+    "endless alias": ("tags: &x [*x]\n", "too_large", "20,000 values"),
+    "many values": (f"a: [{'b,' * 400_000}]\n", "too_large", "20,000 values"),
+    "long": ("#" * (1 << 20) + "\n", "too_large", "1 MiB"),
+    "deep": (f"a: {'[' * 500_000}\n", "invalid_card", "YAML"),
+    "broken": ("a: b: c\n", "invalid_card", "line 2"),
+    "no keys": ("- a\n", "invalid_card", "keys"),
+    "explicit key": ("? license\n: gemma\n", "uneditable_card", "model card"),
 }
 
 
 @pytest.mark.parametrize("name", REFUSED)
 def test_bad_metadata_is_refused(name):
-    text, words = REFUSED[name]
-    with pytest.raises(Refusal, match=words):
-        OPTIONS.labelled(f"---\n{text}---\n", {})
+    text, code, detail = REFUSED[name]
+    with raises_refusal(code) as raised:
+        OPTIONS.add_metadata(f"---\n{text}---\n", {})
+    assert detail in raised.value.cause
+
+
+def test_digest_is_the_one_that_earlier_releases_stored():
+    settings = CardSettings("mit", ["lab/base"], ["a"], "# Card", {"LICENSE": b"Terms"})
+    assert settings.digest == "667655143b52118e4880a1466580fa022c76bb82042f57134b0dea0b9bb8c182"
+    assert CardSettings().digest == ""
 
 
 @pytest.mark.parametrize("marker", [BEGIN, END, "{{", "{{ a", "---\nx"])
 def test_text_between_stray_markers_is_kept(marker):
     template = f"Mine {marker}" * 25_000
-    card = Card(REPO, "main", Release(template=template)).without_model()
+    card = Card(REPO, "main", CardSettings(template=template)).without_model()
     assert card.endswith(f"{template}\n\n{BEGIN}\n\n{END}\n")
-    updated = Card(REPO, "main", Release()).of_steps(["step1"], "step1", {}, False, card)
+    updated = Card(REPO, "main", CardSettings()).for_steps(["step1"], "step1", {}, False, card)
     assert template in updated and "[step1]" in updated
 
 

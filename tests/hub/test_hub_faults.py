@@ -7,9 +7,9 @@ from huggingface_hub import constants
 
 from olmo_hybrid.checkpoint import retries
 from olmo_hybrid.checkpoint.storage import hub_session
-from olmo_hybrid.hub import client
+from olmo_hybrid.hub import branch as hub_branch
 from olmo_hybrid.hub.repo import ATTEMPTS
-from tests.support import cli, contents
+from tests.support import cli, contents, refused
 
 REPO = "lab/model"
 HOURLY = "You have exceeded the rate limit for repository commits (128 per hour)."
@@ -20,13 +20,14 @@ def xet(hub, monkeypatch, tmp_path):
     monkeypatch.setattr(constants, "HF_HUB_DISABLE_XET", False)
     # A fresh session with an empty cache, so that every chunk is sent.
     monkeypatch.setenv("HF_XET_CACHE", str(tmp_path / "xet"))
-    client.abort_xet_session()
+    hub_branch.abort_xet_session()
     return hub
 
 
 @pytest.mark.parametrize("fault", [None, 503, "drop"])
 def test_push_over_xet(fault, export, xet):
-    xet.fail("xorbs", *[fault] * 8 * bool(fault))
+    if fault:
+        xet.fail("xorbs", *[fault] * 8)
     cli("push", export, REPO)
     assert xet.files(REPO)["model.safetensors"] == contents(export)["model.safetensors"]
     assert not xet.faults and not any("/lfs/" in path for _, path in xet.requests)
@@ -37,7 +38,7 @@ def test_bytes_that_differ_from_the_receipt_are_not_committed(
     transfer, export, request, monkeypatch
 ):
     hub, weights = request.getfixturevalue(transfer), export / "model.safetensors"
-    upload = client.Branch._upload
+    upload = hub_branch.Branch._upload
 
     def upload_from_a_failing_disk(branch, additions):
         before, data = weights.stat(), bytearray(weights.read_bytes())
@@ -46,23 +47,24 @@ def test_bytes_that_differ_from_the_receipt_are_not_committed(
         os.utime(weights, ns=(before.st_atime_ns, before.st_mtime_ns))
         upload(branch, additions)
 
-    monkeypatch.setattr(client.Branch, "_upload", upload_from_a_failing_disk)
-    assert "model.safetensors changed between" in cli("push", export, REPO, status=2)
+    monkeypatch.setattr(hub_branch.Branch, "_upload", upload_from_a_failing_disk)
+    error = refused("push", export, REPO)
+    assert error["code"] == "source_changed" and "model.safetensors" in error["cause"]
     assert "model.safetensors" not in hub.files(REPO)
 
 
 @pytest.mark.parametrize("where", ["xet-write-token", "v1/xorbs", "v1/shards"])
 def test_denial_over_xet_is_not_retried(where, export, xet):
     xet.fail(where, *[(403, "Private repository storage limit reached")] * 20)
-    said = cli("push", export, REPO, status=2)
-    assert "refused to write" in said and "403" in said
-    assert ("storage limit reached" in said) == (where == "xet-write-token")
+    error = refused("push", export, REPO)
+    assert error["code"] == "access_denied" and "403" in error["cause"]
+    assert ("storage limit reached" in error["cause"]) == (where == "xet-write-token")
     assert sum("/preupload/" in path for _, path in xet.requests) == 1
 
 
-def test_stalled_xet_upload_is_given_up_and_tried_again(export, xet, monkeypatch):
-    monkeypatch.setattr(client, "UPLOAD_SECONDS", 3)
-    monkeypatch.setattr(client, "_SLOWEST_BYTES_PER_SECOND", 1e12)
+def test_stalled_xet_upload_times_out_and_is_retried(export, xet, monkeypatch):
+    monkeypatch.setattr(hub_branch, "UPLOAD_SECONDS", 3)
+    monkeypatch.setattr(hub_branch, "_SLOWEST_BYTES_PER_SECOND", 1e12)
     xet.fail("v1/shards", "stall")
     cli("push", export, REPO)
     assert not xet.faults and "model.safetensors" in xet.files(REPO)
@@ -94,8 +96,15 @@ def test_limits_are_waited_out(words, headers, seconds, export, hub, monkeypatch
     assert waits == [seconds] * (ATTEMPTS + 1)
 
 
-@pytest.mark.parametrize(("status", "headers"), [(400, {}), (500, {}), (429, {"Retry-After": 1e5})])
-def test_the_servers_words_are_kept(status, headers, export, hub):
-    headers = {name: int(value) for name, value in headers.items()}
+@pytest.mark.parametrize(
+    ("status", "headers", "code"),
+    [
+        (400, {}, "hub_error"),
+        (500, {}, "network_error"),
+        (429, {"Retry-After": 100_000}, "rate_limited"),
+    ],
+)
+def test_the_servers_message_is_kept(status, headers, code, export, hub):
     hub.fail("/commit/", *[(status, "Our own reason", headers)] * 20)
-    assert "Our own reason" in cli("push", export, REPO, status=2)
+    error = refused("push", export, REPO)
+    assert error["code"] == code and "Our own reason" in error["cause"]

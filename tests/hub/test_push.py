@@ -1,17 +1,19 @@
+"""`push`: what is uploaded, what is refused, and what stays on the branch."""
+
 import re
 
 import pytest
 
-from olmo_hybrid.checkpoint import Refusal
 from olmo_hybrid.checkpoint.errors import FatalError
 from olmo_hybrid.convert import convert
 from olmo_hybrid.hub import push
-from olmo_hybrid.hub.client import Branch, check_card, full_repo_id
-from olmo_hybrid.hub.release import Release
+from olmo_hybrid.hub.branch import Branch, check_card, full_repo_id
+from olmo_hybrid.hub.card_settings import CardSettings
 from olmo_hybrid.hub.repo import ATTEMPTS
 from olmo_hybrid.parity import parity
+from olmo_hybrid.parity.report.receipt import load_receipt
 from tests.servers.hub import TOKEN
-from tests.support import cli, contents, editing, fixture, read_json
+from tests.support import cli, contents, editing, fixture, raises_refusal, read_json, refused
 
 REPO = "lab/model"
 
@@ -90,8 +92,9 @@ UNVERIFIED = {
 @pytest.mark.parametrize("reason", UNVERIFIED)
 def test_unverified_export_is_refused_before_any_request(reason, hybrid, export, hub):
     UNVERIFIED[reason](hybrid, export)
-    printed = cli("push", export, REPO, status=2)
-    assert reason in printed and f"olmo-hybrid parity SOURCE {export}" in printed
+    error = refused("push", export, REPO)
+    assert error["code"] == "unverified_export" and reason in error["cause"]
+    assert f"olmo-hybrid parity SOURCE {export}" in error["next_step"]
     assert not hub.requests
 
 
@@ -104,8 +107,9 @@ def test_no_verify_says_so_and_withdraws_the_receipt(export, hub):
 
 def test_dry_run_and_bad_names_make_no_request(export, hub):
     assert "model.safetensors" in cli("push", export, REPO, "--dry-run")
-    cli("push", export, "a/b/c", status=2)
-    cli("push", export, REPO, "--revision", 'x")\nimport os', status=2)
+    assert refused("push", export, "a/b/c")["code"] == "invalid_repo_id"
+    error = refused("push", export, REPO, "--revision", 'x")\nimport os')
+    assert error["code"] == "invalid_branch"
     assert not hub.requests
 
 
@@ -132,9 +136,10 @@ def test_stale_model_files_go_and_others_stay(export, hub):
 @pytest.mark.parametrize("where", ["local", "remote"])
 def test_users_card_is_kept(where, export, hub):
     own = b"---\r\nlicense: mit\r\n---\r\n# Mine\r\n"
-    (export / "README.md").write_bytes(own) if where == "local" else hub.put(
-        REPO, {"README.md": own}
-    )
+    if where == "local":
+        (export / "README.md").write_bytes(own)
+    else:
+        hub.put(REPO, {"README.md": own})
     push(export, REPO)
     assert hub.files(REPO)["README.md"] == own
     push(export, REPO, verify=False)
@@ -169,7 +174,7 @@ def test_interrupted_branch_never_serves_mains_weights(squashed, hybrid, export,
     convert(hybrid, out, dtype="float32")
     parity(hybrid, out)
     hub.fail("PUT /lfs", 400)
-    with pytest.raises(Refusal) as refusal:
+    with raises_refusal("hub_error") as refusal:
         push(out, REPO, revision="step2")
     assert "secret" not in str(refusal.value)
     assert "model.safetensors" not in hub.files(REPO, "step2")
@@ -178,9 +183,10 @@ def test_interrupted_branch_never_serves_mains_weights(squashed, hybrid, export,
     assert hub.files(REPO)["model.safetensors"] == contents(export)["model.safetensors"]
 
 
-def test_shards_of_any_name_are_vouched_for_and_pushed(hybrid, hub, out):
+def test_shards_of_any_name_are_verified_and_pushed(hybrid, hub, out):
     convert(hybrid, out, max_shard_size="400KB")
-    (out / (usual := "model-00001-of-00002.safetensors")).rename(out / "first.safetensors")
+    usual = "model-00001-of-00002.safetensors"
+    (out / usual).rename(out / "first.safetensors")
     index = out / "model.safetensors.index.json"
     index.write_text(index.read_text().replace(usual, "first.safetensors"))
     assert parity(hybrid, out).passed
@@ -189,7 +195,9 @@ def test_shards_of_any_name_are_vouched_for_and_pushed(hybrid, hub, out):
 
 def test_remote_hashes_are_compared(export, hub):
     hub.fail("/commit/", "corrupt")
-    assert "model.safetensors on lab/model@main differ" in cli("push", export, REPO, status=2)
+    error = refused("push", export, REPO)
+    assert error["code"] == "upload_mismatch"
+    assert "model.safetensors on lab/model@main" in error["cause"]
 
 
 @pytest.mark.parametrize(
@@ -202,25 +210,31 @@ def test_remote_hashes_are_compared(export, hub):
         ("/commit/", "lose reply"),
     ],
 )
-def test_passing_faults_are_retried(request_, fault, export, hub):
+def test_temporary_faults_are_retried(request_, fault, export, hub):
     hub.fail(request_, fault)
     push(export, REPO)
     assert not hub.faults and len(commits(hub)) == 2
 
 
 @pytest.mark.parametrize(
-    ("status", "tries", "words"),
-    [(401, 1, "hf auth login"), (403, 1, "write token"), (503, ATTEMPTS, "again later")],
+    ("status", "tries", "code", "advice"),
+    [
+        (401, 1, "invalid_token", "hf auth login"),
+        (403, 1, "access_denied", "write token"),
+        (503, ATTEMPTS, "network_error", "later"),
+    ],
 )
-def test_lasting_faults_get_a_clear_message(status, tries, words, export, hub):
+def test_lasting_faults_get_a_clear_message(status, tries, code, advice, export, hub):
     hub.fail("/commit/", *[status] * 20)
-    assert words in cli("push", export, REPO, status=2)
+    error = refused("push", export, REPO)
+    assert error["code"] == code and advice in error["next_step"]
     assert len(hub.faults) == 20 - tries
 
 
 def test_missing_token(export, hub, monkeypatch):
     monkeypatch.delenv("HF_TOKEN")
-    assert "HF_TOKEN" in cli("push", export, REPO, status=2)
+    error = refused("push", export, REPO)
+    assert error["code"] == "missing_token" and "HF_TOKEN" in error["next_step"]
     assert not hub.requests
 
 
@@ -228,7 +242,8 @@ def test_bare_name_goes_to_the_users_namespace_and_tags_are_safe(export, hub):
     assert push(export, "model").repo_id == "tester/model"
     assert '"tester/model"' in hub.files("tester/model")["README.md"].decode()
     hub.repos["tester/model"].tags["v1"] = hub.repos["tester/model"].branches["main"]
-    assert "is a tag" in cli("push", export, "model", "--revision", "v1", status=2)
+    error = refused("push", export, "model", "--revision", "v1")
+    assert error["code"] == "invalid_branch" and "tag" in error["cause"]
 
 
 def test_receipt_has_hashes_identity_and_figures(export):
@@ -241,31 +256,34 @@ def test_receipt_has_hashes_identity_and_figures(export):
 
 
 def test_branch_reports_what_it_holds_and_creates_nothing(export, hub):
-    receipt = read_json(export / "parity_receipt.json")
-    files, branch = receipt["files"], Branch(REPO, "step1")
-    assert not branch.exists_with(files) and branch.receipt() is None
+    receipt = load_receipt(export)
+    files = receipt.files
+    branch = Branch(REPO, "step1")
+    assert not branch.has_exactly(files) and branch.receipt() is None
     assert full_repo_id("model") == "tester/model" and not hub.repos
     push(export, REPO)
-    assert not branch.exists_with(files) and branch.receipt() is None
+    assert not branch.has_exactly(files) and branch.receipt() is None
     assert hub.repos[REPO].branches.keys() == {"main"}
 
     push(export, REPO, revision="step1")
     hub.put(REPO, {"notes.txt": b""}, "step1")
-    assert branch.exists_with(files) and branch.receipt() == receipt
+    assert branch.has_exactly(files) and branch.receipt() == receipt
     for name in ("model.safetensors", "config.json", "vocab.json"):
-        assert not branch.exists_with(files | {name: "0" * 64})
+        assert not branch.has_exactly(files | {name: "0" * 64})
     hub.put(REPO, {"modeling_other.py": b""}, "step1")
-    assert not branch.exists_with(files)
+    assert not branch.has_exactly(files)
 
 
 def test_rejected_card_creates_and_uploads_nothing(export, hub):
-    assert '"license" must be one of' in cli("push", export, REPO, "--license", "apache2", status=2)
-    with pytest.raises(FatalError, match="rejects the model card"):
-        check_card(REPO, Release(license="apache2"))
+    error = refused("push", export, REPO, "--license", "apache2")
+    assert error["code"] == "card_rejected" and '"license" must be one of' in error["cause"]
+    with raises_refusal("card_rejected") as raised:
+        check_card(REPO, CardSettings(license="apache2"))
+    assert isinstance(raised.value, FatalError)
     assert not hub.repos
 
     hub.put(REPO, {"README.md": b"---\nlicense: mine\n---\n"})
-    assert "rejects the model card" in cli("push", export, REPO, status=2)
+    assert refused("push", export, REPO)["code"] == "card_rejected"
     cli("push", export, REPO, "--revision", "step1", "--license", "apache2", status=2)
     assert hub.repos[REPO].branches.keys() == {"main"}
     assert not any("preupload" in path or "/lfs" in path for _, path in hub.requests)

@@ -1,3 +1,5 @@
+"""`series`: lists of steps, resuming, what may be replaced, and Dask."""
+
 import multiprocessing
 import os
 import re
@@ -8,11 +10,19 @@ import time
 
 import pytest
 
-from olmo_hybrid.checkpoint import Refusal
 from olmo_hybrid.convert import convert
 from olmo_hybrid.hub import push, series, verify
-from olmo_hybrid.hub.run.steps import MAX_STEPS, find_steps, select_steps
-from tests.support import cli, contents, editing, editing_weights, read_json
+from olmo_hybrid.hub.run.selection import find_steps, select_steps
+from olmo_hybrid.hub.run.steps import MAX_STEPS
+from tests.support import (
+    cli,
+    contents,
+    editing,
+    editing_weights,
+    raises_refusal,
+    read_json,
+    refused,
+)
 
 REPO = "lab/run"
 
@@ -45,6 +55,7 @@ def test_bad_step_stops_nothing_and_a_rerun_does_only_what_is_left(run, out):
         (1000, "error"),
         (2000, "done"),
     ]
+    assert [step["code"] for step in summary["steps"]] == [None, "not_found", None]
     (run / "aside").rename(shard)
     assert statuses(series(run, out)) == {
         "step300": "skipped",
@@ -87,7 +98,8 @@ def test_failed_parity_exits_1_and_is_not_pushed(run, out, hub, monkeypatch):
 
 def test_export_that_series_did_not_make_needs_overwrite(run, out):
     convert(run / "step1000", out / "step300")
-    assert "--overwrite" in cli("series", run, out, "--steps", 300, status=2)
+    error = refused("series", run, out, "--steps", 300)
+    assert error["code"] == "output_exists" and "--overwrite" in error["next_step"]
     cli("series", run, out, "--steps", 300, "--overwrite")
 
 
@@ -153,25 +165,26 @@ def test_plain_list(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("text", "options", "words"),
+    ("text", "options", "code", "detail"),
     [
-        ("", {}, "0 steps"),
-        ("/a/step1\n/b/step1", {}, "both be step1"),
-        ("/a/step1\n/a/latest", {}, "Line 2"),
-        ("Step,Path\n1.5,/a", {}, "'1.5'"),
-        ("Step,Path\n#REF!,/a/step1\n2,/a/step2", {}, "'#REF!'"),
-        ("/a/step1\n#N/A", {}, "Line 2"),
-        ("Step,Path\n1,", {}, "names no checkpoint"),
-        ("/a/step1", {"steps": [2]}, "no step 2"),
-        ("/a/step1\n/a/step2", {"push": REPO, "branch": "same"}, "share the branch"),
-        ("/a/step1", {"push": REPO, "branch": "{step.__class__}"}, "unknown field"),
-        ("/a/step1", {"delete_after_push": True}, "need --push"),
+        ("", {}, "wrong_step_count", "0 steps"),
+        ("/a/step1\n/b/step1", {}, "duplicate_step", "/b/step1"),
+        ("/a/step1\n/a/latest", {}, "invalid_step_list", "Line 2"),
+        ("Step,Path\n1.5,/a", {}, "invalid_step_list", "'1.5'"),
+        ("Step,Path\n#REF!,/a/step1\n2,/a/step2", {}, "invalid_step_list", "'#REF!'"),
+        ("/a/step1\n#N/A", {}, "invalid_step_list", "Line 2"),
+        ("Step,Path\n1,", {}, "invalid_step_list", "no checkpoint"),
+        ("/a/step1", {"steps": [2]}, "step_not_found", "step 2"),
+        ("/a/step1\n/a/step2", {"push": REPO, "branch": "same"}, "shared_branch", "same"),
+        ("/a/step1", {"push": REPO, "branch": "{step.__class__}"}, "invalid_option", "--branch"),
+        ("/a/step1", {"delete_after_push": True}, "missing_option", "--push"),
     ],
 )
-def test_bad_list_or_option_is_refused_before_any_work(text, options, words, tmp_path, out):
+def test_bad_list_or_option_is_refused_before_any_work(text, options, code, detail, tmp_path, out):
     (tmp_path / "list").write_text(text)
-    with pytest.raises(Refusal, match=words):
+    with raises_refusal(code) as raised:
         series(tmp_path / "list", out, **options)
+    assert detail in raised.value.cause
     assert not out.exists()
 
 
@@ -216,13 +229,15 @@ def test_interrupted_deletion_is_finished(deleted, has_source, step, out, hub):
 
 
 def test_branch_of_another_step_needs_overwrite(run, out, hub, tmp_path):
-    (listing := run / "list.csv").write_text("Stage,Step,Path\n1,5,step300\n2,5,step1000\n")
+    listing = run / "list.csv"
+    listing.write_text("Stage,Step,Path\n1,5,step300\n2,5,step1000\n")
     options = {"push": REPO, "branch": "step{step}", "delete_after_push": True}
     series(listing, out, stages=["1"], **options)
     first = weights_on(hub, "step5")
     for folder in (out, tmp_path / "other"):
-        (refused,) = series(listing, folder, stages=["2"], **options).steps
-        assert "--overwrite" in refused.message and weights_on(hub, "step5") == first
+        (result,) = series(listing, folder, stages=["2"], **options).steps
+        assert result.code == "branch_has_other_model"
+        assert "--overwrite" in result.message and weights_on(hub, "step5") == first
         assert (folder / "stage2-step5" / "model.safetensors").exists()
     series(listing, out, stages=["2"], overwrite=True, **options)
     assert weights_on(hub, "step5") != first
@@ -232,7 +247,8 @@ def test_branch_of_another_step_needs_overwrite(run, out, hub, tmp_path):
 
 def test_branch_with_a_model_but_no_receipt_needs_overwrite(step, export, out, hub):
     push(export, REPO, revision="step300", verify=False)
-    assert "holds another model" in cli("series", step.parent, out, "--push", REPO, status=2)
+    summary = refused("series", step.parent, out, "--push", REPO)
+    assert summary["steps"][0]["code"] == "branch_has_other_model"
 
 
 def test_same_step_replaces_its_own_branch(step, out, hub, tmp_path):
@@ -247,7 +263,8 @@ def test_same_step_replaces_its_own_branch(step, out, hub, tmp_path):
 
 
 def test_main_moves_only_forward_across_stages(run, hub, tmp_path):
-    (listing := run / "list.csv").write_text("Stage,Path\npre,step1000\nmid,step300\n")
+    listing = run / "list.csv"
+    listing.write_text("Stage,Path\npre,step1000\nmid,step300\n")
 
     def put_on_main(stage, folder, **options):
         return series(listing, tmp_path / folder, stages=[stage], push=REPO, main=True, **options)
@@ -274,7 +291,8 @@ def test_main_is_known_by_the_hub_alone(run, hub, tmp_path):
 
 def test_unknown_model_on_main_needs_overwrite(step, out, hub):
     hub.put(REPO, {"config.json": b"{}", "model.safetensors": b"theirs"})
-    assert "--overwrite" in cli("series", step.parent, out, "--push", REPO, "--main", status=2)
+    (result,) = refused("series", step.parent, out, "--push", REPO, "--main")["steps"]
+    assert result["code"] == "main_has_other_model" and "--overwrite" in result["message"]
     assert weights_on(hub, "main") == b"theirs" and verify(REPO, revision="step300").passed
 
 
@@ -294,20 +312,32 @@ def test_backup_is_never_the_last_step(other, last, as_list, step):
     shutil.copytree(step, step.with_name(other))
     run = step.parent
     if as_list:
-        (run := run / "list").write_text(f"step300\n{other}\n")
+        run = run / "list"
+        run.write_text(f"step300\n{other}\n")
     (found,) = select_steps(run, find_steps(run), ["last"])
     assert os.fspath(found.source) == str(step.with_name(last))
 
 
 def test_list_over_its_limit_is_refused_before_its_rows_are_read(tmp_path, out):
     (tmp_path / "list").write_text("no number\n" * (MAX_STEPS + 1))
-    with pytest.raises(Refusal, match="more than 100,000 steps"):
+    with raises_refusal("wrong_step_count") as raised:
         series(tmp_path / "list", out)
+    assert "100,000" in raised.value.cause
 
 
-def test_rejected_licence_is_refused_before_any_work(step, out, hub):
+def test_damaged_state_is_named_and_stops_no_other_step(run, out):
+    series(run, out, steps=[300])
+    with editing(out / ".series" / "step300.json") as state:
+        state["commits"] = ["not", "a", "mapping"]
+    damaged, other = series(run, out, steps=[300, 1000]).steps
+    assert damaged.code == "damaged_record" and "step300.json" in damaged.message
+    assert other.status == "done"
+
+
+def test_rejected_license_is_refused_before_any_work(step, out, hub):
     words = ("series", step.parent, out, "--push", "run", "--license")
-    assert "license" in cli(*words, "apache2", status=2)
+    error = refused(*words, "apache2")
+    assert error["code"] == "card_rejected" and "license" in error["cause"]
     assert not out.exists() and not hub.repos
     cli(*words, "mit")
     assert list(hub.repos) == ["tester/run"]
@@ -315,8 +345,10 @@ def test_rejected_licence_is_refused_before_any_work(step, out, hub):
 
 def test_summary_never_replaces_an_input(step, out):
     out.mkdir()
-    (listing := out / "series.json").write_text(f"{step}\n")
-    assert "not an earlier summary" in cli("series", listing, out, status=2)
+    listing = out / "series.json"
+    listing.write_text(f"{step}\n")
+    error = refused("series", listing, out)
+    assert error["code"] == "output_exists" and "series.json" in error["cause"]
     assert listing.read_text() == f"{step}\n"
 
 

@@ -19,7 +19,16 @@ from olmo_hybrid.hub import push, series
 from olmo_hybrid.parity import parity
 from olmo_hybrid_ref import load_model
 from tests.servers.files import FileServer
-from tests.support import CLI, cli, contents, editing_weights, fixture, read_json
+from tests.support import (
+    CLI,
+    cli,
+    contents,
+    editing_weights,
+    fixture,
+    raises_refusal,
+    read_json,
+    refused,
+)
 
 REPO = "lab/run"
 
@@ -44,22 +53,24 @@ def saved_again(step, tmp_path):
     return once(save)
 
 
-@pytest.mark.parametrize("place", ["local", "remote", "remote, without ETags"])
-def test_source_saved_again_midway_is_refused(place, step, out, tmp_path, monkeypatch):
+@pytest.mark.parametrize("location", ["local", "remote", "remote, without ETags"])
+def test_source_saved_again_midway_is_refused(location, step, out, tmp_path, monkeypatch):
     monkeypatch.setattr(Folder, "piece_bytes", 20_000)
-    with FileServer(step.parent) as server, pytest.raises(Refusal, match=r"changed while|CRC"):
-        server.gives_etags = place == "remote"
-        source = step if place == "local" else f"{server.url}/step300"
+    with FileServer(step.parent) as server, pytest.raises(Refusal) as raised:
+        server.gives_etags = location == "remote"
+        source = step if location == "local" else f"{server.url}/step300"
         convert(source, out, progress=saved_again(step, tmp_path))
+    # Without ETags, only a chunk's checksum may show the change.
+    assert raised.value.code == "source_changed" or "CRC" in raised.value.cause
     assert not out.exists()
 
 
 def test_parity_and_import_refuse_it_too(step, export, out, tmp_path):
     before = contents(export)
-    with pytest.raises(Refusal, match="changed while"):
+    with raises_refusal("source_changed"):
         parity(step, export, progress=saved_again(step, tmp_path))
     assert contents(export) == before
-    with pytest.raises(Refusal, match="changed while"):
+    with raises_refusal("source_changed"):
         import_model(export, out, progress=once((export / "model.safetensors").touch))
 
 
@@ -67,7 +78,8 @@ def test_parity_and_import_refuse_it_too(step, export, out, tmp_path):
 def test_series_sees_a_change_in_any_weight(delete, step, out, hub):
     state = {name: value.clone() for name, value in load_model(step).state_dict().items()}
     shutil.rmtree(step / "model_and_optim")
-    save_file(state, file := step / "model.safetensors")
+    file = step / "model.safetensors"
+    save_file(state, file)
 
     def status():
         return series(step.parent, out, push=REPO, delete_after_push=delete).steps[0].status
@@ -87,7 +99,8 @@ def test_series_knows_a_moved_run_but_leaves_another_runs_exports(step, out, tmp
     series(step.parent, out)
     assert series(step.parent.rename(tmp_path / "moved"), out).steps[0].status == "skipped"
     before = contents(out)
-    assert "another source" in cli("series", fixture("moe-dropless").parent, out, status=2)
+    error = refused("series", fixture("moe-dropless").parent, out)
+    assert error["code"] == "output_exists" and str(step) in error["cause"]
     assert contents(out) == before
 
 
@@ -115,12 +128,13 @@ def test_series_writes_nothing_for_refused_arguments(words, hybrid, out):
         ("objects/batch", 413, "Private repository storage limit reached"),
     ],
 )
-def test_series_stops_at_a_denial_with_the_hubs_words(request_, status, words, step, out, hub):
+def test_series_stops_at_a_denial_with_the_hubs_message(request_, status, words, step, out, hub):
     shutil.copytree(step, step.with_name("step400"))
     hub.fail(request_, *[(status, words)] * 9)
     assert words in cli("series", step.parent, out, "--push", REPO, status=2)
     assert [path.name for path in out.glob("step*")] == ["step300"]
-    assert len(read_json(out / "series.json")["steps"]) == 1
+    (result,) = read_json(out / "series.json")["steps"]
+    assert result["code"] == ("invalid_token" if status == 401 else "access_denied")
 
 
 def test_output_folder_stays_the_users(hybrid, out):
@@ -185,14 +199,15 @@ def test_exchange_that_a_kill_cut_short_is_finished(hybrid, export, monkeypatch)
         convert(hybrid, export, overwrite=True, dtype="float32")
     assert not export.exists()
     with (
-        pytest.raises(Refusal, match="--overwrite"),
+        raises_refusal("output_exists") as raised,
         AtomicOutputDir(export, "export", overwrite=False).staged([], 0, {}),
     ):
         pass
+    assert "--overwrite" in str(raised.value)
     assert parity(hybrid, export).dtype == "float32" and (export / "notes.txt").exists()
 
 
-def test_only_real_licence_files_are_uploaded(export):
+def test_only_real_license_files_are_uploaded(export):
     real = ["LICENSE", "LICENCE.md", "license.txt", "LICENSE-APACHE-2.0", "NOTICE", "COPYING"]
     others = ["license_key.txt", "LICENSE.key", "licenses.json", "notice_to_team.md", "LICENSE.bak"]
     for name in real + others:

@@ -9,11 +9,10 @@ import time
 
 import pytest
 
-from olmo_hybrid.hub import series, verify
-from olmo_hybrid.hub.run import job
-from olmo_hybrid.hub.run.steps import find_steps
+from olmo_hybrid.hub import series, stages, verify
+from olmo_hybrid.hub.run.selection import find_steps
 from tests.servers.files import FileServer
-from tests.support import CLI, cli, contents, editing_weights, read_json
+from tests.support import CLI, cli, contents, editing_weights, read_json, refused
 from tests.training import train
 
 REPO = "lab/run"
@@ -40,10 +39,8 @@ def test_beside_the_real_trainer_through_a_kill_and_ctrl_c(hybrid, tmp_path, out
         return commit and "config.json" in commit.files
 
     def watching():
-        saves, words = (
-            tmp_path / "saves",
-            ("--push", REPO, "--tokenizer", hybrid.parent / "tokenizer"),
-        )
+        saves = tmp_path / "saves"
+        words = ("--push", REPO, "--tokenizer", hybrid.parent / "tokenizer")
         return subprocess.Popen(
             [*CLI, "series", saves, out, "--watch", "--main", *words],
             preexec_fn=lambda: signal.signal(signal.SIGINT, signal.default_int_handler),
@@ -111,7 +108,8 @@ def test_step_that_passed_is_pushed_though_its_source_is_gone(step, out, hub):
 
 
 def test_step_that_was_still_being_copied_is_tried_again(step, out):
-    whole = (shard := next(step.glob("*/*.distcp"))).read_bytes()
+    shard = next(step.glob("*/*.distcp"))
+    whole = shard.read_bytes()
     shard.write_bytes(whole[:100])
     seen = []
 
@@ -146,7 +144,8 @@ def test_step_overwritten_in_place_is_taken_again(step, out, tmp_path):
 def test_half_written_list_is_waited_for(broken, step, out, monkeypatch, caplog):
     for name in ("step20", "step2000"):
         shutil.copytree(step, step.with_name(name))
-    (listing := step.parent / "list").write_text("step300\n")
+    listing = step.parent / "list"
+    listing.write_text("step300\n")
     edits = [b"step300\n" + broken] * 5 + [b"step300\nstep2000"]
 
     def edit_list(seconds):
@@ -198,9 +197,8 @@ def test_stray_folders_are_named_once_and_stay_off_main(step, out, hub, caplog):
 
 
 def test_bad_watch_is_refused(tmp_path, out):
-    assert "never appeared" in cli(
-        "series", tmp_path / "absent", out, "--watch", "--idle-timeout", 0.1, status=2
-    )
+    error = refused("series", tmp_path / "absent", out, "--watch", "--idle-timeout", 0.1)
+    assert error["code"] == "not_found" and "absent" in error["cause"]
     for words in (
         ("--tokenizer", "/absent"),
         ("--push", REPO, "--branch", "same"),
@@ -213,8 +211,8 @@ def test_bad_watch_is_refused(tmp_path, out):
 def test_stages_overlap_and_each_export_is_hashed_once(step, out, hub, monkeypatch):
     for number in (400, 500):
         shutil.copytree(step, step.with_name(f"step{number}"))
-    send, checked, hashed = job.Upload.send, threading.Event(), []
-    check, sha256 = job.check_converted, hashlib.sha256
+    send, checked, hashed = stages.Upload.send, threading.Event(), []
+    check, sha256 = stages.check_converted, hashlib.sha256
 
     def checking(checkpoint, *rest):
         if checkpoint.step_number == 500:
@@ -225,8 +223,8 @@ def test_stages_overlap_and_each_export_is_hashed_once(step, out, hub, monkeypat
         assert branch != "step400" or checked.wait(120)
         return send(self, repo, branch, **options)
 
-    monkeypatch.setattr(job, "check_converted", checking)
-    monkeypatch.setattr(job.Upload, "send", sending)
+    monkeypatch.setattr(stages, "check_converted", checking)
+    monkeypatch.setattr(stages.Upload, "send", sending)
     monkeypatch.setattr("huggingface_hub.lfs.sha_fileobj", None)
     monkeypatch.setattr(
         "olmo_hybrid.parity.hashing.sha256",
@@ -234,6 +232,36 @@ def test_stages_overlap_and_each_export_is_hashed_once(step, out, hub, monkeypat
     )
     assert set(statuses(series(step.parent, out, push=REPO)).values()) == {"done"}
     assert hashed and len(hashed) == len(set(hashed))
+
+
+def test_steps_end_in_order_with_three_exports_at_most_and_one_parity_thread(
+    step, out, hub, monkeypatch
+):
+    numbers = [300, 400, 500, 600, 700]
+    for number in numbers[1:]:
+        shutil.copytree(step, step.with_name(f"step{number}"))
+    check = stages.check_converted
+    parity_threads = set()
+    ended = []
+    exports = {}
+
+    def checking(*arguments):
+        parity_threads.add(threading.current_thread())
+        return check(*arguments)
+
+    def on_step(result):
+        ended.append(result.step)
+        if result.step == 400:
+            # While this step holds the last stage, the two before it fill up and then wait.
+            while not (out / "step600").exists():
+                time.sleep(0.01)
+            time.sleep(1)
+        exports[result.step] = sorted(path.name for path in out.glob("step*"))
+
+    monkeypatch.setattr(stages, "check_converted", checking)
+    assert series(step.parent, out, push=REPO, delete_after_push=True, on_step=on_step).passed
+    assert ended == numbers and len(parity_threads) == 1
+    assert exports[300] == [] and exports[400] == ["step500", "step600"]
 
 
 @pytest.mark.parametrize("has_room", [True, False])

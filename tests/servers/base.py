@@ -55,7 +55,8 @@ class Server(ThreadingHTTPServer):
 
     def __init__(self, tls=None):
         super().__init__(("127.0.0.1", 0), Handler)
-        self.url = f"http{'s' * bool(tls)}://127.0.0.1:{self.server_port}"
+        scheme = "https" if tls else "http"
+        self.url = f"{scheme}://127.0.0.1:{self.server_port}"
         if tls:
             self.socket = tls.wrap_socket(self.socket, server_side=True)
         self.lock = threading.RLock()
@@ -64,8 +65,10 @@ class Server(ThreadingHTTPServer):
         threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
 
     def fail(self, pattern, *faults):
-        """Meet the next matching requests with these: a status, alone or with words and headers,
-        'drop', 'stall' or a server's own kind.
+        """Answer the next matching requests with these faults, one each.
+
+        A fault is a status, a tuple of a status, a message and optional headers, 'drop', 'stall',
+        or a word that a subclass knows.
         """
         self.faults += [(pattern, fault) for fault in faults]
 

@@ -13,7 +13,8 @@ class XetStore:
         self.folder, self.xorbs = folder, {}
 
     def answer(self, request):
-        body, (_, _, version, kind, *rest) = request.body(), request.path.split("/")
+        body = request.body()
+        _, _, version, kind, *rest = request.path.split("/")
         if request.headers["Authorization"] != "Bearer xet-dummy":
             request.reply(401)
         elif (version, kind) == ("v1", "xorbs"):
@@ -51,4 +52,5 @@ def _chunks(xorb):
     at = 0
     while at < len(xorb) and xorb[at] == 0:
         size = int.from_bytes(xorb[at + 1 : at + 4], "little")
-        yield xorb[at + 8 : (at := at + 8 + size)]
+        yield xorb[at + 8 : at + 8 + size]
+        at += 8 + size

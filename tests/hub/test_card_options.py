@@ -1,4 +1,4 @@
-"""Release metadata, what main gets, and `verify`."""
+"""The card's options, what main gets, and `verify`."""
 
 import re
 import shutil
@@ -10,7 +10,7 @@ from huggingface_hub import ModelCard
 
 from olmo_hybrid.hub import push, series, verify
 from olmo_hybrid.parity import parity
-from tests.support import cli, editing_weights, read_json
+from tests.support import cli, editing_weights, read_json, refused
 
 REPO = "lab/run"
 LABELS = ("--license", "Apache-2.0", "--base-model", "lab/base", "--tag", "a: b", "--tag", "no,x")
@@ -27,7 +27,7 @@ def run(step):
     return step.parent
 
 
-def test_metadata_template_and_licence_reach_every_branch(run, out, hub, tmp_path):
+def test_metadata_template_and_license_reach_every_branch(run, out, hub, tmp_path):
     series(run, out, push=REPO, delete_after_push=True)
     template = (
         "\ufeff---\r\nlanguage: [en]\r\n---\r\n# {{ name }} {{step}}\r\n{{section}}\r\n{{OLMo}}"
@@ -75,7 +75,8 @@ def test_main_lists_the_steps_until_it_gets_the_last(run, out, hub, tmp_path):
     assert hub.files(REPO).keys() == {".gitattributes", "README.md"}
 
     # Kernels that import, as flash-linear-attention does, and cannot run on a CPU.
-    (kernels := tmp_path / "fla" / "ops").mkdir(parents=True)
+    kernels = tmp_path / "fla" / "ops"
+    kernels.mkdir(parents=True)
     (kernels / "gated_delta_rule.py").write_text("def chunk_gated_delta_rule(*a): raise OSError")
     example = re.search(r"```python\n(.*?)```", text, re.DOTALL)[1]
     unguarded = re.sub(r"sys.modules.*", "pass", example)
@@ -118,13 +119,14 @@ def test_verify_names_each_file_here_and_on_the_hub(export, hub, tmp_path):
     assert not any("resolve" in path and "safetensors" in path for _, path in hub.requests)
 
 
-def test_verify_needs_a_receipt_that_vouches(hybrid, export, hub):
+def test_verify_needs_the_receipt_of_a_full_run(hybrid, export, hub):
     code = "import sys; from olmo_hybrid.hub import verify; "
     code += "sys.exit(not verify(sys.argv[1]).passed or 'torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code, export]).returncode == 0
     parity(hybrid, export, atol=0.1)
     assert "looser" in cli("verify", export, status=1)
     push(export, REPO, verify=False)
-    assert "has no parity_receipt.json" in cli("verify", REPO, status=2)
+    error = refused("verify", REPO)
+    assert error["code"] == "unverified_export" and "parity_receipt.json" in error["cause"]
     for words in (["lab/absent"], [REPO, "--revision", "absent"], [hybrid], ["absent"]):
         assert cli("verify", *words, status=2).count("\n") == 1
