@@ -74,7 +74,7 @@ def check_step(task: StepTask) -> None:
 
 
 def push_step(task: StepTask) -> None:
-    """Push the export to each of its branches that lacks it, delete it if asked, and end the step."""
+    """Push the export to the branches that lack it, delete it if asked, and end the step."""
     if task.result is not None:
         return
     with _errors_end_step(task):

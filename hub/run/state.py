@@ -91,9 +91,8 @@ class StepState:
             is_same_source = self.work == work or _identity_in_receipt(export) == identity
             if (present or self.commits) and not (self.files and is_same_source):
                 return "is not known to be an export that series made of this source"
-        elif self.source != source:
-            if present or (self.commits and self.work != work):
-                return f"was made from another source, {self.source}"
+        elif self.source != source and (present or (self.commits and self.work != work)):
+            return f"was made from another source, {self.source}"
 
         own_exports = [self.files or {}, *self.written]
         edited = []

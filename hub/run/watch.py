@@ -115,10 +115,11 @@ class RunWatcher:
             elif is_finished(step, self._config):
                 seen.is_taken = True
                 new_steps.append(step)
+            elif seen.has_warned or step.source.is_url:
+                continue
             elif now - seen.changed_at > _WARN_UNFINISHED_SECONDS:
-                if not seen.has_warned and not step.source.is_url:
-                    seen.has_warned = True
-                    _log.warning("%s", unfinished_message(step))
+                seen.has_warned = True
+                _log.warning("%s", unfinished_message(step))
         return new_steps, steps_to_retry
 
 
