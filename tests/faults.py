@@ -31,7 +31,7 @@ class Fault(NamedTuple):
     in_outputs: bool = True
     """Whether the default input's outputs show it."""
     undoable: bool = True
-    """Whether the export still holds all that mending it takes."""
+    """Whether the export still holds all that fixing it takes."""
 
 
 def change(name, function):
@@ -176,7 +176,7 @@ FAULTS = [
     Fault("`A_log` exponentiated", change(GDN + "A_log", torch.exp), 1, DECAY),
     Fault("`A_log` negated", change(GDN + "A_log", torch.neg), 1, DECAY),
     Fault("`dt_bias` zeroed", change(GDN + "dt_bias", torch.zeros_like), 1, DECAY),
-    Fault("Norm gains stored minus one", offset_norms, 2, "norm offset"),
+    Fault("Norm weights stored minus one", offset_norms, 2, "norm offset"),
     Fault("q and k left interleaved", interleave_rope, 3, "RoPE pairing"),
     Fault(
         "`down_proj` 1% too large",

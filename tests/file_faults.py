@@ -25,7 +25,7 @@ def config(**fields):
     return setting("config.json", **fields)
 
 
-def narrow_final_norm(export):
+def downcast_final_norm(export):
     with editing(export / "model.safetensors") as tensors:
         tensors["model.norm.weight"] = tensors["model.norm.weight"].bfloat16()
 
@@ -51,7 +51,7 @@ FILE_FAULTS = {
     "Another pad id": (config(pad_token_id=3), "config"),
     "A shorter context": (config(max_position_embeddings=200), "config"),
     "Another `dtype`": (config(dtype="float16"), "precision"),
-    "One tensor in bfloat16": (narrow_final_norm, "precision"),
+    "One tensor in bfloat16": (downcast_final_norm, "precision"),
     "An `auto_map` to other code": (config(auto_map={"AutoModel": "org/x--m.M"}), "files"),
     "A modeling file": (writing("modeling_mine.py", ""), "files"),
     "A stray shard": (writing("model-00001-of-00002.safetensors", ""), "files"),

@@ -10,7 +10,7 @@ import sys
 import time
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import psutil
 
@@ -19,12 +19,16 @@ from olmo_hybrid.checkpoint.storage.locations import local_path
 from olmo_hybrid.parity.failures import ModelRunError, lacks_memory
 from olmo_hybrid.parity.options import RUNTIMES, ParityOptions
 
+# A runtime counts as hung once it has used less than this much CPU time in this many seconds.
 IDLE_SECONDS = 60
 _BUSY_CPU_SECONDS = 1.0
 _POLL_SECONDS = 0.2
-_LOG_BYTES = 1 << 20
+_MAX_LOG_BYTES = 1 << 20
 _ERROR_LINE = re.compile(r"\b\w*(?:Error|Exception): .+")
-_SETTINGS = {
+_ENGINE_ERROR = re.compile("Engine|Worker")
+_LAUNCHER = Path(__file__).parent / "scripts" / "launch.py"
+# These keep a runtime offline, in one process, and in full float32.
+_ENVIRONMENT = {
     "HF_HUB_OFFLINE": "1",
     "MLX_ENABLE_TF32": "0",
     "NVIDIA_TF32_OVERRIDE": "0",
@@ -36,119 +40,150 @@ _SETTINGS = {
 
 
 class RuntimeFailure(ModelRunError):
+    """The runtime works, but it cannot load or run this export."""
+
     def __init__(self, message: str, version: str) -> None:
         super().__init__(message)
         self.version = version
 
 
 def runtime_python(options: ParityOptions) -> str:
-    """An interpreter or its environment. Links stay, since a link is what makes a venv."""
+    """Return the path of the runtime's Python. The option may name it, or its environment."""
     path = local_path(options.runtime_python or sys.executable)
-    if not (found := shutil.which(path / "bin" / "python" if path.is_dir() else path)):
+    python = shutil.which(path / "bin" / "python" if path.is_dir() else path)
+    if not python:
         raise Refusal(
             "invalid_runtime_python",
             f"--runtime-python {path} is not a program.",
             f"Give the python of the environment that has {RUNTIMES[str(options.runtime)]}.",
         )
-    return os.path.abspath(found)
+    # Links are not resolved, because the link is what selects a virtual environment.
+    return os.path.abspath(python)
 
 
 def run_script(options: ParityOptions, folder: Path, request: dict[str, Any]) -> str:
-    """Have the runtime write `trace.safetensors` in `folder`. Gives its version."""
-    name, python = RUNTIMES[str(options.runtime)], runtime_python(options)
+    """Have the runtime write `trace.safetensors`, and return the runtime's version.
+
+    Args:
+        options: They name the runtime, its Python and the time limit.
+        folder: A temporary folder for the request, the log and the trace.
+        request: The arguments of the runtime's script.
+
+    Raises:
+        RuntimeFailure: If the runtime cannot load or run the export.
+        Refusal: If the runtime is missing, hangs or crashes, which says nothing about the export.
+    """
+    name = RUNTIMES[str(options.runtime)]
+    python = runtime_python(options)
     (folder / "request.json").write_text(json.dumps(request))
     (folder / "status.json").write_text("{}")
-    command: list[Any] = [
-        python,
-        Path(__file__).parent / "scripts" / "launch.py",
-        str(options.runtime),
-        folder,
-    ]
-    with open(folder / "log", "w+b") as log:
-        try:
-            process = psutil.Popen(
-                command,
-                stdin=subprocess.PIPE,
-                stdout=log,
-                stderr=log,
-                cwd=folder,
-                env=os.environ | _SETTINGS,
-                start_new_session=True,
-            )
-        except OSError as error:
-            raise Refusal(
-                "invalid_runtime_python",
-                f"Cannot start {python}: {error.strerror}.",
-                "Check --runtime-python.",
-            ) from None
-        stall = _supervise(process, options.runtime_timeout)
-        log.seek(max(0, os.fstat(log.fileno()).st_size - _LOG_BYTES))
-        printed = log.read().decode(errors="replace")
+    with open(folder / "log", "w+b") as log_file:
+        process = _start(python, str(options.runtime), folder, log_file)
+        why_stopped = _supervise(process, options.runtime_timeout)
+        log_file.seek(max(0, os.fstat(log_file.fileno()).st_size - _MAX_LOG_BYTES))
+        log = log_file.read().decode(errors="replace")
+
     status = json.loads((folder / "status.json").read_text() or "{}")
-    stage, version = status.get("stage"), shorten(status.get("version", ""), 40)
-    runtime, last = f"{name} {version}".strip(), shorten(printed.strip().rpartition("\n")[2], 300)
+    stage = status.get("stage")
+    version = shorten(status.get("version", ""), 40)
     if stage == "done":
         return version
-    if stall:
+
+    runtime = f"{name} {version}".strip()
+    last_line = shorten(log.strip().rpartition("\n")[2], 300).rstrip(".") or "nothing"
+    if why_stopped:
         raise UnavailableError(
             "runtime_stopped",
-            f"{runtime} {stall}, so it was stopped and there is no verdict. "
-            f"It last said: {last or 'nothing'}",
+            f"{runtime} {why_stopped}, so it was stopped and there is no verdict. "
+            f"It last printed: {last_line}.",
             "Check that environment, and run again.",
         )
     if "error" not in status:
-        code = process.returncode
-        how = (signal.strsignal(-code) or code) if code < 0 else f"exit status {code}"
         raise UnavailableError(
             "runtime_crashed",
-            f"{runtime} crashed in {python} ({how}), so there is no verdict. "
-            f"It last said: {last or 'nothing'}",
+            f"{runtime} crashed in {python} ({_describe_exit(process.returncode)}), so there is "
+            f"no verdict. It last printed: {last_line}.",
             "Check that environment, and free memory.",
         )
-    # A worker's own error is in the log, and the engine says only that it died.
-    inner = _ERROR_LINE.findall(printed) if re.search("Engine|Worker", status["error"]) else []
-    said = shorten(
-        next((e for e in inner if not re.search("Engine|Worker", e)), status["error"]), 400
-    ).rstrip(".")
+
+    error = shorten(_original_error(status["error"], log), 400).rstrip(".")
     if stage == "import":
         raise Refusal(
             "missing_dependency",
-            f"{python} cannot import {name} ({said}).",
+            f"{python} cannot import {name} ({error}).",
             "Install it in an environment of its own, and pass that python as --runtime-python.",
         )
-    if lacks_memory(said):
+    if lacks_memory(error):
         raise UnavailableError(
             "out_of_memory",
-            f"{runtime} ran out of memory ({said}), so there is no verdict.",
+            f"{runtime} ran out of memory ({error}), so there is no verdict.",
             "Free some memory, and run again.",
         )
-    raise RuntimeFailure(f"{runtime} cannot {stage} it: {said}", version)
+    raise RuntimeFailure(f"{runtime} cannot {stage} it: {error}", version)
+
+
+def _start(python: str, runtime: str, folder: Path, log_file: IO[bytes]) -> psutil.Popen:
+    try:
+        return psutil.Popen(
+            [python, str(_LAUNCHER), runtime, str(folder)],
+            stdin=subprocess.PIPE,
+            stdout=log_file,
+            stderr=log_file,
+            cwd=folder,
+            env=os.environ | _ENVIRONMENT,
+            start_new_session=True,
+        )
+    except OSError as error:
+        raise Refusal(
+            "invalid_runtime_python",
+            f"Cannot start {python}: {error.strerror}.",
+            "Check --runtime-python.",
+        ) from None
 
 
 def _supervise(process: psutil.Popen, timeout: float) -> str | None:
-    """Wait for its end, and then end all that it started. Says why, if it had to be stopped."""
-    family: dict[psutil.Process, float] = {}
-    start = busy_at = time.monotonic()
-    busy_cpu = 0.0
+    """Wait for a process, then kill all that it started. Return why, if it had to be stopped."""
+    cpu_seconds: dict[psutil.Process, float] = {}
+    start_time = time.monotonic()
+    last_busy_time = start_time
+    last_busy_cpu = 0.0
     try:
         while process.poll() is None:
             with suppress(psutil.Error):
                 for member in (process, *process.children(recursive=True)):
-                    family[member] = sum(member.cpu_times()[:2])
-            now, cpu = time.monotonic(), sum(family.values())
-            if cpu - busy_cpu > _BUSY_CPU_SECONDS:
-                busy_at, busy_cpu = now, cpu
-            if now - start > timeout:
+                    times = member.cpu_times()
+                    cpu_seconds[member] = times.user + times.system
+            now = time.monotonic()
+            total_cpu = sum(cpu_seconds.values())
+            if total_cpu - last_busy_cpu > _BUSY_CPU_SECONDS:
+                last_busy_time = now
+                last_busy_cpu = total_cpu
+            if now - start_time > timeout:
                 return f"ran for over {timeout:g} s (see --runtime-timeout)"
-            if now - busy_at > IDLE_SECONDS:
+            if now - last_busy_time > IDLE_SECONDS:
                 return f"hung, doing nothing for {IDLE_SECONDS} s"
             time.sleep(_POLL_SECONDS)
         return None
     finally:
         with suppress(OSError):
             os.killpg(process.pid, signal.SIGKILL)
-        # Some start sessions of their own.
-        for member in family:
+        # Some workers leave the process group.
+        for member in cpu_seconds:
             with suppress(psutil.Error):
                 member.kill()
         process.communicate()
+
+
+def _describe_exit(returncode: int) -> str:
+    if returncode < 0:
+        return signal.strsignal(-returncode) or str(returncode)
+    return f"exit status {returncode}"
+
+
+def _original_error(error: str, log: str) -> str:
+    """Return a worker's own error from the log, if the engine says only that the worker died."""
+    if _ENGINE_ERROR.search(error):
+        for logged_error in _ERROR_LINE.findall(log):
+            if not _ENGINE_ERROR.search(logged_error):
+                return logged_error
+    return error

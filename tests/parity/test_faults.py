@@ -1,3 +1,5 @@
+"""Each planted fault is caught, blamed on the right layer, and explained."""
+
 import pytest
 
 from benchmarks.peer import run_peer
@@ -14,11 +16,11 @@ def causes(report):
     return {diagnosis.cause for diagnosis in report.diagnoses}
 
 
-def each(faults):
+def for_each_fault(faults):
     return pytest.mark.parametrize("fault", faults, ids=[fault.name for fault in faults])
 
 
-@each(FAULTS)
+@for_each_fault(FAULTS)
 def test_fault_is_caught_placed_explained_and_published(fault, tmp_path):
     step, export = planted(fault, tmp_path)
     report = parity(step, export)
@@ -30,7 +32,7 @@ def test_fault_is_caught_placed_explained_and_published(fault, tmp_path):
     assert table_row(fault, step, export, report) in PUBLISHED
 
 
-@each([fault for fault in FAULTS if fault.in_outputs])
+@for_each_fault([fault for fault in FAULTS if fault.in_outputs])
 def test_outputs_alone_place_the_fault_in_a_bfloat16_export(fault, tmp_path):
     report = parity(*planted(fault, tmp_path, "bfloat16"), check_weights=False)
     assert report.checks["weights"] == "not run"
@@ -38,7 +40,7 @@ def test_outputs_alone_place_the_fault_in_a_bfloat16_export(fault, tmp_path):
     assert fault.layer is None or fault.cause in causes(report)
 
 
-# Without the source's weights, there is nothing to hold a scale, a lost value or another layer to.
+# Without the source's weights, a wrong scale, a lost value or a moved tensor cannot be recognized.
 NEEDS_WEIGHTS = (
     "1%",
     "NaN",
@@ -50,7 +52,7 @@ NEEDS_WEIGHTS = (
 )
 
 
-@each([fault for fault in FAULTS if fault.in_outputs and fault.layer is not None])
+@for_each_fault([fault for fault in FAULTS if fault.in_outputs and fault.layer is not None])
 def test_a_trace_gives_the_right_cause_or_none(fault, tmp_path):
     step, export = planted(fault, tmp_path)
     report = parity(None, export, trace=record(step, tmp_path / "trace", dtypes=["float32"]))
@@ -60,7 +62,7 @@ def test_a_trace_gives_the_right_cause_or_none(fault, tmp_path):
     }
 
 
-@each(
+@for_each_fault(
     [
         f
         for f in FAULTS

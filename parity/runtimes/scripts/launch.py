@@ -12,28 +12,29 @@ from typing import Any
 
 
 def end_with_parent() -> None:
-    """Standard input closes however the parent ends, even by SIGKILL."""
+    """Kill this process group once standard input closes, as it does however the parent ends."""
     os.read(0, 1)
     os.killpg(0, signal.SIGKILL)
 
 
 def main(runtime: str, folder: Path) -> None:
+    """Run the script, and keep its stage, the runtime's version and any error in status.json."""
     threading.Thread(target=end_with_parent, daemon=True).start()
     status: dict[str, Any] = {}
 
-    def reached(**more: Any) -> None:
-        status.update(more)
+    def update_status(**fields: Any) -> None:
+        status.update(fields)
         (folder / "status.json").write_text(json.dumps(status))
 
     try:
-        reached(stage="import")
+        update_status(stage="import")
         script = import_module(f"{runtime}_trace")
-        reached(stage="load", version=script.VERSION)
-        script.run(json.loads((folder / "request.json").read_text()), folder, reached)
-        reached(stage="done")
+        update_status(stage="load", version=script.VERSION)
+        script.run(json.loads((folder / "request.json").read_text()), folder, update_status)
+        update_status(stage="done")
     except Exception as error:
         traceback.print_exc()
-        reached(error=f"{type(error).__name__}: {error}")
+        update_status(error=f"{type(error).__name__}: {error}")
     sys.stderr.flush()
     # A runtime's own threads and workers may never end.
     os._exit(0)

@@ -17,13 +17,31 @@ from olmo_hybrid.hub import push
 from olmo_hybrid.parity import parity, record
 from tests import architectures as a
 from tests.file_faults import FILE_FAULTS, config, setting, writing
-from tests.support import ROOT, TOKENIZER, cli, contents, editing, editing_weights, read_json
+from tests.support import (
+    ROOT,
+    TOKENIZER,
+    cli,
+    contents,
+    editing,
+    editing_weights,
+    read_json,
+    refused,
+)
 
 INERT_KEYS = set(" ".join(INERT.values()).split())
 # Where transformers reads the config of any model.
-GENERIC = """cache_utils masking_utils modeling_utils modeling_rope_utils modeling_layers
-generation/utils utils/generic utils/output_capturing models/auto/auto_factory
-models/auto/tokenization_auto"""
+GENERIC = [
+    "cache_utils",
+    "masking_utils",
+    "modeling_utils",
+    "modeling_rope_utils",
+    "modeling_layers",
+    "generation/utils",
+    "utils/generic",
+    "utils/output_capturing",
+    "models/auto/auto_factory",
+    "models/auto/tokenization_auto",
+]
 
 
 @pytest.fixture(scope="module", params=[family.model_type for family in FAMILIES])
@@ -42,6 +60,7 @@ def edited(export, change, out):
 
 
 def another(value):
+    """Return a different value of the same type."""
     match value:
         case bool():
             return not value
@@ -80,7 +99,7 @@ def test_every_key_that_transformers_reads_generically_matters_or_is_declared_in
     hybrid, verified, out
 ):
     root = Path(transformers.__file__).parent
-    code = "".join((root / f"{name}.py").read_text() for name in GENERIC.split())
+    code = "".join((root / f"{name}.py").read_text() for name in GENERIC)
     keys = set(re.findall(r"""(?:get|has)attr\(\s*[\w.]*config, "(\w+)\"""", code))
     keys |= set(re.findall(r"\blayer_config\.(\w+)", code))
     keys |= transformers.PreTrainedConfig.__annotations__.keys() & set(
@@ -94,8 +113,8 @@ def test_every_key_that_transformers_reads_generically_matters_or_is_declared_in
     assert {"sliding_window", "attention_chunk_size", "attn_implementation"} <= keys
     for key in sorted((keys | NEUTRAL.keys()) - read_json(verified / "config.json").keys()):
         edited(verified, config(**{key: 150}), out)
-        refused = key in ("transformers_weights", "quantization_config")
-        cli("parity", hybrid, out, "--length", 8, status=2 if refused else 1)
+        is_refused = key in ("transformers_weights", "quantization_config")
+        cli("parity", hybrid, out, "--length", 8, status=2 if is_refused else 1)
 
 
 @pytest.mark.parametrize("seed", range(6))
@@ -109,7 +128,7 @@ def test_no_edit_ends_in_an_unexpected_error(seed, hybrid, verified, out):
         cli("parity", hybrid, out, "--length", 8, "--generation", status=(0, 1, 2))
 
 
-def test_unread_keys_and_an_honest_copy_raise_no_alarm(family, out, tmp_path):
+def test_unread_keys_and_a_resaved_copy_raise_no_alarm(family, out, tmp_path):
     step, export = family
     edited(export, config(my_note="x", use_cache=False, attn_implementation="eager"), out)
     setting("generation_config.json", my_note="x")(out)
@@ -162,7 +181,7 @@ def test_every_tokenizer_file_is_compared(plant, hybrid, export):
     assert not parity(hybrid, export, length=8).passed
 
 
-def test_what_convert_was_told_is_remembered_here_and_on_the_hub(step, out, tmp_path, hub):
+def test_options_of_convert_are_remembered_here_and_on_the_hub(step, out, tmp_path, hub):
     shutil.move(step.parent / "tokenizer", mine := tmp_path / "mine")
     setting("tokenizer.json", normalizer={"type": "NFC"})(mine)
     (chat := tmp_path / "chat.jinja").write_text("{{ messages[-1].content }}<|im_start|>")
@@ -184,7 +203,8 @@ def test_export_that_remembers_nothing_takes_the_options(hybrid, out):
     (out / "olmo_hybrid_manifest.json").unlink()
     assert "--eos-token" in cli("parity", hybrid, out, status=1)
     cli("parity", hybrid, out, "--eos-token", 7)
-    assert "--max-sequence-length" in cli("push", out, "lab/model", "--dry-run", status=2)
+    error = refused("push", out, "lab/model", "--dry-run")
+    assert error["code"] == "unverified_export" and "--max-sequence-length" in error["error"]
     cli("parity", hybrid, out, "--eos-token", 7, "--max-sequence-length", 999)
     cli("push", out, "lab/model", "--dry-run")
 
@@ -195,7 +215,8 @@ def test_tokenizer_that_could_not_be_checked_is_not_pushed(step, export):
         experiment["dataset"]["tokenizer"]["identifier"] = "lab/absent"
     report = parity(step, export)
     assert report.checks["tokenizer"] == "not run" and "push will refuse" in report.verdict
-    assert "--tokenizer" in cli("push", export, "lab/model", "--dry-run", status=2)
+    error = refused("push", export, "lab/model", "--dry-run")
+    assert error["code"] == "unverified_export" and "--tokenizer" in error["error"]
     parity(step, export, tokenizer=TOKENIZER)
     cli("push", export, "lab/model", "--dry-run")
 
@@ -212,7 +233,7 @@ def test_adapter_is_never_passed_or_pushed(hybrid, export, hub):
 
 
 @pytest.mark.parametrize("name", [n for n, m in a.PLAIN.items() if "moe" in m.name])
-def test_a_tie_on_one_side_is_no_tie(name, tmp_path, out):
+def test_a_tie_in_only_one_model_is_no_tie(name, tmp_path, out):
     routed = a.PLAIN[name]
     step = a.save(routed, tmp_path)
     with editing_weights(step) as state:
@@ -233,7 +254,7 @@ def test_a_tie_on_one_side_is_no_tie(name, tmp_path, out):
     assert max(p.own.relative for p in report.points if ".1.feed_forward" in p.name) > 0.1
 
 
-def test_trace_keeps_the_sources_objections(tmp_path, out):
+def test_trace_keeps_the_sources_unsupported_settings(tmp_path, out):
     convert(step := a.save(a.PLAIN["olmo2"], tmp_path), out)
     with editing(step / "config.json") as experiment:
         experiment["model"]["block"]["b0"]["sequence_mixer"]["clip_qkv"] = 1000.0
