@@ -4,6 +4,7 @@ from olmo_hybrid.convert.architecture.spec import (
     Architecture,
     LayerSpec,
     Mismatch,
+    Sublayer,
     architecture_mismatches,
     summarize_mismatches,
 )
@@ -12,6 +13,7 @@ __all__ = [
     "Architecture",
     "LayerSpec",
     "Mismatch",
+    "Sublayer",
     "architecture_mismatches",
     "summarize_mismatches",
 ]

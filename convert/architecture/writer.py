@@ -1,6 +1,6 @@
-"""Write an architecture as an OLMo-core model config."""
+"""Write an `Architecture` as an OLMo-core model config."""
 
-from olmo_hybrid.checkpoint.errors import SEE_SUPPORTED_MODELS, Refusal
+from olmo_hybrid.checkpoint.errors import SEE_SUPPORTED_MODELS, Refusal, UnsupportedModelError
 from olmo_hybrid.checkpoint.native.schema import current_model_config
 from olmo_hybrid.convert.architecture.blocks import BLOCKS, FUSED, Block
 from olmo_hybrid.convert.architecture.reader import read_native
@@ -10,60 +10,91 @@ from olmo_hybrid.convert.architecture.spec import (
     architecture_mismatches,
     summarize_mismatches,
 )
+from olmo_hybrid.convert.parts import Mixer
 from olmo_hybrid.convert.settings.fields import Section, rms_norm, section
 
 
-def arranged(layers: list[tuple[str, Section]]) -> Section:
-    """The fields that place blocks, from each layer's block and a nickname for it."""
-    blocks: dict[str, Section] = {}
-    order = []
-    for nickname, block in layers:
-        name = next((name for name, known in blocks.items() if known == block), None)
-        name = name or (f"{nickname}_{len(blocks)}" if nickname in blocks else nickname)
-        blocks[name] = block
-        order.append(name)
-    if len(blocks) == 1:
-        return {"block": blocks[order[0]]}
-    count = len(order)
-    period = next(n for n in range(1, count + 1) if order[:n] * (count // n) == order)
-    return {"block": blocks, "block_pattern": order[:period]}
+def checked_native(arch: Architecture) -> tuple[Section, Architecture]:
+    """Write the config, and refuse a model that does not read back the same.
+
+    Returns:
+        The config, and the architecture as read back from it. Only that one has the names and
+        forms in which OLMo-core stores the weights.
+    """
+    config = write_native(arch)
+    read_back, _ = read_native(current_model_config(config))
+    mismatches = architecture_mismatches(arch, read_back, "the nearest OLMo-core model")
+    reasons = summarize_mismatches(mismatches)
+    if reasons:
+        cause = "\n  ".join(["OLMo-core cannot express this model:", *reasons])
+        raise Refusal("unsupported_model", cause, SEE_SUPPORTED_MODELS)
+    return config, read_back
 
 
 def write_native(arch: Architecture) -> Section:
-    layout = arranged(
-        [(layer.mixer.nickname, _block(layer, arch.hidden_size)) for layer in arch.layers]
-    )
-    names = {_kind(layer).model_name for layer in arch.layers}
+    """Return the nearest OLMo-core config. Settings that it has no field for are lost."""
+    named_blocks = []
+    model_names = set()
+    for layer in arch.layers:
+        block = _block_for(layer)
+        model_names.add(block.model_name)
+        fields = {"layer_norm": rms_norm(layer.norm_eps), **block.fields}
+        for sublayer in layer.sublayers:
+            fields |= sublayer.part.write(arch.hidden_size)
+        named_blocks.append((layer.block_name, section(block.config_class, **fields)))
+
+    if FUSED in model_names:
+        model_name = FUSED
+    else:
+        model_name = min(model_names - {"default"}, default="default")
     return section(
-        "OLMoDDPModel" if FUSED in names else "Transformer",
-        name=FUSED if FUSED in names else next(iter(names - {"default"}), "default"),
+        "OLMoDDPModel" if model_name == FUSED else "Transformer",
+        name=model_name,
         d_model=arch.hidden_size,
         vocab_size=arch.vocab_size,
         n_layers=len(arch.layers),
-        lm_head=section("LMHead", layer_norm=rms_norm(arch.final_eps), bias=False),
+        lm_head=section("LMHead", layer_norm=rms_norm(arch.final_norm_eps), bias=False),
         tie_word_embeddings=arch.tie_word_embeddings,
         embed_scale=None if arch.embed_scale == 1 else arch.embed_scale,
-        embedding_norm=None if arch.embed_eps is None else rms_norm(arch.embed_eps),
-        **layout,
+        embedding_norm=None if arch.embed_norm_eps is None else rms_norm(arch.embed_norm_eps),
+        **block_pattern_fields(named_blocks),
     )
 
 
-def _kind(layer: LayerSpec) -> Block:
-    return next(b for b in BLOCKS if (b.order, b.mlp) == (layer.order, type(layer.mlp)))
+def block_pattern_fields(named_blocks: list[tuple[str, Section]]) -> Section:
+    """Return the `block` and `block_pattern` fields of a model config.
+
+    Args:
+        named_blocks: For each layer, a suggested name for its block, and the block's config.
+    """
+    blocks: dict[str, Section] = {}
+    pattern = []
+    for name, block in named_blocks:
+        equal_blocks = [known for known in blocks if blocks[known] == block]
+        if equal_blocks:
+            name = equal_blocks[0]
+        elif name in blocks:
+            name = f"{name}_{len(blocks)}"
+        blocks[name] = block
+        pattern.append(name)
+    if len(blocks) == 1:
+        return {"block": blocks[pattern[0]]}
+    period = 1
+    while pattern[:period] * (len(pattern) // period) != pattern:
+        period += 1
+    return {"block": blocks, "block_pattern": pattern[:period]}
 
 
-def _block(layer: LayerSpec, width: int) -> Section:
-    kind, parts = _kind(layer), layer.mixer.write(width) | layer.mlp.write(width)
-    return section(kind.config_class, layer_norm=rms_norm(layer.eps), **kind.fields, **parts)
+arranged = block_pattern_fields  # TEMPORARY
 
 
-def checked_native(arch: Architecture) -> tuple[Section, Architecture]:
-    """The config, and the model as read back from it, which knows how OLMo-core stores it."""
-    native = write_native(arch)
-    echoed, _ = read_native(current_model_config(native))
-    if reasons := summarize_mismatches(
-        architecture_mismatches(arch, echoed, "the nearest OLMo-core model")
-    ):
-        lines = ["OLMo-core cannot express this model:", *(f"  {reason}" for reason in reasons)]
-        raise Refusal("unsupported_model", "\n".join(lines), SEE_SUPPORTED_MODELS)
-    return native, echoed
+def _block_for(layer: LayerSpec) -> Block:
+    """Return the kind of block that has the layer's sublayers."""
+    slots = []
+    for sublayer in layer.sublayers:
+        part_class = Mixer if isinstance(sublayer.part, Mixer) else type(sublayer.part)
+        slots.append((part_class, sublayer.norm_order, sublayer.parallel))
+    for block in BLOCKS:
+        if slots == [(slot.part_class, slot.norm_order, slot.parallel) for slot in block.slots]:
+            return block
+    raise UnsupportedModelError(f"no supported OLMo-core block has {layer.describe()}")

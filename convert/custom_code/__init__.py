@@ -8,27 +8,32 @@ from pathlib import Path
 
 @dataclass(frozen=True)
 class Upstream:
-    """OLMo-core's own files for the same model type, which its exports carry."""
+    """OLMo-core's own modeling files for the same model type. Its exports contain them."""
 
     package: str
     auto_map: dict[str, str]
 
     @property
     def files(self) -> dict[str, bytes]:
-        """As installed. Found without importing the package, which would import torch."""
+        """Return the installed files by name. Importing the package would import torch."""
         from importlib.metadata import distribution
 
         folder = distribution("ai2-olmo-core").locate_file(self.package.replace(".", "/"))
-        names = (f"{target.partition('.')[0]}.py" for target in self.auto_map.values())
-        return {name: Path(str(folder), name).read_bytes() for name in names}
+        contents = {}
+        for target in self.auto_map.values():
+            name = target.partition(".")[0] + ".py"
+            contents[name] = Path(str(folder), name).read_bytes()
+        return contents
 
 
 @dataclass(frozen=True)
 class Bundle:
+    """A modeling file in this folder."""
+
     module: str
     class_prefix: str
     released: tuple[str, ...] = ()
-    """The `digest` of the file in every release. Stored exports hold those, so none is removed."""
+    """The file's `digest` in every release. Never remove one: stored exports have those files."""
     upstream: Upstream | None = None
 
     @property
@@ -49,9 +54,10 @@ class Bundle:
         return {auto: f"{self.module}.{self.class_prefix}{end}" for auto, end in suffixes.items()}
 
     def is_ours(self, code: bytes) -> bool:
+        """Return whether `code` is this file, in the current or an earlier release."""
         return digest(code) in (digest(self.code), *self.released)
 
 
 def digest(code: bytes) -> str:
-    """The same whichever line endings a checkout has."""
+    """Return a SHA-256 hash of the code that does not depend on its line endings."""
     return hashlib.sha256(b"\n".join(code.splitlines())).hexdigest()

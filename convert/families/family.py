@@ -1,26 +1,20 @@
-"""A Hugging Face model family: declarations, and two methods, `write` and `read_layers`."""
+"""What a Hugging Face model family declares, and what follows from that for any family.
+
+To add a family, add a file to this folder with a subclass of `Family` and decorate it with
+`@register`. `olmo2.py` is the shortest example.
+"""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
-from typing import ClassVar
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
 
 from olmo_hybrid.checkpoint.errors import Refusal
-from olmo_hybrid.checkpoint.native.schema import MAX_LAYERS
-from olmo_hybrid.convert.architecture.spec import (
-    FIELD_PREFIXES,
-    Architecture,
-    LayerSpec,
-    Mismatch,
-    architecture_mismatches,
-)
+from olmo_hybrid.convert.architecture import Architecture, Mismatch, architecture_mismatches
 from olmo_hybrid.convert.custom_code import Bundle
-from olmo_hybrid.convert.families.hf_config import HfConfig
-from olmo_hybrid.convert.families.keys import Config
-from olmo_hybrid.convert.families.modules import ModuleSpec
-from olmo_hybrid.convert.families.router_losses import OLMOE_RECIPE, write_router_losses
-from olmo_hybrid.convert.parts import Attention, Experts
+from olmo_hybrid.convert.families.hf_config import Config, HfConfig
+from olmo_hybrid.convert.families.modules import WeightTable
+from olmo_hybrid.convert.families.router_losses import OLMOE_RECIPE
 from olmo_hybrid.convert.parts.experts import RouterLosses
-from olmo_hybrid.convert.settings import values as v
 from olmo_hybrid.convert.weights.layout import Layout
 from olmo_hybrid.convert.weights.mapping import TensorSlice, WeightMapping
 from olmo_hybrid.convert.weights.rules import WeightRule
@@ -28,87 +22,70 @@ from olmo_hybrid.convert.weights.transforms import Chain
 
 EMBEDDINGS = "model.embed_tokens.weight"
 HEAD = "lm_head.weight"
-NORM_GAIN = "weight"
-"""The role of the links of norms that stand outside the parts."""
+NORM_WEIGHT = "weight"
+"""The `role` in the mappings of the norms that are outside the parts."""
+NORM_GAIN = NORM_WEIGHT  # TEMPORARY
 
-_COMMON_DEFAULTS = {"hidden_act": "silu", "tie_word_embeddings": False, "attention_bias": False}
+
+@dataclass(frozen=True)
+class Loading:
+    """Where a family's stored files and loaded modules are not as usual.
+
+    Attributes:
+        wrapper_type: The type of a multimodal model that has this one as its `text_config`.
+        renamed: Patterns in other tensor names that transformers loads, with their replacements.
+        misnamed: The same for names that OLMo-core 3.0.0 wrote and transformers does not load.
+        unused_tensors: Prefixes of stored tensors that are not part of the language model.
+        eps_attributes: For each epsilon that its norm does not call `variance_epsilon`, the name.
+        exact_buffers: Buffers that loading rounds, each with an attribute that has the exact value.
+    """
+
+    wrapper_type: str | None = None
+    renamed: dict[str, str] = field(default_factory=dict)
+    misnamed: dict[str, str] = field(default_factory=dict)
+    unused_tensors: tuple[str, ...] = ()
+    eps_attributes: dict[str, str] = field(default_factory=dict)
+    exact_buffers: dict[str, str] = field(default_factory=dict)
 
 
 class Family(ABC):
+    """A Hugging Face model class. It needs the first four attributes, `write` and `read`."""
+
     model_type: ClassVar[str]
     class_name: ClassVar[str]
     defaults: ClassVar[Config]
-    """What transformers assumes for absent keys."""
-    free_keys: ClassVar[tuple[str, ...]] = ()
-    """Written keys that have several right values, so that only reading can judge them."""
-    modules: ClassVar[dict[str, ModuleSpec]]
-    """For each kind of part that it can hold."""
-    optional: ClassVar[tuple[str, ...]] = ()
-    """The kinds that a model need not have."""
-    norms: ClassVar[dict[str, tuple[str, ...]]]
-    """For each norm order, a layer's norms in the order of the forward pass."""
-    embed_norm: ClassVar[str | None] = None
-    """The path of the norm on the embeddings, where it can have one."""
-    norm_shift: ClassVar[float] = 0.0
-    """Added to the gains of the layers' norms and the final one."""
-    eps_attributes: ClassVar[dict[str, str]] = {}
-    """For each setting whose norms do not call it `variance_epsilon`, what they call it."""
-    exact_buffers: ClassVar[dict[str, str]] = {}
-    """Buffers that loading rounds to the weights' dtype, each with an attribute that is exact."""
+    """The values that transformers assumes for absent keys."""
+    weights: ClassVar[WeightTable]
+
+    loading: ClassVar[Loading] = Loading()
     bundle: ClassVar[Bundle | None] = None
-    """The modeling file that its exports carry, where transformers has no class."""
-    wrapper_type: ClassVar[str | None] = None
-    """The type of a multimodal model that holds this one as its `text_config`."""
-    renamed: ClassVar[dict[str, str]] = {}
-    """Patterns in other stored names that transformers loads, each with what it stands for."""
-    misnamed: ClassVar[dict[str, str]] = {}
-    """The same for names that OLMo-core 3.0.0's converter wrote and transformers does not load."""
-    unused_tensors: ClassVar[tuple[str, ...]] = ()
-    """Prefixes of stored tensors that are no part of the language model."""
+    """The modeling file that its exports contain, if transformers has no class for it."""
+    free_keys: ClassVar[tuple[str, ...]] = ()
+    """Keys for which several values describe the same model, so they are not compared as text."""
     loss_recipe: ClassVar[RouterLosses] = OLMOE_RECIPE
-    """For a model with experts, the loss weights that OLMo-core trains it with."""
+    """For a model with experts, the loss weights with which OLMo-core trains it."""
 
     @abstractmethod
     def write(self, arch: Architecture) -> Config:
-        """The config. Every key is explicit, because runtimes disagree on the defaults."""
-        attention = arch.parts(Attention)[0]
-        config = {
-            "model_type": self.model_type,
-            "architectures": [self.class_name],
-            "vocab_size": arch.vocab_size,
-            "hidden_size": arch.hidden_size,
-            "num_hidden_layers": len(arch.layers),
-            "num_attention_heads": attention.heads,
-            "num_key_value_heads": attention.kv_heads,
-            "head_dim": attention.head_dim,
-            "rms_norm_eps": float(arch.layers[0].eps),
-            "tie_word_embeddings": arch.tie_word_embeddings,
-            "attention_bias": attention.bias,
-            "attention_dropout": 0.0,
-            "use_cache": True,
-        }
-        if self.bundle:
-            config["auto_map"] = self.bundle.auto_map
-        if arch.parts(Experts):
-            config |= write_router_losses(arch, self.loss_recipe)
-        return config
+        """Return the nearest config. Write every key, because runtimes disagree on defaults."""
 
     @abstractmethod
-    def read_layers(self, config: HfConfig, count: int) -> list[LayerSpec]:
-        """The layers that transformers builds from a config."""
+    def read(self, stored: Config) -> Architecture:
+        """Return the model that transformers builds from a config."""
 
-    def is_offered(self, arch: Architecture) -> bool:
-        """Whether `convert` may choose it with no option."""
-        return True
+    def unmet_requirements(self, arch: Architecture) -> list[str]:
+        """Return reasons against this family that writing and reading a config would not show."""
+        return []
 
-    def limits(self, arch: Architecture) -> Iterator[str]:
-        """Reasons against this family that writing and reading its config would not show."""
-        return iter(())
+    def resolve_config(self, stored: Config, rope_theta: str | None) -> tuple[Config, list[str]]:
+        """Rewrite a published config that transformers does not read as its author meant.
 
-    def as_meant(self, stored: Config, rope_theta: str | None) -> tuple[Config, list[str]]:
-        """A config in which transformers reads what its author meant, and notes on any change.
+        Args:
+            stored: The config.
+            rope_theta: The `--rope-theta` option, for a config that leaves RoPE open.
 
-        `rope_theta` is the option that settles what a config leaves open.
+        Returns:
+            The config to read, and a note for each change.
         """
         if rope_theta is not None:
             raise Refusal(
@@ -118,85 +95,107 @@ class Family(ABC):
             )
         return stored, []
 
-    def view(self, stored: Config) -> HfConfig:
-        return HfConfig(stored, _COMMON_DEFAULTS | self.defaults)
+    # TEMPORARY from here
+    def as_meant(self, stored: Config, rope_theta: str | None) -> tuple[Config, list[str]]:
+        return self.resolve_config(stored, rope_theta)
 
-    def read(self, stored: Config) -> Architecture:
-        config = self.view(stored)
-        config.get("is_causal", v.ValueType("true", lambda value: value is True), True)
-        config.get("per_layer_config", v.UNSET, None)
-        layers = self.read_layers(config, config.get("num_hidden_layers", v.whole(MAX_LAYERS)))
-        return Architecture(
-            config.get("hidden_size", v.SIZE),
-            config.get("vocab_size", v.SIZE),
-            tuple(layers),
-            config.get("rms_norm_eps", v.EPSILON),
-            config.get("tie_word_embeddings", v.FLAG, False),
-        )
+    def view(self, stored: Config) -> HfConfig:
+        return HfConfig(stored, self.defaults)
 
     def misfits(self, arch: Architecture) -> list[Mismatch]:
-        """Kinds of part that the model has and the family has not, and the other way round."""
-        lacking = self.modules.keys() - {part.kind for part in arch.every_part} - {*self.optional}
-        return [
-            Mismatch(f"{prefix}type is {part.kind}, which {self.model_type} does not have", index)
-            for index, layer in enumerate(arch.layers)
-            for prefix, (part, _) in zip(FIELD_PREFIXES, layer.sublayers, strict=True)
-            if part.kind not in self.modules
-        ] + [
-            Mismatch(f"there is no {kind} layer, and {self.model_type} needs one")
-            for kind in sorted(lacking)
-        ]
+        return missing_parts(self, arch)
 
     def mismatches(self, arch: Architecture) -> list[Mismatch]:
-        """What this family's config would lose or change."""
-        if misfits := self.misfits(arch):
-            return misfits
-        try:
-            echoed = self.read(self.write(arch))
-        except Refusal as refusal:
-            return [Mismatch(str(refusal))]
-        return [
-            *architecture_mismatches(arch, echoed, self.model_type),
-            *map(Mismatch, self.limits(arch)),
-        ]
+        return family_mismatches(self, arch)
 
     def mappings(self, arch: Architecture, hf_vocab: int) -> list[WeightMapping]:
-        """Native to Hugging Face, in the order of the forward pass.
+        return weight_mappings(self, arch, hf_vocab)
 
-        A part that the family cannot hold gets none.
-        """
+    def __getattr__(self, name: str) -> Any:
+        if name == "norms":
+            return self.weights.layer_norms()
+        return getattr(self.weights if name in ("modules", "embed_norm") else self.loading, name)
 
-        def table(native: str, hf: str) -> WeightMapping:
-            rows = min(arch.vocab_size, hf_vocab)
-            source = TensorSlice(native, (arch.vocab_size, arch.hidden_size), 0, rows)
-            return WeightMapping(
-                source, TensorSlice(hf, (hf_vocab, arch.hidden_size), 0, rows), Chain(), None
-            )
+    # TEMPORARY to here
 
-        def norm(native: str, hf: str, index: int | None) -> Iterator[WeightMapping]:
-            layout = Layout(f"{native}.", arch.hidden_size)
-            layout.add(NORM_GAIN, arch.hidden_size)
-            return WeightRule(NORM_GAIN, "weight", self.norm_shift).mappings(
-                layout.pieces, f"{hf}.", index
-            )
 
-        mappings = [table("embeddings.weight", EMBEDDINGS)]
-        if self.embed_norm and arch.embed_eps is not None:
-            mappings += norm("embedding_norm", self.embed_norm, None)
-        for index, layer in enumerate(arch.layers):
-            native, hf = f"blocks.{index}.", f"model.layers.{index}."
-            for part, _ in layer.sublayers:
-                if module := self.modules.get(part.kind):
-                    part.lay_out(layout := Layout(native + part.module, arch.hidden_size))
-                    for rule in module.rules:
-                        mappings += rule.mappings(layout.pieces, f"{hf}{module.path}.", index)
-            for own, name in zip(layer.norms, self.norm_names(layer), strict=False):
-                mappings += norm(native + own.module, hf + name, index)
-        mappings += norm("lm_head.norm", "model.norm", None)
-        return [
-            *mappings,
-            table("lm_head.w_out.weight", EMBEDDINGS if arch.tie_word_embeddings else HEAD),
-        ]
+def missing_parts(family: Family, arch: Architecture) -> list[Mismatch]:
+    """Return the kinds of part that only the model has, or that only the family requires."""
+    table = family.weights
+    mismatches = []
+    for index, layer in enumerate(arch.layers):
+        for sublayer in layer.sublayers:
+            part = sublayer.part
+            if part.kind not in table.modules:
+                text = f"type is {part.kind}, which {family.model_type} does not have"
+                mismatches.append(Mismatch(part.message_prefix + text, index))
+    present = {part.kind for part in arch.every_part}
+    for kind in sorted(table.modules):
+        if kind not in present and kind not in table.optional_kinds:
+            text = f"there is no {kind} layer, and {family.model_type} needs one"
+            mismatches.append(Mismatch(text))
+    return mismatches
 
-    def norm_names(self, layer: LayerSpec) -> tuple[str, ...]:
-        return self.norms.get(layer.order) or next(iter(self.norms.values()))
+
+def family_mismatches(family: Family, arch: Architecture) -> list[Mismatch]:
+    """Return everything about the model that the family's config would lose or change."""
+    mismatches = missing_parts(family, arch)
+    if mismatches:
+        return mismatches
+    try:
+        read_back = family.read(family.write(arch))
+    except Refusal as refusal:
+        return [Mismatch(refusal.cause)]
+    mismatches += architecture_mismatches(arch, read_back, family.model_type)
+    mismatches += [Mismatch(text) for text in family.unmet_requirements(arch)]
+    return mismatches
+
+
+def weight_mappings(family: Family, arch: Architecture, hf_vocab_size: int) -> list[WeightMapping]:
+    """Return the mappings from OLMo-core's weights to the family's, in forward order.
+
+    Args:
+        family: The Hugging Face family. Parts that it does not have get no mappings.
+        arch: The model.
+        hf_vocab_size: The number of rows in the Hugging Face embedding matrix.
+    """
+    table = family.weights
+    mappings = [_vocabulary_mapping("embeddings.weight", EMBEDDINGS, arch, hf_vocab_size)]
+
+    def add_norm(native_path: str, hf_path: str, layer_index: int | None) -> None:
+        layout = Layout(f"{native_path}.", arch.hidden_size)
+        layout.add(NORM_WEIGHT, arch.hidden_size)
+        rule = WeightRule(NORM_WEIGHT, "weight", table.norm_shift)
+        mappings.extend(rule.mappings(layout.pieces, f"{hf_path}.", layer_index))
+
+    if table.embed_norm and arch.embed_norm_eps is not None:
+        add_norm("embedding_norm", table.embed_norm, None)
+    for index, layer in enumerate(arch.layers):
+        native_prefix = f"blocks.{index}."
+        hf_prefix = f"model.layers.{index}."
+        for sublayer in layer.sublayers:
+            module = table.modules.get(sublayer.part.kind)
+            if module is None:
+                continue
+            layout = Layout(native_prefix + sublayer.part.weight_prefix, arch.hidden_size)
+            sublayer.part.add_weights(layout)
+            for rule in module.rules:
+                mappings += rule.mappings(layout.pieces, f"{hf_prefix}{module.path}.", index)
+        native_norms = [name for sublayer in layer.sublayers for name in sublayer.norm_names]
+        # The two lists differ in length only for a model that the family cannot express.
+        for native_name, hf_name in zip(native_norms, table.norm_names(layer), strict=False):
+            add_norm(native_prefix + native_name, hf_prefix + hf_name, index)
+    add_norm("lm_head.norm", "model.norm", None)
+    hf_head = EMBEDDINGS if arch.tie_word_embeddings else HEAD
+    mappings.append(_vocabulary_mapping("lm_head.w_out.weight", hf_head, arch, hf_vocab_size))
+    return mappings
+
+
+def _vocabulary_mapping(
+    native_name: str, hf_name: str, arch: Architecture, hf_vocab_size: int
+) -> WeightMapping:
+    """Map the rows that both vocabularies have. The other rows are padding."""
+    rows = min(arch.vocab_size, hf_vocab_size)
+    source = TensorSlice(native_name, (arch.vocab_size, arch.hidden_size), 0, rows)
+    target = TensorSlice(hf_name, (hf_vocab_size, arch.hidden_size), 0, rows)
+    return WeightMapping(source, target, Chain(), None)

@@ -1,106 +1,140 @@
-"""Read a Hugging Face `config.json` as transformers would, without importing it."""
+"""Read and write a Hugging Face `config.json` as transformers would, without importing it."""
 
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, Generic, TypeVar
 
 from olmo_hybrid.checkpoint.errors import SEE_SUPPORTED_MODELS, Refusal, shorten
+from olmo_hybrid.checkpoint.native.schema import MAX_LAYERS
 from olmo_hybrid.checkpoint.storage.documents import whole_floats_as_ints
-from olmo_hybrid.convert.parts import rope
-from olmo_hybrid.convert.settings import values as v
+from olmo_hybrid.convert.parts import Part
+from olmo_hybrid.convert.settings import values
+from olmo_hybrid.convert.settings.fields import REQUIRED
+from olmo_hybrid.convert.settings.setting import declared_settings
 
-_ACTIVATIONS = {name: own for own, names in v.HF_ACTIVATIONS.items() for name in names}
-_CONTEXT = "original_max_position_embeddings"
-_ROPE_FIELDS = {
-    "default": {},
-    "linear": {"factor": v.POSITIVE},
-    "llama3": dict.fromkeys(("factor", "low_freq_factor", "high_freq_factor"), v.POSITIVE),
-    "yarn": {"factor": v.POSITIVE},
-    "longrope": {"long_factor": v.list_of(v.POSITIVE), "attention_factor": v.POSITIVE},
+Config = dict[str, Any]
+PartT = TypeVar("PartT", bound=Part)
+
+_COMMON_DEFAULTS = {"hidden_act": "silu", "tie_word_embeddings": False, "attention_bias": False}
+_NATIVE_ACTIVATIONS = {
+    hf_name: name for name, hf_names in values.HF_ACTIVATIONS.items() for hf_name in hf_names
 }
 
 
 class HfConfig:
-    def __init__(self, stored: dict[str, Any], defaults: dict[str, Any], path: str = "") -> None:
-        self.stored, self._defaults, self._path = stored, defaults, path
+    """Gives validated values from a config, or from an object within it.
 
-    def get(self, key: str, kind: v.ValueType, otherwise: Any = ...) -> Any:
-        """`otherwise` stands in for null, and for a key that is absent and has no default."""
-        value = (
-            whole_floats_as_ints(self.stored[key])
-            if key in self.stored
-            else self._defaults.get(key)
-        )
-        if value is None and otherwise is not ...:
-            return otherwise
-        if not kind.accepts(value):
+    Args:
+        stored: The config as the file has it.
+        defaults: The values that transformers assumes for absent keys.
+        path: What messages put before a key.
+    """
+
+    def __init__(self, stored: Config, defaults: Config, path: str = "") -> None:
+        self.stored = stored
+        self.defaults = _COMMON_DEFAULTS | defaults
+        self._path = path
+
+    def get(self, key: str, value_type: values.ValueType, fallback: Any = REQUIRED) -> Any:
+        """Return the value of a key, or refuse the model if it is not of `value_type`.
+
+        `fallback` is returned if the key is null, or if it is absent and has no default.
+        """
+        if key in self.stored:
+            value = whole_floats_as_ints(self.stored[key])
+        else:
+            value = self.defaults.get(key)
+        if value is None and fallback is not REQUIRED:
+            return fallback
+        if not value_type.accepts(value):
             raise Refusal(
                 "unsupported_model",
-                f"In config.json, {self._path}{key} is {shorten(value, 80)}, but OLMo-core can only "
-                f"express {kind.wanted}.",
+                f"In config.json, {self._path}{key} is {shorten(value, 80)}, "
+                f"but OLMo-core can only express {value_type.wanted}.",
                 SEE_SUPPORTED_MODELS,
             )
         return value
 
-    def updated(self, **values: Any) -> "HfConfig":
-        return HfConfig(self.stored | values, self._defaults, self._path)
+    def require_unset(self, key: str) -> None:
+        """Refuse a model that turns on this feature."""
+        self.get(key, values.UNSET, None)
 
-    def activation(self, key: str = "hidden_act") -> str:
-        return _ACTIVATIONS[self.get(key, v.one_of(*_ACTIVATIONS))]
+    @property
+    def num_layers(self) -> int:
+        return self.get("num_hidden_layers", values.whole(MAX_LAYERS))
 
-    def per_layer(self, key: str, kind: v.ValueType, count: int, otherwise: Any = ...) -> list[Any]:
-        items = self.get(key, v.list_of(kind), otherwise)
-        if len(items) != count:
+    def per_layer(self, key: str, item_type: values.ValueType, fallback: Any = REQUIRED) -> list:
+        """Return a list that has one item for each layer."""
+        items = self.get(key, values.list_of(item_type), fallback)
+        if len(items) != self.num_layers:
             raise Refusal(
                 "invalid_config",
-                f"In config.json, {key} should list {count} layers.",
-                "Fix the file.",
+                f"In config.json, {key} should list {self.num_layers} layers.",
+                "Give it one item for each layer.",
             )
         return list(items)
 
-    def layer_types(self, usual: list[str], *allowed: str) -> list[str]:
-        return self.per_layer("layer_types", v.one_of(*allowed), len(usual), usual)
-
-    def flat_rope_parameters(self) -> dict[str, Any]:
-        """The older spelling, `rope_scaling`, wins where both are present."""
-        given = self.get("rope_scaling", v.OBJECT, None) or self.get(
-            "rope_parameters", v.OBJECT, {}
-        )
-        return {"rope_theta": self.stored.get("rope_theta", self._defaults["rope_theta"]), **given}
-
-    def rope(self, given: dict[str, Any], head_dim: int, *, partial: bool = False) -> rope.Rope:
-        """`partial` says whether the model honours `partial_rotary_factor`."""
-        fields = HfConfig(given, {"rope_type": given.get("type", "default")}, "rope_parameters.")
-        kind = fields.get("rope_type", v.one_of(*_ROPE_FIELDS))
-        parameters = {"rope_type": kind, "rope_theta": fields.get("rope_theta", v.THETA)}
-        parameters |= {key: fields.get(key, wanted) for key, wanted in _ROPE_FIELDS[kind].items()}
-        if kind in ("llama3", "yarn", "longrope"):
-            inner = fields.get(_CONTEXT, v.LENGTH, self.get("max_position_embeddings", v.LENGTH))
-            parameters[_CONTEXT] = self.get(_CONTEXT, v.LENGTH, inner)
-        if kind == "longrope":
-            long = parameters["long_factor"]
-            parameters["short_factor"] = fields.get(
-                "short_factor", v.ValueType("the same as long_factor", lambda short: short == long)
-            )
-            parameters["factor"] = fields.get("factor", v.POSITIVE, 1.0)
-        if kind == "yarn":
-            parameters |= _yarn(fields, parameters["factor"])
-        fraction = 1
-        if partial:
-            outer = self.get("partial_rotary_factor", v.FRACTION, 1)
-            fraction = parameters["partial_rotary_factor"] = fields.get(
-                "partial_rotary_factor", v.FRACTION, outer
-            )
-        return rope.from_hf(parameters, max(2, int(head_dim * fraction)))
+    def layer_types(self, fallback: list[str], *allowed: str) -> list[str]:
+        """Return `layer_types`, whose items must be among `allowed`."""
+        return self.per_layer("layer_types", values.one_of(*allowed), fallback)
 
 
-def _yarn(fields: HfConfig, factor: float) -> dict[str, Any]:
-    gain = rope.yarn_gain(max(factor, 1))
-    strengths = [fields.get(key, v.POSITIVE, None) for key in ("mscale", "mscale_all_dim")]
-    if all(strengths):
-        above, below = (rope.yarn_gain(max(factor, 1), strength) for strength in strengths)
-        gain = above / below
-    return {
-        "attention_factor": fields.get("attention_factor", v.POSITIVE, gain),
-        "beta_fast": fields.get("beta_fast", v.POSITIVE, 32),
-        "beta_slow": fields.get("beta_slow", v.POSITIVE, 1),
-        "truncate": fields.get("truncate", v.FLAG, True),
-    }
+@dataclass(frozen=True)
+class PartKeys(Generic[PartT]):
+    """The config keys that a family has for one kind of part, for both writing and reading.
+
+    Each setting that has no default is stored under its usual key. The attributes say where the
+    family departs from that. They name a setting by its attribute in the part.
+
+    Attributes:
+        part_class: The kind of part.
+        features: The settings with a default that the family also has, under their usual keys.
+        renamed: The settings that it has under another key.
+        shared: The settings that it reads from a key which is written for something else.
+        fixed: The settings that have no key, with the value that its code always uses.
+    """
+
+    part_class: type[PartT]
+    features: tuple[str, ...] = ()
+    renamed: dict[str, str] = field(default_factory=dict)
+    shared: dict[str, str] = field(default_factory=dict)
+    fixed: dict[str, Any] = field(default_factory=dict)
+
+    def write(self, part: Part) -> Config:
+        """Return the keys that describe `part`."""
+        settings = declared_settings(self.part_class)
+        config = {}
+        for name, key in self._own_keys().items():
+            declared = settings[name]
+            value = getattr(part, name)
+            if declared.value_type is values.ACTIVATION:
+                value = values.HF_ACTIVATIONS[value][0]
+            elif declared.to_hf and value is not None:
+                value = declared.to_hf(value)
+            config[key] = value
+        return config
+
+    def read(self, config: HfConfig, **computed: Any) -> PartT:
+        """Build the part. `computed` has the settings that are not simply the value of a key."""
+        settings = declared_settings(self.part_class)
+        arguments = self.fixed | computed
+        for name, key in (self._own_keys() | self.shared).items():
+            if name in arguments:
+                continue
+            declared = settings[name]
+            if declared.value_type is values.ACTIVATION:
+                hf_name = config.get(key, values.one_of(*_NATIVE_ACTIVATIONS))
+                arguments[name] = _NATIVE_ACTIVATIONS[hf_name]
+            else:
+                arguments[name] = config.get(key, declared.value_type, declared.hf_default)
+        return self.part_class(**arguments)
+
+    def _own_keys(self) -> dict[str, str]:
+        keys = {}
+        for name, declared in declared_settings(self.part_class).items():
+            if name in self.fixed or name in self.shared:
+                continue
+            if name in self.renamed:
+                keys[name] = self.renamed[name]
+            elif declared.hf_key and (name in self.features or not declared.has_default):
+                keys[name] = declared.hf_key
+        return keys

@@ -1,152 +1,138 @@
-"""Config keys that several families spell alike, each written and read back."""
+"""The config keys that most families share, for use in a family's `write` and `read`."""
 
-from collections.abc import Callable
-from typing import Any
+from dataclasses import replace
 
-from olmo_hybrid.convert.architecture import Architecture, LayerSpec
-from olmo_hybrid.convert.families.hf_config import HfConfig
-from olmo_hybrid.convert.families.router_losses import read_router_losses
-from olmo_hybrid.convert.parts import Attention, DeltaNet, Experts, Mlp, Part
+from olmo_hybrid.convert.architecture import Architecture, LayerSpec, Sublayer
+from olmo_hybrid.convert.families.family import Family
+from olmo_hybrid.convert.families.hf_config import Config, HfConfig, PartKeys
+from olmo_hybrid.convert.families.rope_keys import RopeReader, read_rope
+from olmo_hybrid.convert.families.router_losses import read_router_losses, write_router_losses
+from olmo_hybrid.convert.parts import Attention, Experts, Mlp, Part
 from olmo_hybrid.convert.parts.experts import RouterLosses
-from olmo_hybrid.convert.parts.rope import Rope
-from olmo_hybrid.convert.settings import values as v
+from olmo_hybrid.convert.parts.part import FULL, SLIDING
+from olmo_hybrid.convert.settings import values
 
-Config = dict[str, Any]
-ReadRope = Callable[[HfConfig, int, bool], Rope | None]
-"""Takes the config, the head size and whether the layer has a window."""
-
-FULL, SLIDING, LINEAR = "full_attention", "sliding_attention", "linear_attention"
-
-
-def make_layer(config: HfConfig, mixer: Part, mlp: Part, order: str) -> LayerSpec:
-    return LayerSpec.of(mixer, mlp, order, config.get("rms_norm_eps", v.EPSILON))
+ATTENTION_KEYS = PartKeys(Attention, shared={"qk_norm_eps": "rms_norm_eps"})
+MLP_KEYS = PartKeys(Mlp, features=("activation",))
+EXPERTS_KEYS = PartKeys(Experts, features=("activation",))
+OLMOE_EXPERTS_KEYS = replace(EXPERTS_KEYS, renamed={"intermediate_size": "intermediate_size"})
 
 
-def layer_types(arch: Architecture, *, windows: bool = True) -> list[str]:
-    types = [layer.mixer.layer_type for layer in arch.layers]
-    return types if windows else [FULL if kind == SLIDING else kind for kind in types]
-
-
-def full_every(period: int, count: int, others: str) -> list[str]:
-    return [others if (index + 1) % period else FULL for index in range(count)]
-
-
-def first_window(arch: Architecture) -> int | None:
-    return next((part.window for part in arch.parts(Attention) if part.window), None)
-
-
-def rope_parameters(layers: list[Attention]) -> Config:
-    """Those of the first layer with RoPE. Where none has it, reading back shows the difference."""
-    ropes = (attention.rope.parameters for attention in layers if attention.rope)
-    return next(ropes, {"rope_type": "default", "rope_theta": 10_000.0})
-
-
-def write_rope(layers: list[Attention]) -> Config:
-    """In both spellings, since vLLM and mlx-lm look for the older, top-level keys."""
-    parameters = rope_parameters(layers)
-    config = {"rope_parameters": parameters, "rope_theta": parameters["rope_theta"]}
-    if parameters["rope_type"] != "default":
-        config["rope_scaling"] = {k: value for k, value in parameters.items() if k != "rope_theta"}
+def write_model(family: Family, arch: Architecture) -> Config:
+    """Return the keys that every family has. Where layers differ, the first one is written."""
+    config: Config = {
+        "model_type": family.model_type,
+        "architectures": [family.class_name],
+        "vocab_size": arch.vocab_size,
+        "hidden_size": arch.hidden_size,
+        "num_hidden_layers": len(arch.layers),
+        "rms_norm_eps": float(arch.layers[0].norm_eps),
+        "tie_word_embeddings": arch.tie_word_embeddings,
+        "use_cache": True,
+    }
+    attentions = arch.parts(Attention)
+    if attentions:
+        config |= ATTENTION_KEYS.write(attentions[0])
+        config["attention_dropout"] = 0.0
+    if family.bundle:
+        config["auto_map"] = family.bundle.auto_map
+    if arch.parts(Experts):
+        config |= write_router_losses(arch, family.loss_recipe)
     return config
 
 
-def read_rope(config: HfConfig, head_dim: int, sliding: bool) -> Rope | None:
-    return config.rope(config.flat_rope_parameters(), head_dim)
+def read_model(config: HfConfig, layers: list[LayerSpec]) -> Architecture:
+    """Return the model with these layers, reading the keys that every family has."""
+    config.get("is_causal", values.ValueType("true", lambda value: value is True), True)
+    config.require_unset("per_layer_config")
+    return Architecture(
+        hidden_size=config.get("hidden_size", values.SIZE),
+        vocab_size=config.get("vocab_size", values.SIZE),
+        layers=tuple(layers),
+        final_norm_eps=config.get("rms_norm_eps", values.EPSILON),
+        tie_word_embeddings=config.get("tie_word_embeddings", values.FLAG, False),
+    )
 
 
-def write_rope_by_type(arch: Architecture) -> Config:
-    """The top-level keys are those of the full layers."""
-    layers = arch.parts(Attention)
-    sliding = [attention for attention in layers if attention.window]
-    full = [attention for attention in layers if not attention.window] or sliding
-    nested = {FULL: rope_parameters(full), SLIDING: rope_parameters(sliding or full)}
-    return write_rope(full) | {"rope_parameters": nested}
+def make_layer(config: HfConfig, norm_order: str, *parts: Part) -> LayerSpec:
+    """Return a layer that runs `parts` one after another, all with the same norm order."""
+    sublayers = tuple(Sublayer(part, norm_order) for part in parts)
+    return LayerSpec(sublayers, config.get("rms_norm_eps", values.EPSILON))
 
 
-def rope_by_type(sliding_theta: float) -> ReadRope:
-    """A flat `rope_parameters` is lost, and the top-level keys reach only the full layers."""
+def layer_types(arch: Architecture, *, windows: bool = True) -> list[str]:
+    """Return `layer_types`. For a family without `windows`, all attention counts as full."""
+    types = [layer.layer_type for layer in arch.layers]
+    if windows:
+        return types
+    return [FULL if layer_type == SLIDING else layer_type for layer_type in types]
 
-    def read(config: HfConfig, head_dim: int, sliding: bool) -> Rope:
-        nested = HfConfig(config.get("rope_parameters", v.OBJECT, {}), {}, "rope_parameters.")
-        if sliding:
-            given = {"rope_theta": sliding_theta} | nested.get(SLIDING, v.OBJECT, {})
-        else:
-            given = {"rope_theta": config.get("rope_theta", v.THETA)}
-            given |= nested.get(FULL, v.OBJECT, {"rope_type": "default"})
-            given |= config.get("rope_scaling", v.OBJECT, {})
-        return config.rope(given, head_dim)
 
-    return read
+def full_attention_every(period: int, num_layers: int, other_type: str) -> list[str]:
+    """Return `layer_types` in which the last of every `period` layers has full attention."""
+    return [other_type if (index + 1) % period else FULL for index in range(num_layers)]
+
+
+def first_window(arch: Architecture) -> int | None:
+    """Return the size of the first sliding window, if any layer has one."""
+    for attention in arch.parts(Attention):
+        if attention.sliding_window:
+            return attention.sliding_window
+    return None
+
+
+def dense_layer_indices(arch: Architecture) -> list[int]:
+    """Return the layers that have a dense MLP."""
+    return [index for index, layer in enumerate(arch.layers) if layer.parts(Mlp)]
 
 
 def read_attention(
-    config: HfConfig, qk_norm: str, layer_type: str = FULL, rope: ReadRope = read_rope
+    config: HfConfig,
+    qk_norm: str | None,
+    layer_type: str = FULL,
+    rope_reader: RopeReader = read_rope,
+    part_keys: PartKeys[Attention] = ATTENTION_KEYS,
 ) -> Attention:
-    heads = config.get("num_attention_heads", v.HEADS)
-    head_dim = config.get("head_dim", v.HEAD_DIM, config.get("hidden_size", v.SIZE) // heads)
-    return Attention(
-        heads,
-        config.get("num_key_value_heads", v.HEADS, heads),
-        head_dim,
-        bias=config.get("attention_bias", v.FLAG),
+    """Read the attention of one layer type.
+
+    Args:
+        config: The model's config.
+        qk_norm: The kind of QK norm that the family has.
+        layer_type: Full or sliding attention.
+        rope_reader: How the family reads RoPE.
+        part_keys: The family's keys for the other settings.
+    """
+    num_heads = config.get("num_attention_heads", values.HEADS)
+    hidden_size = config.get("hidden_size", values.SIZE)
+    head_dim = config.get("head_dim", values.HEAD_DIM, hidden_size // num_heads)
+    window = config.get("sliding_window", values.LENGTH) if layer_type == SLIDING else None
+    return part_keys.read(
+        config,
+        num_key_value_heads=config.get("num_key_value_heads", values.HEADS, num_heads),
+        head_dim=head_dim,
         qk_norm=qk_norm,
-        qk_eps=config.get("rms_norm_eps", v.EPSILON),
-        gate=None,
-        window=config.get("sliding_window", v.LENGTH) if layer_type == SLIDING else None,
-        rope=rope(config, head_dim, layer_type == SLIDING),
+        sliding_window=window,
+        rope=rope_reader(config, head_dim, layer_type),
     )
 
 
-def write_delta_net(mixer: DeltaNet) -> Config:
-    return {
-        "linear_num_key_heads": mixer.key_heads,
-        "linear_num_value_heads": mixer.value_heads,
-        "linear_key_head_dim": mixer.key_dim,
-        "linear_value_head_dim": mixer.value_dim,
-        "linear_conv_kernel_dim": mixer.conv_size,
-    }
-
-
-def read_delta_net(config: HfConfig, *, negative_eigenvalues: bool, eps: float) -> DeltaNet:
-    return DeltaNet(
-        config.get("linear_num_key_heads", v.HEADS),
-        config.get("linear_num_value_heads", v.HEADS),
-        config.get("linear_key_head_dim", v.HEAD_DIM),
-        config.get("linear_value_head_dim", v.SIZE),
-        config.get("linear_conv_kernel_dim", v.HEAD_DIM, 4),
-        negative_eigenvalues,
-        eps,
-        config.activation(),
-    )
-
-
-def write_mlp(mlp: Mlp, activation_key: str = "hidden_act") -> Config:
-    return {"intermediate_size": mlp.width, activation_key: v.HF_ACTIVATIONS[mlp.activation][0]}
-
-
-def read_mlp(config: HfConfig, activation_key: str = "hidden_act", *, bias: bool = False) -> Mlp:
-    return Mlp(config.get("intermediate_size", v.SIZE), bias, config.activation(activation_key))
-
-
-def write_experts(experts: Experts, width_key: str = "intermediate_size") -> Config:
-    return {
-        width_key: experts.width,
-        "hidden_act": v.HF_ACTIVATIONS[experts.activation][0],
-        "num_experts": experts.count,
-        "num_experts_per_tok": experts.top_k,
-        "norm_topk_prob": experts.normalize is not None,
-    }
+def write_experts(experts: Experts, part_keys: PartKeys[Experts]) -> Config:
+    """Return the keys of transformers' usual mixture of experts."""
+    config = part_keys.write(experts)
+    config["norm_topk_prob"] = experts.normalize_expert_weights is not None
+    return config
 
 
 def read_experts(
-    config: HfConfig, loss_recipe: RouterLosses, width_key: str = "intermediate_size"
+    config: HfConfig, part_keys: PartKeys[Experts], loss_recipe: RouterLosses
 ) -> Experts:
-    alias = config.get("num_local_experts", v.EXPERTS, None)
-    return Experts(
-        config.get(width_key, v.SIZE),
-        alias or config.get("num_experts", v.EXPERTS),
-        config.get("num_experts_per_tok", v.EXPERTS),
-        normalize=1.0 if config.get("norm_topk_prob", v.FLAG) else None,
-        activation=config.activation(),
+    """Read transformers' usual mixture of experts."""
+    num_experts = config.get("num_local_experts", values.EXPERTS, None)
+    if num_experts is None:
+        num_experts = config.get("num_experts", values.EXPERTS)
+    return part_keys.read(
+        config,
+        num_experts=num_experts,
+        normalize_expert_weights=1.0 if config.get("norm_topk_prob", values.FLAG) else None,
         losses=read_router_losses(config, loss_recipe),
     )

@@ -1,18 +1,28 @@
 """Llama: pre-norm attention without a QK norm."""
 
-from collections.abc import Iterator
+from dataclasses import replace
 from typing import ClassVar
 
-from olmo_hybrid.convert.architecture import Architecture, LayerSpec
-from olmo_hybrid.convert.families import keys
+from olmo_hybrid.convert.architecture import Architecture
+from olmo_hybrid.convert.families import keys, rope_keys
 from olmo_hybrid.convert.families.family import Family
-from olmo_hybrid.convert.families.hf_config import HfConfig
-from olmo_hybrid.convert.families.keys import Config
-from olmo_hybrid.convert.families.modules import MLP, PRE_NORMS, attention
+from olmo_hybrid.convert.families.hf_config import Config, HfConfig
+from olmo_hybrid.convert.families.keys import (
+    MLP_KEYS,
+)
+from olmo_hybrid.convert.families.modules import (
+    MLP,
+    PRE_NORMS,
+    WeightTable,
+    attention,
+)
+from olmo_hybrid.convert.families.registry import register
 from olmo_hybrid.convert.parts import Attention, Mlp
-from olmo_hybrid.convert.settings import values as v
+
+_MLP_KEYS = replace(MLP_KEYS, renamed={"bias": "mlp_bias"})
 
 
+@register
 class Llama(Family):
     model_type = "llama"
     class_name = "LlamaForCausalLM"
@@ -22,18 +32,25 @@ class Llama(Family):
         "max_position_embeddings": 2048,
         "mlp_bias": False,
     }
-    modules: ClassVar = {Attention.kind: attention(qk_norm=False), Mlp.kind: MLP}
-    norms: ClassVar = {"pre": PRE_NORMS}
+    weights = WeightTable(
+        modules={Attention.kind: attention(qk_norm=False), Mlp.kind: MLP},
+        norms={"pre": PRE_NORMS},
+    )
 
     def write(self, arch: Architecture) -> Config:
-        mlp = arch.parts(Mlp)[0]
-        own = keys.write_rope(arch.parts(Attention)) | keys.write_mlp(mlp) | {"mlp_bias": mlp.bias}
-        return super().write(arch) | own
+        return {
+            **keys.write_model(self, arch),
+            **rope_keys.write_rope(arch.parts(Attention)),
+            **_MLP_KEYS.write(arch.parts(Mlp)[0]),
+        }
 
-    def read_layers(self, config: HfConfig, count: int) -> list[LayerSpec]:
-        mlp = keys.read_mlp(config, bias=config.get("mlp_bias", v.FLAG))
-        return [keys.make_layer(config, keys.read_attention(config, "off"), mlp, "pre")] * count
+    def read(self, stored: Config) -> Architecture:
+        config = HfConfig(stored, self.defaults)
+        mixer = keys.read_attention(config, qk_norm=None)
+        layer = keys.make_layer(config, "pre", mixer, _MLP_KEYS.read(config))
+        return keys.read_model(config, [layer] * config.num_layers)
 
-    def limits(self, arch: Architecture) -> Iterator[str]:
-        if arch.hidden_size % arch.parts(Attention)[0].heads:
-            yield "n_heads does not divide d_model, which llama requires"
+    def unmet_requirements(self, arch: Architecture) -> list[str]:
+        if arch.hidden_size % arch.parts(Attention)[0].num_heads:
+            return ["n_heads does not divide d_model, which llama requires"]
+        return []

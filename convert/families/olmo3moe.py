@@ -1,69 +1,67 @@
 """OLMo 3.5, in OLMo-core's `olmo3moe` format: KDA and attention, with latent experts."""
 
 from dataclasses import replace
+from functools import cache
 from typing import ClassVar
 
 from olmo_hybrid.convert.architecture import Architecture, LayerSpec
 from olmo_hybrid.convert.custom_code import Bundle, Upstream
-from olmo_hybrid.convert.families import keys
-from olmo_hybrid.convert.families.family import Family
-from olmo_hybrid.convert.families.hf_config import HfConfig
-from olmo_hybrid.convert.families.keys import FULL, LINEAR, SLIDING, Config
+from olmo_hybrid.convert.families import keys, rope_keys
+from olmo_hybrid.convert.families.family import Family, Loading
+from olmo_hybrid.convert.families.hf_config import Config, HfConfig, PartKeys
+from olmo_hybrid.convert.families.keys import (
+    ATTENTION_KEYS,
+    MLP_KEYS,
+)
 from olmo_hybrid.convert.families.modules import (
-    CONVOLUTIONS,
-    EXPERTS,
+    EXPERT_RULES,
+    KDA,
     MLP,
     POST_NORMS,
     ModuleSpec,
+    WeightTable,
     attention,
 )
-from olmo_hybrid.convert.families.router_losses import OLMO_3_5_RECIPE, read_router_losses
+from olmo_hybrid.convert.families.registry import register
+from olmo_hybrid.convert.families.router_losses import (
+    OLMO_3_5_RECIPE,
+    read_router_losses,
+)
 from olmo_hybrid.convert.parts import Attention, Experts, FusedExperts, FusedMlp, Kda, Mlp
-from olmo_hybrid.convert.parts.experts import Latent
+from olmo_hybrid.convert.parts.attention import OVER_ALL_HEADS, PER_HEAD
 from olmo_hybrid.convert.parts.fused_experts import Emo
+from olmo_hybrid.convert.parts.part import FULL, LINEAR, SLIDING
 from olmo_hybrid.convert.parts.rope import Rope
-from olmo_hybrid.convert.settings import values as v
+from olmo_hybrid.convert.settings import values
 from olmo_hybrid.convert.weights.rules import WeightRule
 
-_PLAIN_ATTENTION = attention(windows=True)
-_ATTENTION = replace(
-    _PLAIN_ATTENTION,
-    class_suffix="MoeAttention",
+_USUAL_ATTENTION = attention(windows=True)
+_ATTENTION = ModuleSpec(
+    "self_attn",
+    "MoeAttention",
     rules=(
-        *_PLAIN_ATTENTION.rules,
+        *_USUAL_ATTENTION.rules,
         WeightRule("w_g.*", "g_proj.*"),
         WeightRule("ssmax_scale", "ssmax_scale"),
     ),
-    setting_attributes=_PLAIN_ATTENTION.setting_attributes
-    | {"attention_gate": ("gate_type",), "scalable_softmax": ("ssmax_scale",)},
-)
-_KDA = ModuleSpec(
-    "self_attn",
-    "KimiDeltaAttention",
-    (
-        *(WeightRule(f"w_{letter}.weight", f"{letter}_proj.weight") for letter in "qkv"),
-        WeightRule("w_b.weight", "beta_proj.weight"),
-        WeightRule("w_out.weight", "o_proj.weight"),
-        *(WeightRule(f"{x}_proj_{n}.*", f"{x}_proj_{n}.*") for x in "fg" for n in (1, 2)),
-        *(WeightRule(name, name) for name in (*CONVOLUTIONS, "o_norm.weight", "A_log", "dt_bias")),
-    ),
     setting_attributes={
-        "output_norm_eps": ("o_norm",),
-        "output_gate": ("o_norm.activation",),
-        "negative_eigenvalues": ("allow_neg_eigval",),
+        **_USUAL_ATTENTION.setting_attributes,
+        "attention_gate": ("gate_type",),
+        "scalable_softmax": ("ssmax_scale",),
     },
 )
 _EXPERTS = ModuleSpec(
     "mlp",
     "SparseMLP",
-    (
+    rules=(
         WeightRule("router.weight", "router.gate.weight"),
-        *EXPERTS.rules[1:],
-        *(
-            WeightRule(f"latent_{end}.*", f"latent_{end}.*")
-            for end in ("down_proj", "up_proj_input_norm", "up_proj")
-        ),
-        *(WeightRule(f"shared.{rule.native}", f"shared_expert.{rule.hf}") for rule in MLP.rules),
+        *EXPERT_RULES,
+        WeightRule("latent_down_proj.*", "latent_down_proj.*"),
+        WeightRule("latent_up_proj_input_norm.*", "latent_up_proj_input_norm.*"),
+        WeightRule("latent_up_proj.*", "latent_up_proj.*"),
+        WeightRule("shared.w1.*", "shared_expert.gate_proj.*"),
+        WeightRule("shared.w3.*", "shared_expert.up_proj.*"),
+        WeightRule("shared.w2.*", "shared_expert.down_proj.*"),
     ),
     setting_attributes={
         "gating_function": ("router.gating_function",),
@@ -74,14 +72,30 @@ _EXPERTS = ModuleSpec(
     router="router",
     experts="experts",
 )
-_FOUR_NORMS = (
-    "pre_attention_layernorm",
-    POST_NORMS[0],
-    "pre_feedforward_layernorm",
-    POST_NORMS[1],
+
+_ATTENTION_KEYS = replace(
+    ATTENTION_KEYS, features=("qk_norm_per_head_weights", "scalable_softmax", "gate")
+)
+_KDA_KEYS = PartKeys(Kda)
+_MLP_KEYS = replace(MLP_KEYS, renamed={"intermediate_size": "dense_mlp_intermediate_size"})
+_EXPERTS_KEYS = PartKeys(
+    FusedExperts,
+    renamed={"num_experts": "n_routed_experts"},
+    features=(
+        "activation",
+        "gating_function",
+        "normalize_expert_weights",
+        "restore_weight_scale",
+        "original_top_k",
+        "shared_intermediate_size",
+        "latent_dim",
+        "latent_bias",
+        "global_load_balancing",
+    ),
 )
 
 
+@register
 class Olmo3Moe(Family):
     model_type = "olmo3moe"
     class_name = "Olmo3MoeForCausalLM"
@@ -96,17 +110,25 @@ class Olmo3Moe(Family):
         "shared_expert_intermediate_size": 2048,
         "attention_hidden_size": 4096,
     }
-    modules: ClassVar = {
-        Attention.kind: _ATTENTION,
-        Kda.kind: _KDA,
-        Mlp.kind: replace(MLP, class_suffix="DenseMLP"),
-        Experts.kind: _EXPERTS,
-    }
-    optional = (Kda.kind, Mlp.kind, Experts.kind)
-    norms: ClassVar = {"peri": _FOUR_NORMS, "post": POST_NORMS}
-    embed_norm = "model.embed_norm"
+    weights = WeightTable(
+        modules={
+            Attention.kind: _ATTENTION,
+            Kda.kind: KDA,
+            Mlp.kind: replace(MLP, class_suffix="DenseMLP"),
+            Experts.kind: _EXPERTS,
+        },
+        norms={
+            "peri": {
+                "mixer": ("pre_attention_layernorm", "post_attention_layernorm"),
+                "mlp": ("pre_feedforward_layernorm", "post_feedforward_layernorm"),
+            },
+            "post": POST_NORMS,
+        },
+        optional_kinds=(Kda.kind, Mlp.kind, Experts.kind),
+        embed_norm="model.embed_norm",
+    )
+    loading = Loading(eps_attributes={"output_norm_eps": "eps"})
     loss_recipe = OLMO_3_5_RECIPE
-    eps_attributes: ClassVar = {"output_norm_eps": "eps"}
     bundle = Bundle(
         "modeling_olmo3moe",
         "Olmo3Moe",
@@ -121,155 +143,136 @@ class Olmo3Moe(Family):
     )
 
     def write(self, arch: Architecture) -> Config:
-        mlps, kdas, routed = arch.parts(Mlp), arch.parts(Kda), arch.parts(Experts)
-        config = super().write(arch) | _write_attention(arch)
-        config |= {
-            "hidden_act": v.HF_ACTIVATIONS[(mlps or routed)[0].activation][0],
+        config = {
+            **keys.write_model(self, arch),
+            **_write_attention(arch),
             "layer_types": keys.layer_types(arch),
-            "use_peri_ln": arch.layers[0].order == "peri",
+            "use_peri_ln": arch.layers[0].norm_orders == ["peri"],
             "embed_scale": float(arch.embed_scale),
-            "embed_norm": arch.embed_eps is not None,
-            "dense_layers_indices": [n for n, layer in enumerate(arch.layers) if layer.mlp in mlps],
+            "embed_norm": arch.embed_norm_eps is not None,
+            "dense_layers_indices": keys.dense_layer_indices(arch),
         }
-        if mlps:
-            config["dense_mlp_intermediate_size"] = mlps[0].width
+        if arch.parts(Kda):
+            config |= _KDA_KEYS.write(arch.parts(Kda)[0])
+        if arch.parts(Experts):
+            config |= _write_experts(arch.parts(Experts)[0])
+        if arch.parts(Mlp):
+            config |= _MLP_KEYS.write(arch.parts(Mlp)[0])
             config["dense_layers_use_shared_expert"] = bool(arch.parts(FusedMlp))
-        if kdas:
-            config |= keys.write_delta_net(kdas[0])
-            config["linear_allow_neg_eigval"] = kdas[0].negative_eigenvalues
-            config["linear_norm_eps"] = float(kdas[0].eps)
-        return config | (_write_experts(routed[0]) if routed else {})
+        return config
 
     def read(self, stored: Config) -> Architecture:
-        arch, config = super().read(stored), self.view(stored)
-        eps = arch.final_eps if config.get("embed_norm", v.FLAG, False) else None
-        return replace(arch, embed_scale=config.get("embed_scale", v.POSITIVE, 1.0), embed_eps=eps)
+        config = HfConfig(stored, self.defaults)
+        default_types = keys.full_attention_every(2, config.num_layers, SLIDING)
+        layer_types = config.layer_types(default_types, LINEAR, SLIDING, FULL)
+        dense_layers = config.get("dense_layers_indices", values.any_number_of(values.INDEX), [0])
+        norm_order = "peri" if config.get("use_peri_ln", values.FLAG, False) else "post"
 
-    def read_layers(self, config: HfConfig, count: int) -> list[LayerSpec]:
-        types = config.layer_types(keys.full_every(2, count, SLIDING), LINEAR, SLIDING, FULL)
-        mixers = {
-            kind: _read_kda(config) if kind == LINEAR else _read_attention(config, kind)
-            for kind in set(types)
-        }
-        dense = config.get("dense_layers_indices", v.any_number_of(v.TOKEN_ID), [0])
-        kinds = {n in dense for n in range(count)}
-        mlps = {
-            is_dense: _read_mlp(config) if is_dense else _read_experts(config) for is_dense in kinds
-        }
-        order = "peri" if config.get("use_peri_ln", v.FLAG, False) else "post"
-        return [
-            keys.make_layer(config, mixers[kind], mlps[n in dense], order)
-            for n, kind in enumerate(types)
+        @cache
+        def read_layer(layer_type: str, is_dense: bool) -> LayerSpec:
+            mixer = (
+                _read_kda(config) if layer_type == LINEAR else _read_attention(config, layer_type)
+            )
+            mlp = _read_mlp(config) if is_dense else _read_experts(config)
+            return keys.make_layer(config, norm_order, mixer, mlp)
+
+        layers = [
+            read_layer(layer_type, index in dense_layers)
+            for index, layer_type in enumerate(layer_types)
         ]
-
-    def is_offered(self, arch: Architecture) -> bool:
-        # It could express some other models, but their users expect a stock class or a refusal.
-        return bool(arch.parts(Kda) or arch.parts(FusedExperts) or arch.parts(FusedMlp))
+        arch = keys.read_model(config, layers)
+        has_embed_norm = config.get("embed_norm", values.FLAG, False)
+        return replace(
+            arch,
+            embed_scale=config.get("embed_scale", values.POSITIVE, 1.0),
+            embed_norm_eps=arch.final_norm_eps if has_embed_norm else None,
+        )
 
 
 def _write_attention(arch: Architecture) -> Config:
-    layers = arch.parts(Attention)
-    mixer, parameters = layers[0], keys.rope_parameters(layers)
-    rope = {"rope_theta": parameters["rope_theta"], "rope_parameters": parameters}
-    if any(other.rope != mixer.rope for other in layers):
-        # OLMo-core's class wants an entry for every type of layer, even one without RoPE.
-        by_type = keys.write_rope_by_type(arch)
-        entries = {
-            kind: by_type["rope_parameters"].get(kind, parameters)
-            for kind in keys.layer_types(arch)
-        }
-        rope = {"rope_theta": by_type["rope_theta"], "rope_parameters": entries}
-    return (rope if mixer.rope else dict.fromkeys(rope)) | {
-        "use_rope": mixer.rope is not None,
-        "attention_hidden_size": mixer.heads * mixer.head_dim,
-        "use_head_qk_norm": mixer.qk_norm == "per head",
-        "qk_norm_per_head_gains": mixer.own_gains,
-        "scalable_softmax": mixer.scalable_softmax,
-        "attention_gate_type": mixer.gate,
+    first = arch.parts(Attention)[0]
+    return {
+        **_ATTENTION_KEYS.write(first),
+        **_write_rope(arch),
+        "use_rope": first.rope is not None,
+        "attention_hidden_size": first.num_heads * first.head_dim,
+        "use_head_qk_norm": first.qk_norm == PER_HEAD,
         "sliding_window": keys.first_window(arch),
     }
 
 
-def _read_attention(config: HfConfig, layer_type: str) -> Attention:
-    def rope(config: HfConfig, head_dim: int, sliding: bool) -> Rope | None:
-        given = config.get("rope_parameters", v.OBJECT, None) or config.get(
-            "rope_scaling", v.OBJECT, {}
-        )
-        if not config.get("use_rope", v.FLAG):
-            return None
-        own = HfConfig(given, {}, "rope_parameters.").get(layer_type, v.OBJECT, given)
-        return config.rope({"rope_theta": config.get("rope_theta", v.THETA, None)} | own, head_dim)
+def _write_rope(arch: Architecture) -> Config:
+    attentions = arch.parts(Attention)
+    rope = attentions[0].rope
+    if rope is None:
+        return {"rope_theta": None, "rope_parameters": None}
+    if all(other.rope == rope for other in attentions):
+        return {"rope_theta": rope.parameters["rope_theta"], "rope_parameters": rope.parameters}
+    by_type = rope_keys.write_rope_by_type(arch)
+    # OLMo-core's class needs an entry for every layer type, even for one that has no RoPE.
+    parameters = {
+        layer_type: by_type["rope_parameters"].get(layer_type, rope.parameters)
+        for layer_type in keys.layer_types(arch)
+    }
+    return {"rope_theta": by_type["rope_theta"], "rope_parameters": parameters}
 
-    per_head = config.get("use_head_qk_norm", v.FLAG, False)
+
+def _read_attention(config: HfConfig, layer_type: str) -> Attention:
     if config.stored.get("head_dim") is None:
-        width = config.get("attention_hidden_size", v.SIZE, config.get("hidden_size", v.SIZE))
-        config = config.updated(head_dim=width // config.get("num_attention_heads", v.HEADS))
-    return replace(
-        keys.read_attention(config, "per head" if per_head else "over all heads", layer_type, rope),
-        gate=config.get("attention_gate_type", v.one_of("elementwise", "headwise"), None),
-        own_gains=config.get("qk_norm_per_head_gains", v.FLAG, False),
-        scalable_softmax=config.get("scalable_softmax", v.FLAG, False),
-    )
+        hidden_size = config.get("hidden_size", values.SIZE)
+        attention_size = config.get("attention_hidden_size", values.SIZE, hidden_size)
+        head_dim = attention_size // config.get("num_attention_heads", values.HEADS)
+        config = HfConfig(config.stored | {"head_dim": head_dim}, config.defaults)
+    qk_norm = PER_HEAD if config.get("use_head_qk_norm", values.FLAG, False) else OVER_ALL_HEADS
+    return keys.read_attention(config, qk_norm, layer_type, _read_rope, _ATTENTION_KEYS)
+
+
+def _read_rope(config: HfConfig, head_dim: int, layer_type: str) -> Rope | None:
+    given = config.get("rope_parameters", values.OBJECT, None)
+    if not given:
+        given = config.get("rope_scaling", values.OBJECT, {})
+    if not config.get("use_rope", values.FLAG):
+        return None
+    parameters = {"rope_theta": config.get("rope_theta", values.THETA, None)}
+    parameters |= HfConfig(given, {}, "rope_parameters.").get(layer_type, values.OBJECT, given)
+    return rope_keys.parse_rope(config, parameters, head_dim)
 
 
 def _read_kda(config: HfConfig) -> Kda:
-    heads = config.get("linear_num_key_heads", v.HEADS)
-    return Kda(
-        heads,
-        config.get("linear_num_value_heads", v.HEADS, heads),
-        config.get("linear_key_head_dim", v.HEAD_DIM),
-        config.get("linear_value_head_dim", v.SIZE),
-        config.get("linear_conv_kernel_dim", v.HEAD_DIM, 4),
-        config.get("linear_allow_neg_eigval", v.FLAG, False),
-        config.get("linear_norm_eps", v.EPSILON, 1e-5),
-    )
+    num_key_heads = config.get("linear_num_key_heads", values.HEADS)
+    num_value_heads = config.get("linear_num_value_heads", values.HEADS, num_key_heads)
+    return _KDA_KEYS.read(config, num_value_heads=num_value_heads)
 
 
 def _read_mlp(config: HfConfig) -> Mlp:
-    stored_as = FusedMlp if config.get("dense_layers_use_shared_expert", v.FLAG, False) else Mlp
-    return stored_as(config.get("dense_mlp_intermediate_size", v.SIZE), False, config.activation())
+    if config.get("dense_layers_use_shared_expert", values.FLAG, False):
+        return replace(_MLP_KEYS, part_class=FusedMlp).read(config)
+    return _MLP_KEYS.read(config)
 
 
 def _write_experts(experts: Experts) -> Config:
-    latent, emo = experts.latent, getattr(experts, "emo", None)
-    return {
-        "moe_intermediate_size": experts.width,
-        "n_routed_experts": experts.count,
-        "num_experts_per_tok": experts.top_k,
-        "original_num_experts_per_tok": experts.original_top_k,
-        "gating_function": experts.gating,
-        "normalize_expert_weights": experts.normalize and float(experts.normalize),
-        "restore_weight_scale": experts.restores_scale,
-        "shared_expert_intermediate_size": experts.shared_width,
-        "latent_moe_dim": latent.width if latent else None,
-        "latent_moe_bias": bool(latent and latent.bias),
-        "latent_moe_up_proj_input_norm": bool(latent and latent.eps is not None),
-        "global_load_balancing": getattr(experts, "balances_globally", False),
-        **{f"emo_{name}": getattr(emo, name, None) for name in Emo._fields},
-    }
+    config = _EXPERTS_KEYS.write(experts)
+    config["latent_moe_up_proj_input_norm"] = experts.latent_norm_eps is not None
+    emo = experts.emo if isinstance(experts, FusedExperts) else None
+    for name in Emo._fields:
+        config[f"emo_{name}"] = getattr(emo, name) if emo else None
+    return config
 
 
 def _read_experts(config: HfConfig) -> FusedExperts:
-    latent = None
-    if width := config.get("latent_moe_dim", v.SIZE, None):
-        normed = config.get("latent_moe_up_proj_input_norm", v.FLAG, False)
-        eps = config.get("rms_norm_eps", v.EPSILON) if normed else None
-        latent = Latent(width, config.get("latent_moe_bias", v.FLAG, False), eps)
-    emo = [config.get(f"emo_{name}", v.TOKEN_ID, None) for name in Emo._fields]
-    count = config.get("n_routed_experts", v.EXPERTS)
-    return FusedExperts(
-        config.get("moe_intermediate_size", v.SIZE),
-        count,
-        config.get("num_experts_per_tok", v.EXPERTS),
-        config.get("normalize_expert_weights", v.POSITIVE, None),
-        config.activation(),
-        gating=config.get("gating_function", v.one_of("softmax", "sigmoid"), "softmax"),
-        restores_scale=config.get("restore_weight_scale", v.FLAG),
-        original_top_k=config.get("original_num_experts_per_tok", v.EXPERTS, None),
-        shared_width=config.get("shared_expert_intermediate_size", v.SIZE, None),
-        latent=latent,
+    latent_bias = False
+    latent_norm_eps = None
+    if config.get("latent_moe_dim", values.SIZE, None):
+        latent_bias = config.get("latent_moe_bias", values.FLAG, False)
+        if config.get("latent_moe_up_proj_input_norm", values.FLAG, False):
+            latent_norm_eps = config.get("rms_norm_eps", values.EPSILON)
+    emo = {name: config.get(f"emo_{name}", values.INDEX, None) for name in Emo._fields}
+    # transformers routes over all the experts, whatever the evaluation pool says.
+    emo["eval_document_expert_pool"] = config.get("n_routed_experts", values.EXPERTS)
+    return _EXPERTS_KEYS.read(
+        config,
+        latent_bias=latent_bias,
+        latent_norm_eps=latent_norm_eps,
         losses=read_router_losses(config, OLMO_3_5_RECIPE),
-        # transformers routes over all the experts, whatever the evaluation pool says.
-        emo=None if None in emo[:3] else Emo(emo[0], emo[1], emo[2], count),
-        balances_globally=config.get("global_load_balancing", v.FLAG, False),
+        emo=None if None in emo.values() else Emo(**emo),
     )

@@ -1,22 +1,38 @@
 """OLMo Hybrid: pre-norm GatedDeltaNet layers among post-norm attention layers."""
 
+from contextlib import suppress
 from typing import ClassVar
 
 from olmo_hybrid.checkpoint.errors import Refusal, shorten
-from olmo_hybrid.convert.architecture import Architecture, LayerSpec
-from olmo_hybrid.convert.families import keys
-from olmo_hybrid.convert.families.family import Family
-from olmo_hybrid.convert.families.hf_config import HfConfig
-from olmo_hybrid.convert.families.keys import FULL, LINEAR, Config
-from olmo_hybrid.convert.families.modules import DELTA_NET, MLP, POST_NORMS, PRE_NORMS, attention
+from olmo_hybrid.convert.architecture import Architecture
+from olmo_hybrid.convert.families import keys, rope_keys
+from olmo_hybrid.convert.families.family import Family, Loading
+from olmo_hybrid.convert.families.hf_config import Config, HfConfig, PartKeys
+from olmo_hybrid.convert.families.keys import (
+    MLP_KEYS,
+)
+from olmo_hybrid.convert.families.modules import (
+    DELTA_NET,
+    MLP,
+    POST_NORMS,
+    PRE_NORMS,
+    WeightTable,
+    attention,
+)
+from olmo_hybrid.convert.families.registry import register
 from olmo_hybrid.convert.parts import Attention, DeltaNet, Mlp
+from olmo_hybrid.convert.parts.attention import OVER_ALL_HEADS
+from olmo_hybrid.convert.parts.part import FULL, LINEAR, SLIDING
 from olmo_hybrid.convert.parts.rope import Rope
-from olmo_hybrid.convert.settings import values as v
+from olmo_hybrid.convert.settings import values
 
-# transformers has this as a constant, whatever rms_norm_eps says.
-OUTPUT_NORM_EPS = 1e-5
+# transformers has the output norm's epsilon as a constant, whatever rms_norm_eps says.
+_DELTA_NET_KEYS = PartKeys(
+    DeltaNet, shared={"conv_activation": "hidden_act"}, fixed={"norm_eps": 1e-5}
+)
 
 
+@register
 class OlmoHybrid(Family):
     model_type = "olmo_hybrid"
     class_name = "OlmoHybridForCausalLM"
@@ -26,47 +42,56 @@ class OlmoHybrid(Family):
         "max_position_embeddings": 65_536,
         "linear_allow_neg_eigval": True,
     }
-    modules: ClassVar = {Attention.kind: attention(), DeltaNet.kind: DELTA_NET, Mlp.kind: MLP}
-    norms: ClassVar = {"pre": PRE_NORMS, "post": POST_NORMS}
-    # What `save_pretrained` writes.
-    renamed: ClassVar = {
-        r"\.attention_layer_norm\.": ".input_layernorm.",
-        r"\.feedforward_layer_norm\.": ".post_attention_layernorm.",
-    }
-    misnamed: ClassVar = {
-        r"\.linear_attn\.out_proj\.": ".linear_attn.o_proj.",
-        r"\.linear_attn\.norm\.": ".linear_attn.o_norm.",
-    }
+    weights = WeightTable(
+        modules={Attention.kind: attention(), DeltaNet.kind: DELTA_NET, Mlp.kind: MLP},
+        norms={"pre": PRE_NORMS, "post": POST_NORMS},
+        order_by_layer_type={LINEAR: "pre", FULL: "post", SLIDING: "post"},
+    )
+    loading = Loading(
+        # These are the names that `save_pretrained` writes.
+        renamed={
+            r"\.attention_layer_norm\.": ".input_layernorm.",
+            r"\.feedforward_layer_norm\.": ".post_attention_layernorm.",
+        },
+        misnamed={
+            r"\.linear_attn\.out_proj\.": ".linear_attn.o_proj.",
+            r"\.linear_attn\.norm\.": ".linear_attn.o_norm.",
+        },
+    )
 
     def write(self, arch: Architecture) -> Config:
-        mixer, layers = arch.parts(DeltaNet)[0], arch.parts(Attention)
-        # A null `rope_parameters` would mean theta 10000.
-        no_rope = {"rope_type": "default", "rope_theta": None}
+        attentions = arch.parts(Attention)
+        if any(mixer.rope for mixer in attentions):
+            rope_parameters = rope_keys.first_rope_parameters(attentions)
+        else:
+            # A null `rope_parameters` would mean theta 10000.
+            rope_parameters = {"rope_type": "default", "rope_theta": None}
         return {
-            **super().write(arch),
-            **keys.write_delta_net(mixer),
-            **keys.write_mlp(arch.parts(Mlp)[0]),
-            "linear_allow_neg_eigval": mixer.negative_eigenvalues,
+            **keys.write_model(self, arch),
+            **_DELTA_NET_KEYS.write(arch.parts(DeltaNet)[0]),
+            **MLP_KEYS.write(arch.parts(Mlp)[0]),
             "layer_types": keys.layer_types(arch, windows=False),
-            "rope_parameters": keys.rope_parameters(layers)
-            if any(a.rope for a in layers)
-            else no_rope,
+            "rope_parameters": rope_parameters,
         }
 
-    def read_layers(self, config: HfConfig, count: int) -> list[LayerSpec]:
-        negative, mlp = config.get("linear_allow_neg_eigval", v.FLAG), keys.read_mlp(config)
-        linear = keys.read_delta_net(config, negative_eigenvalues=negative, eps=OUTPUT_NORM_EPS)
-        full = keys.read_attention(config, "over all heads", rope=_rope)
+    def read(self, stored: Config) -> Architecture:
+        config = HfConfig(stored, self.defaults)
+        config.get("linear_allow_neg_eigval", values.FLAG)
+        mlp = MLP_KEYS.read(config)
+        full_attention = keys.read_attention(config, OVER_ALL_HEADS, rope_reader=_read_rope)
         layers = {
-            LINEAR: keys.make_layer(config, linear, mlp, "pre"),
-            FULL: keys.make_layer(config, full, mlp, "post"),
+            LINEAR: keys.make_layer(config, "pre", _DELTA_NET_KEYS.read(config), mlp),
+            FULL: keys.make_layer(config, "post", full_attention, mlp),
         }
-        types = config.layer_types(keys.full_every(min(4, count), count, LINEAR), *layers)
-        return [layers[kind] for kind in types]
+        period = min(4, config.num_layers)
+        default_types = keys.full_attention_every(period, config.num_layers, LINEAR)
+        layer_types = config.layer_types(default_types, LINEAR, FULL)
+        return keys.read_model(config, [layers[layer_type] for layer_type in layer_types])
 
-    def as_meant(self, stored: Config, rope_theta: str | None) -> tuple[Config, list[str]]:
+    def resolve_config(self, stored: Config, rope_theta: str | None) -> tuple[Config, list[str]]:
+        """Take RoPE from `--rope-theta`, if the config says nothing about it."""
         if stored.get("rope_parameters") or stored.get("rope_scaling") or "rope_theta" in stored:
-            return super().as_meant(stored, rope_theta)
+            return super().resolve_config(stored, rope_theta)
         if rope_theta is None:
             raise Refusal(
                 "missing_option",
@@ -74,25 +99,30 @@ class OlmoHybrid(Family):
                 "with theta 10000, but hybrids trained without RoPE have been published so.",
                 "Pass --rope-theta none for no RoPE, or --rope-theta 10000.",
             )
-        try:
-            theta = None if rope_theta.lower() == "none" else float(rope_theta)
-        except ValueError:
-            theta = 0.0
-        if not (theta is None or v.THETA.accepts(theta)):
-            raise Refusal(
-                "invalid_option",
-                f"--rope-theta is {shorten(rope_theta)}.",
-                f"Give none, or {v.THETA.wanted}.",
+        theta = _parse_theta(rope_theta)
+        notes = []
+        if theta != 10_000:
+            notes.append(
+                "transformers runs the original folder with theta 10000, so parity with it fails."
             )
-        note = "transformers runs the original folder with theta 10000, so parity with it fails."
-        parameters = {"rope_type": "default", "rope_theta": theta}
-        return stored | {"rope_parameters": parameters}, [] if theta == 10_000 else [note]
-
-    def norm_names(self, layer: LayerSpec) -> tuple[str, ...]:
-        # The class goes by the layer's type, whatever order the source has.
-        return self.norms["pre" if layer.mixer.layer_type == LINEAR else "post"]
+        return stored | {"rope_parameters": {"rope_type": "default", "rope_theta": theta}}, notes
 
 
-def _rope(config: HfConfig, head_dim: int, sliding: bool) -> Rope | None:
-    parameters = config.flat_rope_parameters()
-    return None if parameters["rope_theta"] is None else config.rope(parameters, head_dim)
+def _parse_theta(option: str) -> float | None:
+    if option.lower() == "none":
+        return None
+    with suppress(ValueError):
+        if values.THETA.accepts(float(option)):
+            return float(option)
+    raise Refusal(
+        "invalid_option",
+        f"--rope-theta is {shorten(option)}.",
+        f"Give none, or {values.THETA.wanted}.",
+    )
+
+
+def _read_rope(config: HfConfig, head_dim: int, layer_type: str) -> Rope | None:
+    parameters = rope_keys.flat_rope_parameters(config)
+    if parameters["rope_theta"] is None:
+        return None
+    return rope_keys.parse_rope(config, parameters, head_dim)

@@ -1,26 +1,39 @@
 """OLMo Hybrid with either norm order, windows and any GDN epsilon, through bundled code."""
 
 from dataclasses import replace
-from typing import ClassVar
 
-from olmo_hybrid.convert.architecture import Architecture, LayerSpec
+from olmo_hybrid.convert.architecture import Architecture
 from olmo_hybrid.convert.custom_code import Bundle
 from olmo_hybrid.convert.families import keys
-from olmo_hybrid.convert.families.family import Family
-from olmo_hybrid.convert.families.hf_config import HfConfig
-from olmo_hybrid.convert.families.keys import FULL, LINEAR, Config
-from olmo_hybrid.convert.families.modules import attention
+from olmo_hybrid.convert.families.hf_config import Config, HfConfig
+from olmo_hybrid.convert.families.modules import (
+    DELTA_NET,
+    MLP,
+    POST_NORMS,
+    PRE_NORMS,
+    WeightTable,
+    attention,
+)
 from olmo_hybrid.convert.families.olmo_hybrid import OlmoHybrid
-from olmo_hybrid.convert.parts import Attention, DeltaNet
-from olmo_hybrid.convert.settings import values as v
+from olmo_hybrid.convert.families.registry import register
+from olmo_hybrid.convert.parts import Attention, DeltaNet, Mlp
+from olmo_hybrid.convert.settings import values
+
+_NO_WINDOW = -1
 
 
+@register
 class OlmoHybridCustom(OlmoHybrid):
     model_type = "olmo_hybrid_custom"
     class_name = "OlmoHybridCustomForCausalLM"
-    modules: ClassVar = OlmoHybrid.modules | {
-        Attention.kind: replace(attention(windows=True), narrowing="_narrow")
-    }
+    weights = WeightTable(
+        modules={
+            Attention.kind: replace(attention(windows=True), window_method="_narrow"),
+            DeltaNet.kind: DELTA_NET,
+            Mlp.kind: MLP,
+        },
+        norms={"pre": PRE_NORMS, "post": POST_NORMS},
+    )
     bundle = Bundle(
         "modeling_olmo_hybrid_custom",
         "OlmoHybridCustom",
@@ -28,32 +41,35 @@ class OlmoHybridCustom(OlmoHybrid):
     )
 
     def write(self, arch: Architecture) -> Config:
-        windows = iter(part.window for part in arch.parts(Attention))
-        return super().write(arch) | {
-            "layer_norm_order": [
-                "post" if layer.order == "post" else "pre" for layer in arch.layers
-            ],
-            "layer_windows": [
-                (kind != LINEAR and next(windows)) or -1 for kind in keys.layer_types(arch)
-            ],
-            "linear_norm_eps": float(arch.parts(DeltaNet)[0].eps),
+        norm_orders = []
+        windows = []
+        for layer in arch.layers:
+            norm_orders.append("post" if layer.norm_orders == ["post"] else "pre")
+            attentions = layer.parts(Attention)
+            window = attentions[0].sliding_window if attentions else None
+            windows.append(window or _NO_WINDOW)
+        return {
+            **super().write(arch),
+            "layer_norm_order": norm_orders,
+            "layer_windows": windows,
+            "linear_norm_eps": float(arch.parts(DeltaNet)[0].norm_eps),
         }
 
-    def read_layers(self, config: HfConfig, count: int) -> list[LayerSpec]:
-        orders = config.per_layer("layer_norm_order", v.one_of("pre", "post"), count)
-        windows = config.per_layer("layer_windows", v.WINDOW, count)
-        stock, layers = super().read_layers(config, count), []
-        for layer, order, window in zip(stock, orders, windows, strict=True):
-            changes = {
-                LINEAR: {"eps": config.get("linear_norm_eps", v.EPSILON)},
-                FULL: {"window": None if window == -1 else window},
-            }
-            mixer = replace(layer.mixer, **changes[layer.mixer.layer_type])  # type: ignore[type-var]
-            layers.append(keys.make_layer(config, mixer, layer.mlp, order))
-        return layers
-
-    def is_offered(self, arch: Architecture) -> bool:
-        return False
-
-    def norm_names(self, layer: LayerSpec) -> tuple[str, ...]:
-        return Family.norm_names(self, layer)
+    def read(self, stored: Config) -> Architecture:
+        config = HfConfig(stored, self.defaults)
+        norm_orders = config.per_layer("layer_norm_order", values.one_of("pre", "post"))
+        windows = config.per_layer("layer_windows", values.WINDOW)
+        linear_norm_eps = config.get("linear_norm_eps", values.EPSILON)
+        stock = super().read(stored)
+        layers = []
+        for layer, norm_order, window in zip(stock.layers, norm_orders, windows, strict=True):
+            parts = []
+            for sublayer in layer.sublayers:
+                part = sublayer.part
+                if isinstance(part, DeltaNet):
+                    part = replace(part, norm_eps=linear_norm_eps)
+                elif isinstance(part, Attention) and window != _NO_WINDOW:
+                    part = replace(part, sliding_window=window)
+                parts.append(part)
+            layers.append(keys.make_layer(config, norm_order, *parts))
+        return replace(stock, layers=tuple(layers))

@@ -1,18 +1,19 @@
 """OLMoE: pre-norm attention with a QK norm over all heads, and a mixture of experts."""
 
-from collections.abc import Iterator
 from typing import ClassVar
 
-from olmo_hybrid.convert.architecture import Architecture, LayerSpec
-from olmo_hybrid.convert.families import keys
+from olmo_hybrid.convert.architecture import Architecture
+from olmo_hybrid.convert.families import keys, rope_keys
 from olmo_hybrid.convert.families.family import Family
-from olmo_hybrid.convert.families.hf_config import HfConfig
-from olmo_hybrid.convert.families.keys import Config
-from olmo_hybrid.convert.families.modules import EXPERTS, PRE_NORMS, attention
+from olmo_hybrid.convert.families.hf_config import Config, HfConfig
+from olmo_hybrid.convert.families.keys import OLMOE_EXPERTS_KEYS
+from olmo_hybrid.convert.families.modules import EXPERTS, PRE_NORMS, WeightTable, attention
+from olmo_hybrid.convert.families.registry import register
 from olmo_hybrid.convert.parts import Attention, Experts
-from olmo_hybrid.convert.settings import values as v
+from olmo_hybrid.convert.parts.attention import OVER_ALL_HEADS
 
 
+@register
 class Olmoe(Family):
     model_type = "olmoe"
     class_name = "OlmoeForCausalLM"
@@ -23,21 +24,30 @@ class Olmoe(Family):
         "num_experts_per_tok": 8,
         "norm_topk_prob": False,
     }
-    modules: ClassVar = {Attention.kind: attention(), Experts.kind: EXPERTS}
-    norms: ClassVar = {"pre": PRE_NORMS}
+    weights = WeightTable(
+        modules={Attention.kind: attention(), Experts.kind: EXPERTS},
+        norms={"pre": PRE_NORMS},
+    )
 
     def write(self, arch: Architecture) -> Config:
-        own = keys.write_rope(arch.parts(Attention)) | keys.write_experts(arch.parts(Experts)[0])
-        return super().write(arch) | own | {"clip_qkv": None}
+        return {
+            **keys.write_model(self, arch),
+            **rope_keys.write_rope(arch.parts(Attention)),
+            **keys.write_experts(arch.parts(Experts)[0], OLMOE_EXPERTS_KEYS),
+            "clip_qkv": None,
+        }
 
-    def read_layers(self, config: HfConfig, count: int) -> list[LayerSpec]:
+    def read(self, stored: Config) -> Architecture:
+        config = HfConfig(stored, self.defaults)
         # OLMo-core clips before the QK norm, and transformers after it.
-        config.get("clip_qkv", v.UNSET, None)
-        mixer = keys.read_attention(config, "over all heads")
-        experts = keys.read_experts(config, self.loss_recipe)
-        return [keys.make_layer(config, mixer, experts, "pre")] * count
+        config.require_unset("clip_qkv")
+        mixer = keys.read_attention(config, OVER_ALL_HEADS)
+        experts = keys.read_experts(config, OLMOE_EXPERTS_KEYS, self.loss_recipe)
+        layer = keys.make_layer(config, "pre", mixer, experts)
+        return keys.read_model(config, [layer] * config.num_layers)
 
-    def limits(self, arch: Architecture) -> Iterator[str]:
+    def unmet_requirements(self, arch: Architecture) -> list[str]:
         mixer = arch.parts(Attention)[0]
-        if mixer.heads * mixer.head_dim != arch.hidden_size:
-            yield "head_dim is not d_model / n_heads, which olmoe's QK norm requires"
+        if mixer.num_heads * mixer.head_dim != arch.hidden_size:
+            return ["head_dim is not d_model / n_heads, which olmoe's QK norm requires"]
+        return []

@@ -2,16 +2,20 @@
 
 from typing import ClassVar
 
-from olmo_hybrid.convert.architecture import Architecture, LayerSpec
-from olmo_hybrid.convert.families import keys
+from olmo_hybrid.convert.architecture import Architecture
+from olmo_hybrid.convert.families import keys, rope_keys
 from olmo_hybrid.convert.families.family import Family
-from olmo_hybrid.convert.families.hf_config import HfConfig
-from olmo_hybrid.convert.families.keys import FULL, SLIDING, Config
-from olmo_hybrid.convert.families.modules import MLP, PRE_NORMS, attention
+from olmo_hybrid.convert.families.hf_config import Config, HfConfig
+from olmo_hybrid.convert.families.keys import MLP_KEYS
+from olmo_hybrid.convert.families.modules import MLP, PRE_NORMS, WeightTable, attention
+from olmo_hybrid.convert.families.registry import register
 from olmo_hybrid.convert.parts import Attention, Mlp
-from olmo_hybrid.convert.settings import values as v
+from olmo_hybrid.convert.parts.attention import PER_HEAD
+from olmo_hybrid.convert.parts.part import FULL, SLIDING
+from olmo_hybrid.convert.settings import values
 
 
+@register
 class Qwen3(Family):
     model_type = "qwen3"
     class_name = "Qwen3ForCausalLM"
@@ -25,27 +29,41 @@ class Qwen3(Family):
         "sliding_window": 4096,
         "max_window_layers": 28,
     }
-    modules: ClassVar = {Attention.kind: attention(windows=True), Mlp.kind: MLP}
-    norms: ClassVar = {"pre": PRE_NORMS}
+    weights = WeightTable(
+        modules={Attention.kind: attention(windows=True), Mlp.kind: MLP},
+        norms={"pre": PRE_NORMS},
+    )
 
     def write(self, arch: Architecture) -> Config:
         return {
-            **super().write(arch),
-            **keys.write_rope(arch.parts(Attention)),
-            **keys.write_mlp(arch.parts(Mlp)[0]),
+            **keys.write_model(self, arch),
+            **rope_keys.write_rope(arch.parts(Attention)),
+            **MLP_KEYS.write(arch.parts(Mlp)[0]),
             "layer_types": keys.layer_types(arch),
             "use_sliding_window": keys.first_window(arch) is not None,
             "sliding_window": keys.first_window(arch),
         }
 
-    def read_layers(self, config: HfConfig, count: int) -> list[LayerSpec]:
-        kinds, usual = [FULL], [FULL] * count
-        if config.get("use_sliding_window", v.FLAG) and config.get(
-            "sliding_window", v.LENGTH, None
-        ):
-            kinds.append(SLIDING)
-            first = config.get("max_window_layers", v.whole(1 << 24, least=0))
-            usual = [kinds[index >= first] for index in range(count)]
-        types, mlp = config.layer_types(usual, *kinds), keys.read_mlp(config)
-        mixers = {kind: keys.read_attention(config, "per head", kind) for kind in set(types)}
-        return [keys.make_layer(config, mixers[kind], mlp, "pre") for kind in types]
+    def read(self, stored: Config) -> Architecture:
+        config = HfConfig(stored, self.defaults)
+        if uses_sliding_window(config):
+            first_sliding = config.get("max_window_layers", values.INDEX)
+            default_types = [
+                FULL if index < first_sliding else SLIDING for index in range(config.num_layers)
+            ]
+            layer_types = config.layer_types(default_types, FULL, SLIDING)
+        else:
+            layer_types = config.layer_types([FULL] * config.num_layers, FULL)
+        mlp = MLP_KEYS.read(config)
+        layers = []
+        for layer_type in layer_types:
+            mixer = keys.read_attention(config, PER_HEAD, layer_type)
+            layers.append(keys.make_layer(config, "pre", mixer, mlp))
+        return keys.read_model(config, layers)
+
+
+def uses_sliding_window(config: HfConfig) -> bool:
+    """Return whether a Qwen3 config both turns the sliding window on and gives its size."""
+    if not config.get("use_sliding_window", values.FLAG):
+        return False
+    return config.get("sliding_window", values.LENGTH, None) is not None

@@ -1,23 +1,36 @@
-"""Qwen3.5's text model: GatedDeltaNet and gated attention, with norm gains stored minus one."""
+"""Qwen3.5's text model: GatedDeltaNet and gated attention, with norm weights stored minus one."""
 
 from dataclasses import replace
 from typing import ClassVar
 
-from olmo_hybrid.convert.architecture import Architecture, LayerSpec
-from olmo_hybrid.convert.families import keys
-from olmo_hybrid.convert.families.family import Family
-from olmo_hybrid.convert.families.hf_config import HfConfig
-from olmo_hybrid.convert.families.keys import FULL, LINEAR, Config
-from olmo_hybrid.convert.families.modules import CONVOLUTIONS, DELTA_NET, MLP, PRE_NORMS, attention
+from olmo_hybrid.convert.architecture import Architecture
+from olmo_hybrid.convert.families import keys, rope_keys
+from olmo_hybrid.convert.families.family import Family, Loading
+from olmo_hybrid.convert.families.hf_config import Config, HfConfig, PartKeys
+from olmo_hybrid.convert.families.keys import (
+    ATTENTION_KEYS,
+    MLP_KEYS,
+)
+from olmo_hybrid.convert.families.modules import (
+    CONVOLUTIONS,
+    DELTA_NET,
+    MLP,
+    PRE_NORMS,
+    WeightTable,
+    attention,
+)
+from olmo_hybrid.convert.families.registry import register
 from olmo_hybrid.convert.parts import Attention, DeltaNet, Mlp
+from olmo_hybrid.convert.parts.attention import PER_HEAD
+from olmo_hybrid.convert.parts.part import FULL, LINEAR
 from olmo_hybrid.convert.parts.rope import Rope
-from olmo_hybrid.convert.settings import values as v
+from olmo_hybrid.convert.settings import values
 from olmo_hybrid.convert.weights.rules import WeightRule
 
 _DELTA_NET = replace(
     DELTA_NET,
     rules=(
-        WeightRule(tuple(f"w_{letter}.weight" for letter in "qkv"), "in_proj_qkv.weight"),
+        WeightRule(("w_q.weight", "w_k.weight", "w_v.weight"), "in_proj_qkv.weight"),
         WeightRule(CONVOLUTIONS, "conv1d.weight"),
         WeightRule("w_a.weight", "in_proj_a.weight"),
         WeightRule("w_b.weight", "in_proj_b.weight"),
@@ -31,13 +44,26 @@ _DELTA_NET = replace(
     setting_attributes={"conv_activation": ("activation",), "output_norm_eps": ("norm",)},
     fixed={"negative_eigenvalues": False},
 )
-_PLAIN_ATTENTION = attention(norm_shift=-1)
 _GATED_ATTENTION = replace(
-    _PLAIN_ATTENTION,
-    rules=(WeightRule(("w_q.*", "w_g.*"), "q_proj.*", by_head=True), *_PLAIN_ATTENTION.rules[1:]),
+    attention(),
+    rules=(
+        WeightRule(("w_q.*", "w_g.*"), "q_proj.*", by_head=True),
+        WeightRule("w_k.*", "k_proj.*"),
+        WeightRule("w_v.*", "v_proj.*"),
+        WeightRule("w_out.*", "o_proj.*"),
+        WeightRule("q_norm.weight", "q_norm.weight", shift=-1),
+        WeightRule("k_norm.weight", "k_norm.weight", shift=-1),
+    ),
 )
+_DELTA_NET_KEYS = PartKeys(
+    DeltaNet,
+    shared={"conv_activation": "hidden_act", "norm_eps": "rms_norm_eps"},
+    fixed={"allow_neg_eigval": False},
+)
+_ATTENTION_KEYS = replace(ATTENTION_KEYS, fixed={"gate": "elementwise"})
 
 
+@register
 class Qwen35(Family):
     model_type = "qwen3_5_text"
     class_name = "Qwen3_5ForCausalLM"
@@ -49,40 +75,46 @@ class Qwen35(Family):
         "head_dim": 256,
         "partial_rotary_factor": 0.25,
     }
-    modules: ClassVar = {Attention.kind: _GATED_ATTENTION, DeltaNet.kind: _DELTA_NET, Mlp.kind: MLP}
-    norms: ClassVar = {"pre": PRE_NORMS}
-    norm_shift = -1.0
-    eps_attributes: ClassVar = {"norm_eps": "eps", "qk_norm_eps": "eps"}
-    wrapper_type = "qwen3_5"
-    renamed: ClassVar = {r"^model\.language_model\.": "model."}
-    unused_tensors = ("model.visual.", "mtp.")
+    weights = WeightTable(
+        modules={Attention.kind: _GATED_ATTENTION, DeltaNet.kind: _DELTA_NET, Mlp.kind: MLP},
+        norms={"pre": PRE_NORMS},
+        norm_shift=-1.0,
+    )
+    loading = Loading(
+        wrapper_type="qwen3_5",
+        renamed={r"^model\.language_model\.": "model."},
+        unused_tensors=("model.visual.", "mtp."),
+        eps_attributes={"norm_eps": "eps", "qk_norm_eps": "eps"},
+    )
 
     def write(self, arch: Architecture) -> Config:
-        rope = keys.write_rope(arch.parts(Attention))
-        # Left out, it would be a quarter.
-        partial = {
-            "partial_rotary_factor": rope["rope_parameters"].get("partial_rotary_factor", 1.0)
-        }
+        rope = rope_keys.write_rope(arch.parts(Attention))
+        # It is always written, because its default is 0.25.
+        rotary_factor = rope["rope_parameters"].get("partial_rotary_factor", 1.0)
         return {
-            **super().write(arch),
-            **keys.write_delta_net(arch.parts(DeltaNet)[0]),
-            **keys.write_mlp(arch.parts(Mlp)[0]),
+            **keys.write_model(self, arch),
+            **_DELTA_NET_KEYS.write(arch.parts(DeltaNet)[0]),
+            **MLP_KEYS.write(arch.parts(Mlp)[0]),
             **rope,
-            **partial,
-            "rope_parameters": rope["rope_parameters"] | partial,
+            "partial_rotary_factor": rotary_factor,
+            "rope_parameters": rope["rope_parameters"] | {"partial_rotary_factor": rotary_factor},
             "layer_types": keys.layer_types(arch, windows=False),
         }
 
-    def read_layers(self, config: HfConfig, count: int) -> list[LayerSpec]:
-        usual = keys.full_every(config.get("full_attention_interval", v.SIZE, 4), count, LINEAR)
-        eps, mlp = config.get("rms_norm_eps", v.EPSILON), keys.read_mlp(config)
-        mixers = {
-            LINEAR: keys.read_delta_net(config, negative_eigenvalues=False, eps=eps),
-            FULL: replace(keys.read_attention(config, "per head", rope=_rope), gate="elementwise"),
+    def read(self, stored: Config) -> Architecture:
+        config = HfConfig(stored, self.defaults)
+        mlp = MLP_KEYS.read(config)
+        full_attention = keys.read_attention(config, PER_HEAD, FULL, _read_rope, _ATTENTION_KEYS)
+        layers = {
+            LINEAR: keys.make_layer(config, "pre", _DELTA_NET_KEYS.read(config), mlp),
+            FULL: keys.make_layer(config, "pre", full_attention, mlp),
         }
-        types = config.layer_types(usual, *mixers)
-        return [keys.make_layer(config, mixers[kind], mlp, "pre") for kind in types]
+        period = config.get("full_attention_interval", values.SIZE, 4)
+        default_types = keys.full_attention_every(period, config.num_layers, LINEAR)
+        layer_types = config.layer_types(default_types, LINEAR, FULL)
+        return keys.read_model(config, [layers[layer_type] for layer_type in layer_types])
 
 
-def _rope(config: HfConfig, head_dim: int, sliding: bool) -> Rope:
-    return config.rope(config.flat_rope_parameters(), head_dim, partial=True)
+def _read_rope(config: HfConfig, head_dim: int, layer_type: str) -> Rope:
+    parameters = rope_keys.flat_rope_parameters(config)
+    return rope_keys.parse_rope(config, parameters, head_dim, partial=True)

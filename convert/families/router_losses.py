@@ -9,7 +9,8 @@ from typing import Any
 
 from olmo_hybrid.convert.architecture import Architecture
 from olmo_hybrid.convert.families.hf_config import HfConfig
-from olmo_hybrid.convert.parts.experts import LOSS_WEIGHT, Experts, RouterLosses
+from olmo_hybrid.convert.parts.experts import Experts, RouterLosses
+from olmo_hybrid.convert.settings.values import LOSS_WEIGHT
 
 LOAD_BALANCING_KEY = "router_aux_loss_coef"
 Z_LOSS_KEY = "router_z_loss_coef"
@@ -22,7 +23,8 @@ OLMO_3_5_RECIPE = RouterLosses(load_balancing=0.01, z_loss=0.0, divided_by_num_l
 
 def write_router_losses(arch: Architecture, recipe: RouterLosses) -> dict[str, float]:
     """Return the config keys. Layers with different weights are given their mean."""
-    load_balancing, z_loss = [], []
+    load_balancing = []
+    z_loss = []
     for experts in arch.parts(Experts):
         scale = 1.0
         if experts.losses.divided_by_num_layers:

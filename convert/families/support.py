@@ -1,4 +1,4 @@
-"""Decide whether a native model converts, and to what."""
+"""Decide whether an OLMo-core model can be converted, and to which family."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -6,74 +6,107 @@ from typing import Any
 from olmo_hybrid.checkpoint.errors import SEE_SUPPORTED_MODELS, Refusal
 from olmo_hybrid.convert.architecture import Architecture, Mismatch, summarize_mismatches
 from olmo_hybrid.convert.architecture.reader import read_native
-from olmo_hybrid.convert.families import CUSTOM, FAMILIES, OlmoHybrid
-from olmo_hybrid.convert.families.family import Family
+from olmo_hybrid.convert.families.family import Family, family_mismatches, missing_parts
+from olmo_hybrid.convert.families.registry import FAMILIES, family_named
 from olmo_hybrid.convert.families.runtime_limits import runtime_limits
+from olmo_hybrid.convert.parts import FusedExperts, FusedMlp, Kda
+
+_CUSTOM_CODE_TYPE = "olmo_hybrid_custom"
+"""The family that `--custom-code` allows."""
 
 
 @dataclass(frozen=True)
 class Support:
+    """How well the families can express one model.
+
+    Attributes:
+        architecture: The model.
+        stock: The family that needs no option and can express it, or else the nearest one.
+        reasons: What that family cannot express. It is empty if the model converts.
+        custom_code_helps: Whether the family that `--custom-code` allows can express it.
+        unsupported_settings: The settings that no family can express.
+    """
+
     architecture: Architecture
     stock: Family
-    """The family without objections, or else the nearest."""
     reasons: list[str]
-    """What the stock family cannot express."""
     custom_code_helps: bool
     unsupported_settings: list[Mismatch]
-    """What no family has a place for."""
 
     @property
     def nearest(self) -> Family:
-        """The one whose names fit the model best, whether or not it can express all of it."""
-        return CUSTOM if self.reasons and self.custom_code_helps else self.stock
-
-    def notes(self, family: Family) -> list[str]:
-        """What users of an export should know."""
-        notes = [note for part in self.architecture.every_part for note in part.notes()]
-        if family.bundle:
-            notes.append("This export loads in transformers with trust_remote_code=True.")
-        limits = runtime_limits(family.write(self.architecture))
-        return [*dict.fromkeys(notes), *map(" ".join, limits.values())]
+        """Return the family that fits the model best, even if it cannot express all of it."""
+        if self.reasons and self.custom_code_helps:
+            return family_named(_CUSTOM_CODE_TYPE)
+        return self.stock
 
     def family(self, *, custom_code: bool) -> Family:
-        """The stock family wherever it serves, since every runtime can load that."""
-        if not self.reasons:
-            return self.stock
-        if custom_code and self.custom_code_helps:
-            return CUSTOM
-        advice = (
-            "Pass --custom-code to bundle a small modeling file that can."
-            if self.custom_code_helps
-            else ("--custom-code does not cover all of this either. " + SEE_SUPPORTED_MODELS)
-        )
+        """Return the family to export to, or refuse the model.
+
+        Args:
+            custom_code: The `--custom-code` option. A stock family that fits is still preferred,
+                because more runtimes can load it.
+        """
+        if not self.reasons or (custom_code and self.custom_code_helps):
+            return self.nearest
         name = self.stock.model_type if self.stock.bundle else f"Stock {self.stock.model_type}"
-        lines = [f"{name} cannot express this model, so an export would be wrong:"]
-        raise Refusal(
-            "needs_custom_code" if self.custom_code_helps else "unsupported_model",
-            "\n".join([*lines, *(f"  {reason}" for reason in self.reasons)]),
-            advice,
-        )
+        heading = f"{name} cannot express this model, so an export would be wrong:"
+        cause = "\n  ".join([heading, *self.reasons])
+        if self.custom_code_helps:
+            next_step = "Pass --custom-code to bundle a small modeling file that can."
+            raise Refusal("needs_custom_code", cause, next_step)
+        next_step = f"--custom-code does not cover all of this either. {SEE_SUPPORTED_MODELS}"
+        raise Refusal("unsupported_model", cause, next_step)
+
+    def notes(self, family: Family) -> list[str]:
+        """Return what the users of an export to this family should know."""
+        notes: list[str] = []
+        for part in self.architecture.every_part:
+            notes += [note for note in part.notes() if note not in notes]
+        if family.bundle:
+            notes.append("This export loads in transformers with trust_remote_code=True.")
+        for sentences in runtime_limits(family.write(self.architecture)).values():
+            notes.append(" ".join(sentences))
+        return notes
 
 
 def assess_support(model: dict[str, Any]) -> Support:
+    """Try every family on a model.
+
+    Args:
+        model: The model's config, as `current_model_config` returns it.
+    """
     arch, unsupported_settings = read_native(model)
-    stock = {family: family.mismatches(arch) for family in FAMILIES if family.is_offered(arch)}
+    mismatches = {
+        family: family_mismatches(family, arch) for family in FAMILIES if _is_offered(family, arch)
+    }
 
     def distance(family: Family) -> tuple[int, int, bool]:
         return (
-            len(summarize_mismatches(family.misfits(arch))),
-            len(summarize_mismatches(stock[family])),
-            bool(family.bundle),
+            len(summarize_mismatches(missing_parts(family, arch))),
+            len(summarize_mismatches(mismatches[family])),
+            family.bundle is not None,
         )
 
-    nearest = min(stock, key=distance)
-    helps = not (unsupported_settings or CUSTOM.mismatches(arch))
-    if helps and stock[nearest]:
-        nearest = next(family for family in stock if type(family) is OlmoHybrid)
-    return Support(
-        arch,
-        nearest,
-        summarize_mismatches([*unsupported_settings, *stock[nearest]]),
-        helps,
-        unsupported_settings,
+    stock = min(mismatches, key=distance)
+    custom_code_helps = not unsupported_settings and not family_mismatches(
+        family_named(_CUSTOM_CODE_TYPE), arch
     )
+    if custom_code_helps and mismatches[stock]:
+        # The custom code extends this class, so its mismatches are the ones to explain.
+        stock = family_named("olmo_hybrid")
+    return Support(
+        architecture=arch,
+        stock=stock,
+        reasons=summarize_mismatches(unsupported_settings + mismatches[stock]),
+        custom_code_helps=custom_code_helps,
+        unsupported_settings=unsupported_settings,
+    )
+
+
+def _is_offered(family: Family, arch: Architecture) -> bool:
+    """Return whether `convert` may choose this family without an option."""
+    if family.model_type == "olmo3moe":
+        # It could express some other models, but their users expect a stock class or a refusal.
+        return any(isinstance(part, Kda | FusedExperts | FusedMlp) for part in arch.every_part)
+    return family.model_type != _CUSTOM_CODE_TYPE

@@ -1,120 +1,198 @@
-"""GatedDeltaNet."""
+"""Linear attention with the delta rule: GatedDeltaNet and Kimi Delta Attention (KDA)."""
 
 import math
 from dataclasses import dataclass
-from typing import Any, ClassVar, Self
+from typing import ClassVar, Self
 
 from olmo_hybrid.checkpoint.native.classes import bad_field
-from olmo_hybrid.convert.parts.part import Mixer
-from olmo_hybrid.convert.settings import values as v
+from olmo_hybrid.convert.parts.part import LINEAR, Mixer
+from olmo_hybrid.convert.settings import values
 from olmo_hybrid.convert.settings.fields import (
-    OFF,
-    Read,
-    Reader,
+    ONLY_FALSE,
+    FieldTables,
     Section,
-    Tables,
-    inert,
-    section,
+    SectionReader,
+    ignored,
 )
+from olmo_hybrid.convert.settings.setting import setting
 from olmo_hybrid.convert.weights.layout import Layout
 
-_TABLES: Tables = {
-    "GatedDeltaNet": {
-        "n_heads": Read(v.HEADS, 16),
-        "n_v_heads": Read(v.HEADS, None),
-        "head_dim": Read(v.HEAD_DIM, None),
-        "expand_v": Read(v.POSITIVE, 2.0),
-        "allow_neg_eigval": Read(v.FLAG, True),
-        "conv_size": Read(v.HEAD_DIM, 4),
-        "norm_eps": Read(v.EPSILON, 1e-5),
-        "conv_bias": OFF,
-        **inert("dtype"),
-    },
-}
+GDN = "GatedDeltaNet"
+KDA = "KimiDeltaAttention"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class DeltaNet(Mixer):
-    kind = "gated_delta_net"
-    tables: ClassVar[Tables] = _TABLES
+    """GatedDeltaNet, which has one decay for each head."""
 
-    key_heads: int
-    value_heads: int
-    key_dim: int
-    value_dim: int
-    conv_size: int
-    negative_eigenvalues: bool
-    eps: float
-    conv_activation: str = "silu"
+    kind = "gated_delta_net"
+    config_class = GDN
+    other_fields: ClassVar[FieldTables] = {GDN: {"conv_bias": ONLY_FALSE, **ignored("dtype")}}
+
+    num_key_heads: int = setting(
+        "the number of key heads",
+        values.HEADS,
+        field="n_heads",
+        defaults={GDN: 16, KDA: 16},
+        hf_key="linear_num_key_heads",
+    )
+    num_value_heads: int = setting(
+        "the number of value heads",
+        values.HEADS,
+        field="n_v_heads",
+        defaults={GDN: None, KDA: None},
+        hf_key="linear_num_value_heads",
+    )
+    key_head_dim: int = setting(
+        "the size of a key head",
+        values.HEAD_DIM,
+        field="head_dim",
+        defaults={GDN: None, KDA: None},
+        hf_key="linear_key_head_dim",
+    )
+    value_head_dim: int = setting(
+        "the size of a value head",
+        values.SIZE,
+        field="expand_v",
+        field_type=values.POSITIVE,
+        defaults={GDN: 2.0, KDA: 1.0},
+        hf_key="linear_value_head_dim",
+        compared_as="head_dim * expand_v",
+    )
+    conv_size: int = setting(
+        "the convolution's kernel size",
+        values.HEAD_DIM,
+        field="conv_size",
+        defaults={GDN: 4, KDA: 4},
+        hf_key="linear_conv_kernel_dim",
+        hf_default=4,
+    )
+    allow_neg_eigval: bool = setting(
+        "doubling beta",
+        values.FLAG,
+        field="allow_neg_eigval",
+        defaults={GDN: True, KDA: False},
+        hf_key="linear_allow_neg_eigval",
+        hf_default=False,
+        parity_key="negative_eigenvalues",
+    )
+    norm_eps: float = setting(
+        "the output norm's epsilon",
+        values.EPSILON,
+        field="norm_eps",
+        defaults={GDN: 1e-5, KDA: 1e-5},
+        hf_key="linear_norm_eps",
+        hf_default=1e-5,
+        to_hf=float,
+        parity_key="output_norm_eps",
+    )
+    conv_activation: str = setting(
+        "the convolution's activation",
+        values.ACTIVATION,
+        default="silu",
+        hf_key="hidden_act",
+        compared_as="convolution activation (hidden_act, shared with the MLP)",
+        parity_key="conv_activation",
+    )
 
     @classmethod
-    def read(cls, block: Section, reader: Reader) -> Self:
-        fields = reader.fields(block["sequence_mixer"], "sequence_mixer")
-        heads, key_dim, expansion = fields["n_heads"], reader.head_dim(fields), fields["expand_v"]
-        value_heads, value_dim = fields["n_v_heads"] or heads, int(key_dim * expansion)
-        if value_heads % heads:
-            raise bad_field("sequence_mixer.n_v_heads", value_heads, f"a multiple of {heads}")
-        if not math.isclose(value_dim, key_dim * expansion, rel_tol=1e-5):
-            raise bad_field("sequence_mixer.expand_v", expansion, f"a multiple of 1/{key_dim}")
-        sizes = heads, value_heads, key_dim, value_dim, fields["conv_size"]
-        return cls(*sizes, fields["allow_neg_eigval"], fields["norm_eps"])
-
-    def write(self, width: int) -> Section:
-        expansion = self.value_dim / self.key_dim
-        # OLMo-core truncates the product, which can fall just short of the whole number.
-        if int(self.key_dim * expansion) < self.value_dim:
-            expansion = math.nextafter(expansion, math.inf)
-        mixer = section(
-            next(iter(self.tables)),
-            type=self.kind,
-            n_heads=self.key_heads,
-            n_v_heads=self.value_heads,
-            head_dim=self.key_dim,
-            expand_v=expansion,
-            allow_neg_eigval=self.negative_eigenvalues,
-            conv_size=self.conv_size,
-            norm_eps=self.eps,
+    def read(cls, block: Section, reader: SectionReader) -> Self:
+        fields = reader.read(block["sequence_mixer"], "sequence_mixer")
+        num_key_heads = fields["n_heads"]
+        num_value_heads = fields["n_v_heads"] or num_key_heads
+        key_head_dim = reader.head_dim(fields)
+        expand_v = fields["expand_v"]
+        value_head_dim = int(key_head_dim * expand_v)
+        if num_value_heads % num_key_heads:
+            raise bad_field(
+                "sequence_mixer.n_v_heads", num_value_heads, f"a multiple of {num_key_heads}"
+            )
+        if not math.isclose(value_head_dim, key_head_dim * expand_v, rel_tol=1e-5):
+            raise bad_field("sequence_mixer.expand_v", expand_v, f"a multiple of 1/{key_head_dim}")
+        return cls.from_sections(
+            fields,
+            num_value_heads=num_value_heads,
+            key_head_dim=key_head_dim,
+            value_head_dim=value_head_dim,
         )
-        return {"sequence_mixer": mixer}
 
-    def lay_out(self, layout: Layout) -> None:
-        keys, values = self.key_heads * self.key_dim, self.value_heads * self.value_dim
-        for letter, rows in {"q": keys, "k": keys, "v": values}.items():
-            layout.linear(f"w_{letter}", rows, layout.width)
-            layout.add(f"{letter}_conv1d.weight", rows, 1, self.conv_size)
-        self._lay_out_gates(layout)
-        layout.add("o_norm.weight", self.value_dim)
-        layout.linear("w_out", layout.width, values)
+    def write(self, hidden_size: int) -> Section:
+        expand_v = self.value_head_dim / self.key_head_dim
+        # OLMo-core truncates the product, which can fall just short of the whole number.
+        if int(self.key_head_dim * expand_v) < self.value_head_dim:
+            expand_v = math.nextafter(expand_v, math.inf)
+        fields = self.to_section(self.config_class, type=self.kind, expand_v=expand_v)
+        return {self.block_field: fields}
 
-    def _lay_out_gates(self, layout: Layout) -> None:
-        heads = self.value_heads
-        for letter, rows in {"a": heads, "b": heads, "g": heads * self.value_dim}.items():
-            layout.linear(f"w_{letter}", rows, layout.width)
-        layout.add("A_log", heads)
-        layout.add("dt_bias", heads)
+    @property
+    def key_size(self) -> int:
+        return self.num_key_heads * self.key_head_dim
 
-    def settings(self) -> dict[str, Any]:
-        return {
-            "n_heads": self.key_heads,
-            "n_v_heads": self.value_heads,
-            "head_dim": self.key_dim,
-            "head_dim * expand_v": self.value_dim,
-            "conv_size": self.conv_size,
-            "allow_neg_eigval": self.negative_eigenvalues,
-            "norm_eps": self.eps,
-            "convolution activation (hidden_act, shared with the MLP)": self.conv_activation,
-        }
+    @property
+    def value_size(self) -> int:
+        return self.num_value_heads * self.value_head_dim
+
+    def add_weights(self, layout: Layout) -> None:
+        sizes = {"q": self.key_size, "k": self.key_size, "v": self.value_size}
+        for projection, size in sizes.items():
+            layout.linear(f"w_{projection}", size, layout.width)
+            layout.add(f"{projection}_conv1d.weight", size, 1, self.conv_size)
+        self._add_gate_weights(layout)
+        layout.add("o_norm.weight", self.value_head_dim)
+        layout.linear("w_out", layout.width, self.value_size)
+
+    def _add_gate_weights(self, layout: Layout) -> None:
+        layout.linear("w_a", self.num_value_heads, layout.width)
+        layout.linear("w_b", self.num_value_heads, layout.width)
+        layout.linear("w_g", self.value_size, layout.width)
+        layout.add("A_log", self.num_value_heads)
+        layout.add("dt_bias", self.num_value_heads)
 
     def describe(self) -> str:
         return (
-            f"{next(iter(self.tables))}, {self.key_heads} key heads of {self.key_dim}, "
-            f"{self.value_heads} value heads of {self.value_dim}"
+            f"{self.config_class}, {self.num_key_heads} key heads of {self.key_head_dim}, "
+            f"{self.num_value_heads} value heads of {self.value_head_dim}"
         )
 
     @property
     def layer_type(self) -> str:
-        return "linear_attention"
+        return LINEAR
 
     @property
-    def nickname(self) -> str:
+    def block_name(self) -> str:
         return "gdn"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Kda(DeltaNet):
+    """Kimi Delta Attention, which has a decay for each key channel and a sigmoid output gate."""
+
+    kind = "kimi_delta_attention"
+    config_class = KDA
+    other_fields: ClassVar[FieldTables] = {
+        KDA: {"conv_bias": ONLY_FALSE, **ignored("dtype", "use_experimental_kernels")}
+    }
+
+    @classmethod
+    def read(cls, block: Section, reader: SectionReader) -> Self:
+        mixer = super().read(block, reader)
+        if mixer.num_value_heads != mixer.num_key_heads:
+            raise bad_field(
+                "sequence_mixer.n_v_heads", mixer.num_value_heads, "the same as n_heads"
+            )
+        return mixer
+
+    def _add_gate_weights(self, layout: Layout) -> None:
+        # The decay and the output gate are low-rank projections. The rank is the size of a head.
+        rank = self.value_head_dim
+        layout.linear("f_proj_1", rank, layout.width)
+        layout.linear("f_proj_2", self.key_size, rank)
+        layout.linear("g_proj_1", rank, layout.width)
+        layout.linear("g_proj_2", self.value_size, rank, bias=True)
+        layout.linear("w_b", self.num_key_heads, layout.width)
+        layout.add("A_log", self.num_key_heads)
+        layout.add("dt_bias", self.key_size)
+
+    @property
+    def block_name(self) -> str:
+        return "kda"

@@ -1,64 +1,51 @@
-"""A mixture of experts, dropless or with a capacity."""
+"""A mixture of experts, either dropless or with a capacity for each expert."""
 
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple, Self
 
 from olmo_hybrid.checkpoint.native.classes import bad_field
+from olmo_hybrid.convert.parts.mlp import TRANSPOSED
 from olmo_hybrid.convert.parts.part import Part
-from olmo_hybrid.convert.settings import values as v
+from olmo_hybrid.convert.settings import values
 from olmo_hybrid.convert.settings.fields import (
-    ABSENT,
-    DEFAULT,
-    OFF,
+    ONLY_ABSENT,
+    ONLY_DEFAULT,
+    ONLY_FALSE,
     OPTIONAL_SECTION,
+    REQUIRED,
+    FieldTables,
     Only,
     Read,
-    Reader,
     Section,
-    Tables,
-    inert,
+    SectionReader,
+    ignored,
     section,
 )
+from olmo_hybrid.convert.settings.setting import setting
 from olmo_hybrid.convert.weights.layout import Layout, Piece
-from olmo_hybrid.convert.weights.transforms import Chain, Transpose
+from olmo_hybrid.convert.weights.transforms import Chain
 
-LOSS_WEIGHT = v.number("a number, 0 or more", lambda value: 0 <= value < 1e30)
-
-_TABLES: Tables = {
+_OTHER_FIELDS: FieldTables = {
     "MoE": {
         "name": Only(("default", "dropless"), "default"),
-        "num_experts": Read(v.EXPERTS, 1),
-        "hidden_size": Read(v.SIZE, 256),
         "router": OPTIONAL_SECTION,
-        "shared_mlp": ABSENT,
-        "latent_moe": ABSENT,
-        # Dropping tokens over capacity depends on the batch; parity reports its extent.
-        **inert("capacity_factor"),
-        "lb_loss_weight": Read(LOSS_WEIGHT, 0.01),
-        "z_loss_weight": Read(LOSS_WEIGHT, None),
-        "scale_loss_by_num_layers": Read(v.FLAG, True),
-        **inert("lb_loss_granularity dtype"),
+        "shared_mlp": ONLY_ABSENT,
+        "latent_moe": ONLY_ABSENT,
+        "lb_loss_weight": Read(values.LOSS_WEIGHT, 0.01),
+        "z_loss_weight": Read(values.LOSS_WEIGHT, None),
+        "scale_loss_by_num_layers": Read(values.FLAG, True),
+        # Which tokens exceed the capacity depends on the batch. Parity reports how many do.
+        **ignored("capacity_factor", "lb_loss_granularity", "dtype"),
     },
     "MoERouter": {
-        "top_k": Read(v.EXPERTS, 1),
-        "normalize_expert_weights": Read(v.POSITIVE, None),
-        "name": DEFAULT,
+        "name": ONLY_DEFAULT,
         "gating_function": Only(("softmax",), "softmax"),
-        "uniform_expert_assignment": OFF,
-        "random_expert_assignment": OFF,
-        "bias_gamma": ABSENT,
-        **inert("jitter_eps dtype"),
+        "uniform_expert_assignment": ONLY_FALSE,
+        "random_expert_assignment": ONLY_FALSE,
+        "bias_gamma": ONLY_ABSENT,
+        **ignored("jitter_eps", "dtype"),
     },
 }
-
-
-class Latent(NamedTuple):
-    """A narrower space in which the routed experts work."""
-
-    width: int
-    bias: bool
-    eps: float | None
-    """Of the norm on the way out of it, if there is one."""
 
 
 class RouterLosses(NamedTuple):
@@ -70,103 +57,212 @@ class RouterLosses(NamedTuple):
     """Whether each layer's loss gets the weight divided by the number of layers, or all of it."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Experts(Part):
-    kind = "feed_forward_moe"
-    module = "feed_forward_moe."
-    key = "feed_forward_moe"
-    tables: ClassVar[Tables] = _TABLES
+    """OLMo-core's first mixture of experts (`MoEConfig`).
 
-    width: int
-    count: int
-    top_k: int
-    normalize: float | None
-    activation: str = "silu"
-    gating: str = "softmax"
-    restores_scale: bool = False
-    """The experts' weights are multiplied by `top_k`."""
-    original_top_k: int | None = None
-    shared_width: int | None = None
-    latent: Latent | None = None
+    It also declares the settings that only `FusedExperts` can have, so that the two compare.
+    """
+
+    kind = "feed_forward_moe"
+    weight_prefix = "feed_forward_moe."
+    block_field = "feed_forward_moe"
+    config_class = "MoE"
+    other_fields: ClassVar[FieldTables] = _OTHER_FIELDS
+
+    intermediate_size: int = setting(
+        "the experts' intermediate size",
+        values.SIZE,
+        field="hidden_size",
+        defaults={"MoE": 256, "RoutedExperts": REQUIRED},
+        hf_key="moe_intermediate_size",
+    )
+    num_experts: int = setting(
+        "the number of experts",
+        values.EXPERTS,
+        field="num_experts",
+        defaults={"MoE": 1, "RoutedExperts": REQUIRED, "MoERouterV2": REQUIRED},
+        hf_key="num_experts",
+    )
+    top_k: int = setting(
+        "the number of experts for each token",
+        values.EXPERTS,
+        field="top_k",
+        defaults={"MoERouter": 1, "MoERouterV2": REQUIRED},
+        hf_key="num_experts_per_tok",
+        compared_as="router.top_k",
+    )
+    normalize_expert_weights: float | None = setting(
+        "the norm of the experts' weights",
+        values.POSITIVE,
+        default=None,
+        field="normalize_expert_weights",
+        defaults={"MoERouter": None, "MoERouterV2": None},
+        hf_key="normalize_expert_weights",
+        hf_default=None,
+        to_hf=float,
+        compared_as="router.normalize_expert_weights",
+        parity_key="routing_norm",
+    )
+    """The p of the p-norm by which the weights of a token's experts are divided."""
+    activation: str = setting(
+        "the experts' activation",
+        values.ACTIVATION,
+        default="silu",
+        hf_key="hidden_act",
+        compared_as="activation",
+    )
+    gating_function: str = setting(
+        "the router's gating function",
+        values.one_of("softmax", "sigmoid"),
+        default="softmax",
+        hf_key="gating_function",
+        hf_default="softmax",
+        compared_as="router.gating_function",
+        parity_key="gating_function",
+    )
+    restore_weight_scale: bool = setting(
+        "multiplying the experts' weights by their number",
+        values.FLAG,
+        default=False,
+        field="restore_weight_scale",
+        defaults={"MoERouterV2": False},
+        hf_key="restore_weight_scale",
+        compared_as="router.restore_weight_scale",
+        parity_key="restore_weight_scale",
+    )
+    original_top_k: int | None = setting(
+        "the number of experts that their weights are scaled for",
+        values.EXPERTS,
+        default=None,
+        field="original_top_k",
+        defaults={"MoERouterV2": None},
+        hf_key="original_num_experts_per_tok",
+        hf_default=None,
+        compared_as="router.original_top_k",
+        parity_key="original_top_k",
+    )
+    shared_intermediate_size: int | None = setting(
+        "the shared expert's intermediate size",
+        values.SIZE,
+        default=None,
+        hf_key="shared_expert_intermediate_size",
+        hf_default=None,
+        compared_as="shared_experts.hidden_size",
+    )
+    latent_dim: int | None = setting(
+        "the size of the latent space in which the routed experts work",
+        values.SIZE,
+        default=None,
+        field="latent_dim",
+        defaults={"LatentMoE": REQUIRED},
+        hf_key="latent_moe_dim",
+        hf_default=None,
+        compared_as="latent_moe.latent_dim",
+    )
+    latent_bias: bool = setting(
+        "the latent projections' bias",
+        values.FLAG,
+        default=False,
+        field="bias",
+        defaults={"LatentMoE": False},
+        hf_key="latent_moe_bias",
+        hf_default=False,
+        compared_as="latent_moe.bias",
+    )
+    latent_norm_eps: float | None = setting(
+        "the epsilon of the norm before the latent up projection",
+        values.EPSILON,
+        default=None,
+        compared_as="latent_moe.up_proj_input_norm.eps",
+    )
+    global_load_balancing: bool = setting(
+        "balancing the load over all ranks",
+        values.FLAG,
+        default=False,
+        field="global_load_balancing",
+        defaults={"MoERouterV2": False},
+        hf_key="global_load_balancing",
+        hf_default=False,
+        compared=False,
+    )
     has_capacity: bool = False
+    """Whether training dropped the tokens over an expert's capacity."""
     losses: RouterLosses = field(default_factory=RouterLosses)
 
+    @property
+    def width(self) -> int:  # TEMPORARY
+        return self.intermediate_size
+
     @classmethod
-    def read(cls, block: Section, reader: Reader) -> Self:
-        fields, path = reader.required(block, "feed_forward_moe"), "block.feed_forward_moe.router"
-        router = reader.fields(fields["router"] or section("MoERouter"), path)
+    def read(cls, block: Section, reader: SectionReader) -> Self:
+        fields = reader.read_required(block, cls.block_field)
+        router_path = "block.feed_forward_moe.router"
+        router = reader.read(fields["router"] or section("MoERouter"), router_path)
         if router["top_k"] > fields["num_experts"]:
-            raise bad_field(f"{path}.top_k", router["top_k"], "at most num_experts")
-        return cls(
-            fields["hidden_size"],
-            fields["num_experts"],
-            router["top_k"],
-            router["normalize_expert_weights"],
-            has_capacity=fields["name"] == "default",
-            losses=RouterLosses(
-                fields["lb_loss_weight"] or 0.0,
-                fields["z_loss_weight"] or 0.0,
-                divided_by_num_layers=bool(fields["scale_loss_by_num_layers"]),
-            ),
+            raise bad_field(f"{router_path}.top_k", router["top_k"], "at most num_experts")
+        losses = RouterLosses(
+            load_balancing=fields["lb_loss_weight"] or 0.0,
+            z_loss=fields["z_loss_weight"] or 0.0,
+            divided_by_num_layers=bool(fields["scale_loss_by_num_layers"]),
+        )
+        return cls.from_sections(
+            fields, router, has_capacity=fields["name"] == "default", losses=losses
         )
 
-    def write(self, width: int) -> Section:
-        router = section("MoERouter", top_k=self.top_k, normalize_expert_weights=self.normalize)
-        experts = section(
-            "MoE",
+    def write(self, hidden_size: int) -> Section:
+        fields = self.to_section(
+            self.config_class,
             name="dropless",
-            router=router,
-            num_experts=self.count,
-            hidden_size=self.width,
+            router=self.to_section("MoERouter"),
             # A zero is written out, because OLMo-core reads an absent weight as 0.01.
             lb_loss_weight=self.losses.load_balancing,
             z_loss_weight=self.losses.z_loss or None,
             scale_loss_by_num_layers=self.losses.divided_by_num_layers,
         )
-        return {"feed_forward_moe": experts}
+        return {self.block_field: fields}
 
-    def lay_out(self, layout: Layout) -> None:
-        router = layout.stored("router.weight", self.count * layout.width)
-        layout.pieces["router.weight"] = Piece(router, reshaped=(self.count, layout.width))
+    def compared_value(self, name: str) -> Any:
+        value = getattr(self, name)
+        if name == "original_top_k" and value == self.top_k:
+            return None
+        return value
+
+    def add_weights(self, layout: Layout) -> None:
+        hidden_size = layout.width
+        router = layout.stored("router.weight", self.num_experts * hidden_size)
+        layout.pieces["router.weight"] = Piece(router, reshaped=(self.num_experts, hidden_size))
         for matrix in ("w1", "w2", "w3"):
-            # The capacity kind stores w1 and w3 input-first; both kinds store w2 so.
-            wide_first = self.has_capacity and matrix != "w2"
-            rows, columns = (layout.width, self.width) if wide_first else (self.width, layout.width)
-            stack = layout.stored(f"experts.mlp.{matrix}", self.count * rows, columns)
-            transform = Chain((Transpose(),) if wide_first or matrix == "w2" else ())
-            for expert in range(self.count):
-                piece = Piece(stack.part(expert * rows, rows), transform)
+            # Experts with a capacity store every matrix with the input dimension first.
+            # Dropless experts store only w2 in that way.
+            is_transposed = self.has_capacity or matrix == "w2"
+            if self.has_capacity and matrix != "w2":
+                rows, columns = hidden_size, self.intermediate_size
+            else:
+                rows, columns = self.intermediate_size, hidden_size
+            stacked = layout.stored(f"experts.mlp.{matrix}", self.num_experts * rows, columns)
+            transform = TRANSPOSED if is_transposed else Chain()
+            for expert in range(self.num_experts):
+                piece = Piece(stacked.part(expert * rows, rows), transform)
                 layout.pieces[f"experts.{expert}.{matrix}"] = piece
 
-    def settings(self) -> dict[str, Any]:
-        return {
-            "hidden_size": self.width,
-            "num_experts": self.count,
-            "router.top_k": self.top_k,
-            "router.normalize_expert_weights": self.normalize or "off",
-            "activation": self.activation,
-            "router.gating_function": self.gating,
-            "router.restore_weight_scale": self.restores_scale,
-            "router.original_top_k": (self.original_top_k != self.top_k and self.original_top_k)
-            or "off",
-            "shared_experts.hidden_size": self.shared_width or "off",
-            "latent_moe.latent_dim": self.latent.width if self.latent else "off",
-            "latent_moe.bias": bool(self.latent and self.latent.bias),
-            "latent_moe.up_proj_input_norm.eps": (self.latent and self.latent.eps) or "off",
-        }
-
     def describe(self) -> str:
-        text = f"{self.top_k} of {self.count} experts of width {self.width}"
-        text += f" in a latent width of {self.latent.width}" if self.latent else ""
-        return text + (f", a shared one of {self.shared_width}" if self.shared_width else "")
+        text = f"{self.top_k} of {self.num_experts} experts of width {self.intermediate_size}"
+        if self.latent_dim:
+            text += f" in a latent width of {self.latent_dim}"
+        if self.shared_intermediate_size:
+            text += f", a shared one of {self.shared_intermediate_size}"
+        return text
 
-    def routed_width(self, width: int) -> int:
-        """Of what the routed experts take and give, in a model of `width`."""
-        return self.latent.width if self.latent else width
+    def expert_input_size(self, hidden_size: int) -> int:
+        """Return the size of a routed expert's input and output."""
+        return self.latent_dim or hidden_size
 
-    def idle_parameters(self, width: int) -> int:
-        return (self.count - self.top_k) * 3 * self.width * self.routed_width(width)
+    def inactive_parameters(self, hidden_size: int) -> int:
+        per_expert = 3 * self.intermediate_size * self.expert_input_size(hidden_size)
+        return (self.num_experts - self.top_k) * per_expert
 
     def notes(self) -> list[str]:
-        note = "Training dropped tokens over an expert's capacity. The export drops none."
-        return [note] if self.has_capacity else []
+        if self.has_capacity:
+            return ["Training dropped tokens over an expert's capacity. The export drops none."]
+        return []

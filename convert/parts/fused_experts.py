@@ -1,23 +1,23 @@
-"""The mixture of experts of OLMo-core's fused blocks (MoE v2): routed, latent and shared."""
+"""The mixture of experts of OLMo-core's fused (MoE v2) blocks: routed, latent and shared."""
 
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple, Self
 
 from olmo_hybrid.checkpoint.native.classes import bad_field
-from olmo_hybrid.convert.parts.experts import LOSS_WEIGHT, Experts, Latent, RouterLosses
-from olmo_hybrid.convert.parts.fused_mlp import SWIGLU, TRANSPOSED, FusedMlp, check_width
-from olmo_hybrid.convert.settings import values as v
+from olmo_hybrid.convert.parts.experts import Experts, RouterLosses
+from olmo_hybrid.convert.parts.mlp import ONLY_SWIGLU, TRANSPOSED, FusedMlp, require_d_model
+from olmo_hybrid.convert.settings import values
 from olmo_hybrid.convert.settings.fields import (
-    ABSENT,
-    OFF,
-    ONE,
+    ONLY_ABSENT,
+    ONLY_FALSE,
+    ONLY_ONE,
     OPTIONAL_SECTION,
+    FieldTables,
     Only,
     Read,
-    Reader,
     Section,
-    Tables,
-    inert,
+    SectionReader,
+    ignored,
     rms_norm,
     section,
 )
@@ -26,57 +26,47 @@ from olmo_hybrid.convert.weights.layout import Layout, Piece
 _ROUTER = "routed_experts_router"
 _SIGMOID_EPSILON = 1e-7
 
-_TABLES: Tables = {
+_OTHER_FIELDS: FieldTables = {
     "RoutedExperts": {
-        "d_model": Read(v.SIZE),
-        "hidden_size": Read(v.SIZE),
-        "num_experts": Read(v.EXPERTS),
-        "bias": OFF,
-        "activation": SWIGLU,
-        # Only another activation reads the first two.
-        **inert("activation_alpha activation_limit dtype rowwise_fp8"),
+        "d_model": Read(values.SIZE),
+        "bias": ONLY_FALSE,
+        "activation": ONLY_SWIGLU,
+        # SwiGLU does not use the first two.
+        **ignored("activation_alpha", "activation_limit", "dtype", "rowwise_fp8"),
     },
     "MoERouterV2": {
-        "d_model": Read(v.SIZE),
-        "num_experts": Read(v.EXPERTS),
-        "top_k": Read(v.EXPERTS),
+        "d_model": Read(values.SIZE),
         "gating_function": Only(("softmax", "sigmoid", "topk_softmax"), "softmax"),
-        "sigmoid_stability_epsilon": Read(v.EPSILON, _SIGMOID_EPSILON),
-        "normalize_expert_weights": Read(v.POSITIVE, None),
-        "restore_weight_scale": Read(v.FLAG, False),
-        "original_top_k": Read(v.EXPERTS, None),
+        "sigmoid_stability_epsilon": Read(values.EPSILON, _SIGMOID_EPSILON),
         "emo": OPTIONAL_SECTION,
-        "global_load_balancing": Read(v.FLAG, False),
-        "expert_weight_scale": ONE,
-        "bias": OFF,
-        "score_correction_bias": OFF,
-        "uniform_expert_assignment": OFF,
-        "random_expert_assignment": OFF,
-        "bias_gamma": ABSENT,
-        "n_group": ABSENT,
-        "topk_group": ABSENT,
-        **inert("jitter_eps dtype record_routing_batch_size use_recompute_fp32_cast"),
-        "lb_loss_weight": Read(LOSS_WEIGHT, None),
-        "z_loss_weight": Read(LOSS_WEIGHT, None),
-        **inert("lb_loss_granularity orth_loss_weight"),
+        "expert_weight_scale": ONLY_ONE,
+        "bias": ONLY_FALSE,
+        "score_correction_bias": ONLY_FALSE,
+        "uniform_expert_assignment": ONLY_FALSE,
+        "random_expert_assignment": ONLY_FALSE,
+        "bias_gamma": ONLY_ABSENT,
+        "n_group": ONLY_ABSENT,
+        "topk_group": ONLY_ABSENT,
+        "lb_loss_weight": Read(values.LOSS_WEIGHT, None),
+        "z_loss_weight": Read(values.LOSS_WEIGHT, None),
+        **ignored("jitter_eps", "dtype", "record_routing_batch_size", "use_recompute_fp32_cast"),
+        **ignored("lb_loss_granularity", "orth_loss_weight"),
     },
     "EmoRouter": {
-        "eos_token_id": Read(v.TOKEN_ID),
-        "min_document_expert_pool": Read(v.EXPERTS),
-        "max_document_expert_pool": Read(v.EXPERTS),
-        "eval_document_expert_pool": Read(v.EXPERTS, None),
+        "eos_token_id": Read(values.TOKEN_ID),
+        "min_document_expert_pool": Read(values.EXPERTS),
+        "max_document_expert_pool": Read(values.EXPERTS),
+        "eval_document_expert_pool": Read(values.EXPERTS, None),
     },
     "LatentMoE": {
-        "latent_dim": Read(v.SIZE),
-        "bias": Read(v.FLAG, False),
         "up_proj_input_norm": OPTIONAL_SECTION,
-        "up_proj_input_norm_enabled": Read(v.FLAG, False),
+        "up_proj_input_norm_enabled": Read(values.FLAG, False),
     },
 }
 
 
 class Emo(NamedTuple):
-    """Training routes each document within a pool of experts. By OLMo-core's names."""
+    """OLMo-core's `EmoRouterConfig`: training routes each document within a pool of experts."""
 
     eos_token_id: int
     min_document_expert_pool: int
@@ -84,128 +74,147 @@ class Emo(NamedTuple):
     eval_document_expert_pool: int
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class FusedExperts(Experts):
-    """`emo` and `balances_globally` act only in training. They are kept for an import."""
+    """OLMo-core's second mixture of experts (`RoutedExpertsConfig`)."""
 
-    module = ""
-    key = "routed_experts"
-    tables: ClassVar[Tables] = _TABLES
+    weight_prefix = ""
+    block_field = "routed_experts"
+    config_class = "RoutedExperts"
+    other_fields: ClassVar[FieldTables] = _OTHER_FIELDS
 
     emo: Emo | None = None
-    balances_globally: bool = False
+    """It acts only in training, and is kept for a later import."""
 
     @classmethod
-    def read(cls, block: Section, reader: Reader) -> Self:
-        experts, router = reader.required(block, cls.key), reader.required(block, _ROUTER)
-        latent, count = _latent(block, reader), experts["num_experts"]
-        check_width(experts, cls.key, latent.width if latent else reader.width)
-        check_width(router, _ROUTER, reader.width)
-        if not router["top_k"] <= router["num_experts"] == count:
+    def read(cls, block: Section, reader: SectionReader) -> Self:
+        experts = reader.read_required(block, cls.block_field)
+        router = reader.read_required(block, _ROUTER)
+        sections = [experts, router]
+        input_size = reader.hidden_size
+        latent_norm_eps = None
+        latent = reader.read_optional(block, "block.latent_moe")
+        if latent:
+            sections.append(latent)
+            input_size = latent["latent_dim"]
+            latent_norm_eps = _read_latent_norm_eps(latent, reader)
+        require_d_model(experts, cls.block_field, input_size)
+        require_d_model(router, _ROUTER, reader.hidden_size)
+        if not router["top_k"] <= router["num_experts"] == experts["num_experts"]:
             raise bad_field(
                 f"block.{_ROUTER}.num_experts",
                 router["num_experts"],
-                f"{count}, and at least top_k",
+                f"{experts['num_experts']}, and at least top_k",
             )
-        gating, normalize = str(router["gating_function"]), router["normalize_expert_weights"]
-        if gating == "topk_softmax":
-            # A softmax over the chosen logits is the softmax over all, normalised.
-            gating, normalize = "softmax", normalize or 1.0
-        if gating == "sigmoid" and router["sigmoid_stability_epsilon"] != _SIGMOID_EPSILON:
-            reader.object_to(f"block.{_ROUTER}.sigmoid_stability_epsilon is not {_SIGMOID_EPSILON}")
-        return cls(
-            experts["hidden_size"],
-            count,
-            router["top_k"],
-            normalize,
-            gating=gating,
-            restores_scale=router["restore_weight_scale"],
-            original_top_k=router["original_top_k"],
-            shared_width=block[FusedMlp.key] and FusedMlp.read(block, reader).width,
-            latent=latent,
-            losses=RouterLosses(
-                router["lb_loss_weight"] or 0.0,
-                router["z_loss_weight"] or 0.0,
-                divided_by_num_layers=False,
-            ),
-            emo=_emo(router, reader),
-            balances_globally=router["global_load_balancing"],
+
+        gating_function = str(router["gating_function"])
+        normalize = router["normalize_expert_weights"]
+        if gating_function == "topk_softmax":
+            # A softmax over the chosen logits equals a softmax over all that is then normalized.
+            gating_function = "softmax"
+            normalize = normalize or 1.0
+        if gating_function == "sigmoid" and router["sigmoid_stability_epsilon"] != _SIGMOID_EPSILON:
+            reader.report_unsupported(
+                f"block.{_ROUTER}.sigmoid_stability_epsilon is not {_SIGMOID_EPSILON}"
+            )
+        shared_size = None
+        if block[FusedMlp.block_field]:
+            shared_size = FusedMlp.read(block, reader).intermediate_size
+        losses = RouterLosses(
+            load_balancing=router["lb_loss_weight"] or 0.0,
+            z_loss=router["z_loss_weight"] or 0.0,
+            divided_by_num_layers=False,
+        )
+        return cls.from_sections(
+            *sections,
+            gating_function=gating_function,
+            normalize_expert_weights=normalize,
+            shared_intermediate_size=shared_size,
+            latent_norm_eps=latent_norm_eps,
+            losses=losses,
+            emo=_read_emo(router, reader),
         )
 
-    def write(self, width: int) -> Section:
-        router = section(
-            "MoERouterV2",
-            d_model=width,
-            num_experts=self.count,
-            top_k=self.top_k,
-            gating_function=self.gating,
-            normalize_expert_weights=self.normalize,
-            restore_weight_scale=self.restores_scale,
-            original_top_k=self.original_top_k,
-            global_load_balancing=self.balances_globally,
-            lb_loss_weight=self.losses.load_balancing or None,
-            z_loss_weight=self.losses.z_loss or None,
-            emo=self.emo and section("EmoRouter", **self.emo._asdict()),
-        )
-        inner = self.routed_width(width)
-        sizes = {"d_model": inner, "hidden_size": self.width, "num_experts": self.count}
+    def write(self, hidden_size: int) -> Section:
         block = {
-            self.key: section("RoutedExperts", **sizes, bias=False, dtype="float32"),
-            _ROUTER: router,
+            self.block_field: self.to_section(
+                self.config_class,
+                d_model=self.expert_input_size(hidden_size),
+                bias=False,
+                dtype="float32",
+            ),
+            _ROUTER: self.to_section(
+                "MoERouterV2",
+                d_model=hidden_size,
+                gating_function=self.gating_function,
+                lb_loss_weight=self.losses.load_balancing or None,
+                z_loss_weight=self.losses.z_loss or None,
+                emo=section("EmoRouter", **self.emo._asdict()) if self.emo else None,
+            ),
         }
-        if self.latent:
-            block["latent_moe"] = section(
-                "LatentMoE",
-                latent_dim=inner,
-                bias=self.latent.bias,
-                up_proj_input_norm_enabled=self.latent.eps is not None,
-                up_proj_input_norm=None if self.latent.eps is None else rms_norm(self.latent.eps),
+        if self.latent_dim:
+            norm = None if self.latent_norm_eps is None else rms_norm(self.latent_norm_eps)
+            block["latent_moe"] = self.to_section(
+                "LatentMoE", up_proj_input_norm_enabled=norm is not None, up_proj_input_norm=norm
             )
-        return block | (FusedMlp(self.shared_width).write(width) if self.shared_width else {})
+        if self.shared_intermediate_size:
+            block |= FusedMlp(intermediate_size=self.shared_intermediate_size).write(hidden_size)
+        return block
 
-    def lay_out(self, layout: Layout) -> None:
-        count, hidden, inner = self.count, self.width, self.routed_width(layout.width)
-        router = layout.stored(f"{_ROUTER}.weight", count * layout.width)
-        layout.pieces["router.weight"] = Piece(router, reshaped=(count, layout.width))
-        both = layout.seen_as(
-            f"{self.key}.w_up_gate", (count, 2 * hidden, inner), count * 2 * hidden, inner
+    def add_weights(self, layout: Layout) -> None:
+        hidden_size = layout.width
+        input_size = self.expert_input_size(hidden_size)
+        num_experts = self.num_experts
+        size = self.intermediate_size
+        router = layout.stored(f"{_ROUTER}.weight", num_experts * hidden_size)
+        layout.pieces["router.weight"] = Piece(router, reshaped=(num_experts, hidden_size))
+        up_and_gate = layout.seen_as(
+            f"{self.block_field}.w_up_gate",
+            (num_experts, 2 * size, input_size),
+            num_experts * 2 * size,
+            input_size,
         )
-        down = layout.seen_as(f"{self.key}.w_down", (count, hidden, inner), count * hidden, inner)
-        for expert in range(count):
-            # Up comes before gate.
+        down = layout.seen_as(
+            f"{self.block_field}.w_down",
+            (num_experts, size, input_size),
+            num_experts * size,
+            input_size,
+        )
+        for expert in range(num_experts):
+            # Each expert's up projection comes before its gate.
             layout.pieces |= {
-                f"experts.{expert}.w1": Piece(both.part((2 * expert + 1) * hidden, hidden)),
-                f"experts.{expert}.w2": Piece(down.part(expert * hidden, hidden), TRANSPOSED),
-                f"experts.{expert}.w3": Piece(both.part(2 * expert * hidden, hidden)),
+                f"experts.{expert}.w1": Piece(up_and_gate.part((2 * expert + 1) * size, size)),
+                f"experts.{expert}.w2": Piece(down.part(expert * size, size), TRANSPOSED),
+                f"experts.{expert}.w3": Piece(up_and_gate.part(2 * expert * size, size)),
             }
-        if self.latent:
-            layout.linear("latent_down_proj", inner, layout.width, self.latent.bias)
-            layout.linear("latent_up_proj", layout.width, inner, self.latent.bias)
-            if self.latent.eps is not None:
-                layout.add("latent_up_proj_input_norm.weight", inner)
-        if self.shared_width:
-            FusedMlp(self.shared_width).lay_out(layout, "shared.")
+        if self.latent_dim:
+            layout.linear("latent_down_proj", input_size, hidden_size, self.latent_bias)
+            layout.linear("latent_up_proj", hidden_size, input_size, self.latent_bias)
+            if self.latent_norm_eps is not None:
+                layout.add("latent_up_proj_input_norm.weight", input_size)
+        if self.shared_intermediate_size:
+            FusedMlp(intermediate_size=self.shared_intermediate_size).add_weights(layout, "shared.")
 
 
-def _latent(block: Section, reader: Reader) -> Latent | None:
-    if (fields := reader.nested(block, "block.latent_moe")) is None:
+def _read_latent_norm_eps(latent: Section, reader: SectionReader) -> float | None:
+    if not latent["up_proj_input_norm_enabled"]:
         return None
-    eps = None
-    if fields["up_proj_input_norm_enabled"]:
-        # Left out, it has OLMo-core's default epsilon, not the model's.
-        norm = fields["up_proj_input_norm"] or section("LayerNorm", name="rms", bias=False)
-        eps = reader.fields(norm, "block.latent_moe.up_proj_input_norm")["eps"]
-    return Latent(fields["latent_dim"], fields["bias"], eps)
+    # If the norm is left out, it has OLMo-core's default epsilon and not the model's.
+    norm = latent["up_proj_input_norm"] or section("LayerNorm", name="rms", bias=False)
+    return reader.read(norm, "block.latent_moe.up_proj_input_norm")["eps"]
 
 
-def _emo(router: Section, reader: Reader) -> Emo | None:
-    if (fields := reader.nested(router, f"block.{_ROUTER}.emo")) is None:
+def _read_emo(router: Section, reader: SectionReader) -> Emo | None:
+    fields = reader.read_optional(router, f"block.{_ROUTER}.emo")
+    if fields is None:
         return None
-    eos, least, most, pool = (fields[name] for name in Emo._fields)
-    pool = pool or (least + most) // 2
-    if pool != router["num_experts"]:
-        reader.object_to(
-            f"block.{_ROUTER}.emo.eval_document_expert_pool is {pool} of {router['num_experts']} "
-            "experts, so routing depends on later tokens, which transformers cannot express"
+    min_pool = fields["min_document_expert_pool"]
+    max_pool = fields["max_document_expert_pool"]
+    eval_pool = fields["eval_document_expert_pool"] or (min_pool + max_pool) // 2
+    if eval_pool != router["num_experts"]:
+        reader.report_unsupported(
+            f"block.{_ROUTER}.emo.eval_document_expert_pool is {eval_pool} of "
+            f"{router['num_experts']} experts, so routing depends on later tokens, "
+            "which transformers cannot express"
         )
-    return Emo(eos, least, most, pool)
+    return Emo(fields["eos_token_id"], min_pool, max_pool, eval_pool)
