@@ -49,7 +49,8 @@ def _mixer_then(
     mlp_norms: tuple[str, ...] = ("feed_forward_norm",),
 ) -> tuple[Slot, ...]:
     """Return the slots of the usual block: a mixer, and then an MLP."""
-    return Slot(Mixer, norm_order, mixer_norms), Slot(mlp_class, norm_order, mlp_norms)
+    mixer = Slot(Mixer, norm_order, mixer_norms)  # type: ignore[type-abstract]
+    return mixer, Slot(mlp_class, norm_order, mlp_norms)
 
 
 def _fused_blocks(norm_order: str, **norms: tuple[str, ...]) -> list[Block]:

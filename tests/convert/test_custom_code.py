@@ -1,3 +1,5 @@
+"""Exports that carry their own modeling file."""
+
 import shutil
 
 import pytest
@@ -6,12 +8,14 @@ from transformers import AutoModelForCausalLM
 
 from olmo_hybrid.convert import convert
 from olmo_hybrid.convert.custom_code import digest
-from olmo_hybrid.convert.families import CUSTOM, FAMILIES
+from olmo_hybrid.convert.families import FAMILIES, family_named
 from olmo_hybrid.hub import push
 from olmo_hybrid.parity import parity
 from olmo_hybrid_ref import load_model
 from tests import architectures as a
 from tests.support import ROOT, fixture, read_json, token_ids
+
+CUSTOM = family_named("olmo_hybrid_custom")
 
 
 @pytest.mark.parametrize("attention", ["sdpa", "eager"])

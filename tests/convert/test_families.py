@@ -1,3 +1,5 @@
+"""Every family converts in both directions, and computes what OLMo-core does."""
+
 import random
 import re
 
@@ -6,7 +8,6 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
-from olmo_hybrid.checkpoint import Refusal
 from olmo_hybrid.convert import convert, import_model, inspect
 from olmo_hybrid.convert.families import FAMILIES
 from olmo_hybrid.parity import parity, record
@@ -18,6 +19,7 @@ from tests.support import (
     editing,
     editing_weights,
     logit_error,
+    raises_refusal,
     read_json,
     token_ids,
     weights,
@@ -62,7 +64,7 @@ def test_drawn_architecture_is_refused_or_right(drawn, seed, tmp_path, out):
     step = a.save(drawn(random.Random(seed)), tmp_path, seed)
     verdict = inspect(step).verdict
     if verdict != "converts":
-        with pytest.raises(Refusal, match="cannot express"):
+        with raises_refusal("unsupported_model" if verdict == "refused" else "needs_custom_code"):
             convert(step, out, custom_code=verdict == "refused")
         assert not out.exists()
     if verdict != "refused":
@@ -100,10 +102,9 @@ def test_our_defaults_are_those_of_transformers(family):
 def test_swapped_tensors_are_diagnosed_in_other_families(name, tmp_path, out):
     step = a.save(EVERY[name], tmp_path)
     convert(step, out)
-    gate, up = (
-        f"model.layers.1.mlp.{'experts.2.' * ('moe' in EVERY[name].name)}{x}_proj.weight"
-        for x in ("gate", "up")
-    )
+    mlp = "model.layers.1.mlp.experts.2" if "moe" in EVERY[name].name else "model.layers.1.mlp"
+    gate = f"{mlp}.gate_proj.weight"
+    up = f"{mlp}.up_proj.weight"
     with editing(out / "model.safetensors") as tensors:
         tensors[gate], tensors[up] = tensors[up], tensors[gate]
     report = parity(step, out)

@@ -1,3 +1,5 @@
+"""Reading OLMo-core's model config, and refusing what cannot be converted."""
+
 import dataclasses
 import importlib
 import itertools
@@ -17,8 +19,9 @@ from olmo_hybrid.convert import convert
 from olmo_hybrid.convert.architecture.blocks import FIELDS
 from olmo_hybrid.convert.architecture.reader import read_native
 from olmo_hybrid.convert.families.support import assess_support
+from olmo_hybrid.convert.parts import DeltaNet
 from tests import architectures as a
-from tests.support import cli, contents, editing, fixture, read_json
+from tests.support import cli, contents, editing, fixture, raises_refusal, read_json, refused
 
 
 def assessed(config):
@@ -46,7 +49,8 @@ def test_every_offending_field_and_layer_is_named(tmp_path, out):
     linear = a.block(a.delta_net(norm_eps=1e-3, conv_bias=True), a.POST)
     full = a.block(a.attention(clip_qkv=8.0, sliding_window=a.window(-1, -1, 16)), a.POST)
     step = a.save(a.model(linear, full, full, linear, embed_scale=2.0), tmp_path)
-    message = cli("convert", step, out, "--custom-code", status=2)
+    error = refused("convert", step, out, "--custom-code")
+    assert error["code"] == "unsupported_model"
     for line in (
         "model.embed_scale is 2,",
         "layers 0, 3: sequence_mixer.conv_bias is True",
@@ -55,13 +59,15 @@ def test_every_offending_field_and_layer_is_named(tmp_path, out):
         "layers 0, 3: sequence_mixer.norm_eps is 0.001",
         "layer 2: sequence_mixer.sliding_window is 16",
     ):
-        assert line in message
+        assert line in error["cause"]
     assert not out.exists()
 
 
 def test_post_norm_hybrid_is_refused_with_the_way_out(out):
-    message = cli("convert", fixture("hybrid-postnorm"), out, status=2)
-    assert "layers 0-2" in message and "post-norm" in message and "Pass --custom-code" in message
+    error = refused("convert", fixture("hybrid-postnorm"), out)
+    assert error["code"] == "needs_custom_code"
+    assert "layers 0-2" in error["cause"] and "post-norm" in error["cause"]
+    assert "--custom-code" in error["next_step"]
 
 
 @pytest.mark.parametrize(
@@ -96,15 +102,17 @@ def test_post_norm_hybrid_is_refused_with_the_way_out(out):
     ],
 )
 def test_inexpressible_setting_is_named(config, field):
-    with pytest.raises(Refusal, match=field):
+    with raises_refusal("unsupported_model") as raised:
         assessed(config).family(custom_code=True)
+    assert field in raised.value.cause
 
 
 def test_unknown_field_is_refused_by_name(step, out):
     with editing(step / "config.json") as config:
         config["model"]["block"]["gdn"]["sequence_mixer"]["new_idea"] = 3
-    with pytest.raises(Refusal, match=r"layers 0-2: sequence_mixer\.new_idea"):
+    with raises_refusal("unsupported_model") as raised:
         convert(step, out)
+    assert "layers 0-2: sequence_mixer.new_idea" in raised.value.cause
 
 
 SCALINGS = [
@@ -165,10 +173,13 @@ def test_older_schema_has_its_own_defaults(indices, attention_at):
     model["block"]["fla_hybrid_attention_indices"] = indices
     model["block"]["fla"]["fla_layer_kwargs"] = {"num_v_heads": 4}
     layers = read_native(current_model_config(model))[0].layers
-    assert [index for index, layer in enumerate(layers) if layer.order == "post"] == attention_at
-    mixer = next(layer.mixer for layer in layers if layer.order == "pre")
-    assert (mixer.key_heads, mixer.value_heads, mixer.key_dim, mixer.value_dim) == (2, 4, 256, 512)
-    assert not mixer.negative_eigenvalues
+    assert [
+        index for index, layer in enumerate(layers) if layer.norm_orders == ["post"]
+    ] == attention_at
+    mixer = next(layer.parts(DeltaNet)[0] for layer in layers if layer.norm_orders == ["pre"])
+    assert (mixer.num_key_heads, mixer.num_value_heads) == (2, 4)
+    assert (mixer.key_head_dim, mixer.value_head_dim) == (256, 512)
+    assert not mixer.allow_neg_eigval
     model["block"]["fla"]["fla_layer_kwargs"]["use_gate"] = False
     with pytest.raises(Refusal, match="use_gate"):
         current_model_config(model)

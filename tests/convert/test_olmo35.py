@@ -16,6 +16,7 @@ from olmo_hybrid.checkpoint.native.schema import current_model_config
 from olmo_hybrid.configs import example_config
 from olmo_hybrid.convert import convert, import_model, inspect
 from olmo_hybrid.convert.custom_code import Bundle
+from olmo_hybrid.convert.families.family import weight_mappings
 from olmo_hybrid.convert.families.olmo3moe import Olmo3Moe
 from olmo_hybrid.convert.families.support import assess_support
 from olmo_hybrid.hub import series
@@ -225,7 +226,7 @@ def test_the_recipes_have_the_published_sizes(config, count):
     model = current_model_config(config["model"])
     support = assess_support(model)
     assert not support.reasons
-    mappings = support.stock.mappings(support.architecture, model["vocab_size"])
+    mappings = weight_mappings(support.stock, support.architecture, model["vocab_size"])
     assert sum(mapping.target.size for mapping in mappings) == count
     assert sum(weight.numel() for weight in build_model(model, "meta").parameters()) == count
 
