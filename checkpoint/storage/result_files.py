@@ -55,6 +55,7 @@ _RESULT_FIELDS = {
     "series": {"passed", "steps", "warnings"},
     "verify": {"passed", "intact", "lost"},
     "record": {"trace"},
+    "docs": {"pages", "text"},
 }
 _HTML_REPORT = re.compile(
     rb"\s*<!doctype html>.*<title>Parity (passed|failed)</title>", re.DOTALL | re.IGNORECASE
