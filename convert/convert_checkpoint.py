@@ -10,8 +10,8 @@ from olmo_hybrid.checkpoint.native.platforms import require_olmo_core
 from olmo_hybrid.checkpoint.options import keyword_options
 from olmo_hybrid.checkpoint.storage.locations import Location
 from olmo_hybrid.convert.export import export_destination, plan_export
-from olmo_hybrid.convert.native.opening import open_source
 from olmo_hybrid.convert.options import ConvertOptions
+from olmo_hybrid.convert.source import open_model
 from olmo_hybrid.convert.weights.plan import Plan
 
 
@@ -28,9 +28,10 @@ def convert(source: Location, out: Location, options: ConvertOptions) -> Plan:
     """
     if options.parity:
         require_olmo_core()
-    checkpoint = open_source(source, options.config)
+    model = open_model(source, only="native", config=options.config)
+    checkpoint = model.checkpoint
     destination = export_destination(out, checkpoint, overwrite=options.overwrite)
-    plan = plan_export(checkpoint, options)
+    plan = plan_export(model, options)
     if options.dry_run:
         return plan
     if not options.parity:

@@ -1,4 +1,4 @@
-"""`inspect`: what a native checkpoint is, and whether it converts."""
+"""The `inspect` command: what a native checkpoint is, and whether it converts."""
 
 import math
 import re
@@ -10,78 +10,99 @@ from olmo_hybrid.checkpoint.native.saved import SavedWeights
 from olmo_hybrid.checkpoint.parallel import Task, run_tasks
 from olmo_hybrid.checkpoint.storage.folders import LocalFolder
 from olmo_hybrid.checkpoint.storage.locations import Location
-from olmo_hybrid.convert.export import checked_links
-from olmo_hybrid.convert.families.support import assess_support
-from olmo_hybrid.convert.native.opening import with_config
+from olmo_hybrid.convert.native.base_model import NATIVE_EMBEDDINGS, NATIVE_HEAD
+from olmo_hybrid.convert.source import open_model
 
 
 @dataclass(frozen=True)
 class Inspection:
+    """The result of `inspect`. Its field names are JSON keys, so they cannot change."""
+
     source: str
     form: str
+    """How the weights are stored."""
     model_type: str
     verdict: str
     """'converts', 'needs --custom-code' or 'refused'."""
     reasons: list[str]
+    """Why the stock transformers class cannot express the model."""
     notes: list[str]
     width: int
+    """The hidden size."""
     vocab: int
     tied: bool
     layers: dict[str, str]
-    """Groups of like layers, such as 'layers 0-2', each with its description."""
+    """Groups of equal layers, such as 'layers 0-2', each with its description."""
     tensors: int
     chunks: int
     parameters: int
     active_parameters: int
-    """Those that one token uses: all but the experts that it is not routed to."""
+    """The parameters that one token uses: all but the experts that it is not routed to."""
     nbytes: int
     dtypes: list[str]
 
 
 def inspect(source: Location, *, config: Location | None = None) -> Inspection:
-    """Describe a checkpoint from its metadata. A damaged one raises `Refusal`."""
-    saved = SavedWeights.find(source)
+    """Describe a native checkpoint from its metadata. A damaged one raises `Refusal`.
+
+    Args:
+        source: A step folder, its `model_and_optim` or an unsharded model, as a path or a URL.
+        config: An experiment config, or a Hugging Face config or Hub id, to use in place of the
+            checkpoint's own.
+    """
     try:
-        checkpoint = with_config(saved, config)
-        support = assess_support(checkpoint.model)
+        model = open_model(source, only="native", config=config)
+        support = model.support
     except UnsupportedModelError as unsupported:
-        return _sized(saved, unsupported.reasons)
-    arch, found = support.architecture, _sized(saved, support.reasons)
+        return _inspect_tensors(SavedWeights.find(source), unsupported.reasons)
+
+    result = _inspect_tensors(model.checkpoint.saved, support.reasons)
+    notes = list(model.checkpoint.notes)
     if not support.reasons or support.custom_code_helps:
         family = support.family(custom_code=True)
-        checked_links(checkpoint, family, arch)
-        verdict = "needs --custom-code" if support.reasons else "converts"
-        found = replace(found, verdict=verdict, notes=support.notes(family))
-    head = checkpoint.tensors.get("lm_head.w_out.weight")
-    parameters = found.parameters - (
-        math.prod(head.shape) if head and arch.tie_word_embeddings else 0
+        model.check_shapes(model.mappings(family))
+        notes += support.notes(family)
+        result = replace(result, verdict="needs --custom-code" if support.reasons else "converts")
+
+    architecture = model.architecture
+    parameters = result.parameters
+    if architecture.tie_word_embeddings and NATIVE_HEAD in model.tensors:
+        parameters -= math.prod(model.tensors[NATIVE_HEAD].shape)
+    idle_parameters = sum(
+        part.idle_parameters(architecture.hidden_size) for part in architecture.every_part
     )
     return replace(
-        found,
+        result,
         model_type=support.stock.model_type,
-        notes=[*checkpoint.notes, *found.notes],
-        width=arch.hidden_size,
-        vocab=arch.vocab_size,
-        tied=arch.tie_word_embeddings,
-        layers=arch.describe_layers(),
+        notes=notes,
+        width=architecture.hidden_size,
+        vocab=architecture.vocab_size,
+        tied=architecture.tie_word_embeddings,
+        layers=architecture.describe_layers(),
         parameters=parameters,
-        active_parameters=parameters
-        - sum(p.idle_parameters(arch.hidden_size) for p in arch.every_part),
+        active_parameters=parameters - idle_parameters,
     )
 
 
-def _sized(saved: SavedWeights, reasons: list[str]) -> Inspection:
-    """All that the tensors say by themselves, as the inspection of a model that is refused."""
-    # For a remote step this would be a request for each of thousands of shards.
+def _inspect_tensors(saved: SavedWeights, reasons: list[str]) -> Inspection:
+    """Return what the tensors show without a config, with the verdict 'refused'."""
+    # For a remote step, this would be one request for each of thousands of shards.
     if isinstance(saved.weights, LocalFolder):
         saved.check_files()
     tensors = saved.index.tensors
-    # One chunk of each kind of weight shows whether they are stored in a way that can be read.
-    kinds = {re.sub(r"\d+", "", name): t for name, t in tensors.items() if t.chunks}.values()
-    run_tasks((Task(partial(t.locate, t.chunks[0])) for t in kinds), saved.weights.workers(0))
+
+    # Opening one chunk of each kind of weight shows whether their format can be read.
+    examples = {
+        re.sub(r"\d+", "", name): tensor for name, tensor in tensors.items() if tensor.chunks
+    }
+    tasks = [Task(partial(tensor.locate, tensor.chunks[0])) for tensor in examples.values()]
+    run_tasks(tasks, saved.weights.workers(0))
+
+    vocab_size = hidden_size = 0
+    embeddings = tensors.get(NATIVE_EMBEDDINGS)
+    if embeddings and len(embeddings.shape) == 2:
+        vocab_size, hidden_size = embeddings.shape
     parameters = sum(math.prod(tensor.shape) for tensor in tensors.values())
-    table = tensors.get("embeddings.weight")
-    vocab, width = table.shape if table and len(table.shape) == 2 else (0, 0)
     return Inspection(
         source=str(saved.step),
         form=saved.form,
@@ -89,8 +110,8 @@ def _sized(saved: SavedWeights, reasons: list[str]) -> Inspection:
         verdict="refused",
         reasons=reasons,
         notes=[],
-        width=width,
-        vocab=vocab,
+        width=hidden_size,
+        vocab=vocab_size,
         tied=False,
         layers={},
         tensors=len(tensors),

@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Any, Literal, overload
 
 from olmo_hybrid.checkpoint.errors import Refusal
-from olmo_hybrid.checkpoint.formats.tensors import StoredTensor
+from olmo_hybrid.checkpoint.formats.tensors import Shape, StoredTensor
 from olmo_hybrid.checkpoint.native.saved import CONFIG
 from olmo_hybrid.checkpoint.native.step import Checkpoint, require_shapes, step_number
 from olmo_hybrid.checkpoint.storage.documents import read_object
@@ -18,7 +18,7 @@ from olmo_hybrid.checkpoint.storage.opening import open_folder
 from olmo_hybrid.convert.architecture import Architecture, Mismatch
 from olmo_hybrid.convert.families.family import EMBEDDINGS, HEAD, Family
 from olmo_hybrid.convert.families.support import Support, assess_support
-from olmo_hybrid.convert.hf.files import ADAPTER, GENERATION
+from olmo_hybrid.convert.hf.files import ADAPTER, GENERATION, read_optional_object
 from olmo_hybrid.convert.hf.fusion import Fusion
 from olmo_hybrid.convert.hf.model import (
     HfFolder,
@@ -36,18 +36,15 @@ from olmo_hybrid.convert.metadata.generation_settings import (
     plan_generation_settings,
 )
 from olmo_hybrid.convert.metadata.provenance import Lineage, trace_lineage
+from olmo_hybrid.convert.metadata.source_tokenizer import FILE, SourceTokenizer
 from olmo_hybrid.convert.metadata.tokenizer import (
-    FILE,
-    SourceTokenizer,
     own_tokenizer,
     read_tokenizer,
 )
-from olmo_hybrid.convert.native.opening import open_source
+from olmo_hybrid.convert.native.base_model import NATIVE_HEAD
+from olmo_hybrid.convert.native.opening import open_native
 from olmo_hybrid.convert.weights.mapping import WeightMapping, source_shapes, target_shapes
 from olmo_hybrid.convert.weights.transforms import Chain
-
-NATIVE_EMBEDDINGS = "embeddings.weight"
-NATIVE_HEAD = "lm_head.w_out.weight"
 
 
 class ModelSource(ABC):
@@ -205,13 +202,9 @@ class HfSource(ModelSource):
         """The weights in the released layout, however transformers fused or named them."""
         architecture = self.architecture
         shapes = target_shapes(self.family.mappings(architecture, architecture.vocab_size))
-        fusion = Fusion.of(self.family, shapes, len(architecture.layers))
         self.download_weights()
-        tensors = fusion.recut(stored_tensors(self.folder, self.family))
-        if architecture.tie_word_embeddings and HEAD in tensors:
-            # The tied weight may be stored under either name, or under both.
-            tensors.setdefault(EMBEDDINGS, tensors[HEAD])
-        return tensors
+        stored = stored_tensors(self.folder, self.family)
+        return released_layout(stored, self.family, architecture, shapes)
 
     @cached_property
     def tokenizer(self) -> SourceTokenizer | None:
@@ -223,7 +216,7 @@ class HfSource(ModelSource):
 
     @cached_property
     def generation_config(self) -> dict[str, Any]:
-        return read_object(self.folder, GENERATION) if self.folder.has(GENERATION) else {}
+        return read_optional_object(self.folder, GENERATION)
 
     def mappings(self, family: Family) -> list[WeightMapping]:
         # The native tensors connect the two families, since both map from them.
@@ -240,16 +233,11 @@ class HfSource(ModelSource):
         self.folder.check_unchanged()
 
     def require_plain(self) -> HfFolder:
-        """Return the model, unless it is quantized, has an adapter, or is on a server.
+        """Return the model, unless it is quantized or has an adapter.
 
         The result is an `HfModel`, unless the model is of an unknown type and has its own code.
         """
-        if not isinstance(self.folder, LocalFolder):
-            raise Refusal(
-                "not_found",
-                f"{self.name} is neither a folder nor a Hub id.",
-                "Download the model, and pass its folder.",
-            )
+        assert isinstance(self.folder, LocalFolder), "only diff reads a model from a server"
         return read_any_model(self.folder)
 
     def download_weights(self) -> None:
@@ -257,6 +245,20 @@ class HfSource(ModelSource):
         if isinstance(self.folder, Snapshot) and not self._has_weights:
             download_weights(self.folder)
             self._has_weights = True
+
+
+def released_layout(
+    stored: dict[str, StoredTensor],
+    family: Family,
+    architecture: Architecture,
+    shapes: dict[str, Shape],
+) -> dict[str, StoredTensor]:
+    """Return the stored tensors of a Hugging Face model in the released layout, which is `shapes`."""
+    tensors = Fusion.of(family, shapes, len(architecture.layers)).recut(stored)
+    if architecture.tie_word_embeddings and HEAD in tensors:
+        # The tied weight may be stored under either name, or under both.
+        tensors.setdefault(EMBEDDINGS, tensors[HEAD])
+    return tensors
 
 
 @overload
@@ -269,7 +271,11 @@ def open_model(
 ) -> HfSource: ...
 @overload
 def open_model(
-    location: Location, *, config: Location | None = None, revision: str | None = None
+    location: Location,
+    *,
+    config: Location | None = None,
+    revision: str | None = None,
+    allow_remote: bool = False,
 ) -> NativeSource | HfSource: ...
 def open_model(
     location: Location,
@@ -277,6 +283,7 @@ def open_model(
     only: Literal["native", "hf"] | None = None,
     config: Location | None = None,
     revision: str | None = None,
+    allow_remote: bool = False,
 ) -> NativeSource | HfSource:
     """Open a native checkpoint or a Hugging Face model. No weights are read or downloaded.
 
@@ -285,12 +292,15 @@ def open_model(
         only: The format to accept. Without it, the files decide.
         config: For a native checkpoint, a config to use in place of its own.
         revision: For a Hub model, its branch, tag or commit.
+        allow_remote: Whether a Hugging Face model at a URL is read from there. transformers
+            cannot load such a model. A native checkpoint may always be remote.
     """
     if only == "native" or (only is None and is_native(location, otherwise=True)):
-        return NativeSource(open_source(location, config))
+        return NativeSource(open_native(location, config))
     parsed = ParsedLocation(location)
-    folder = open_folder(location) if parsed.is_url else open_without_weights(location, revision)
-    return HfSource(folder, str(parsed))
+    if parsed.is_url and allow_remote:
+        return HfSource(open_folder(location), str(parsed))
+    return HfSource(open_without_weights(location, revision), str(parsed))
 
 
 def is_native(location: Location, *, otherwise: bool) -> bool:

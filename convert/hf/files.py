@@ -3,11 +3,12 @@
 import re
 from contextlib import suppress
 from fnmatch import fnmatchcase
+from typing import Any
 
 from olmo_hybrid.checkpoint.errors import Refusal
 from olmo_hybrid.checkpoint.formats.safetensors_files import weight_files, weight_listing
 from olmo_hybrid.checkpoint.storage.documents import MAX_BYTES, read_object
-from olmo_hybrid.checkpoint.storage.folders import LocalFolder
+from olmo_hybrid.checkpoint.storage.folders import Folder, LocalFolder
 from olmo_hybrid.checkpoint.storage.staging import RECEIPT
 
 CARD = "README.md"
@@ -15,7 +16,7 @@ GENERATION = "generation_config.json"
 ADAPTER = "adapter_config.json"
 PROCESSOR_TEMPLATE = "chat_template.json"
 
-_READ_BY_US = [
+_PARSED_TOKENIZER_FILES = [
     "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
@@ -24,10 +25,10 @@ _READ_BY_US = [
     PROCESSOR_TEMPLATE,
     "additional_chat_templates/*.jinja",
 ]
-TOKENIZER_PATTERNS = [*_READ_BY_US, GENERATION]
+TOKENIZER_PATTERNS = [*_PARSED_TOKENIZER_FILES, GENERATION]
 """What to download of a tokenizer."""
 TOKENIZER_FILES = [
-    *_READ_BY_US,
+    *_PARSED_TOKENIZER_FILES,
     "merges.txt",
     "tokenizer.model",
     "vocab.json",
@@ -47,7 +48,7 @@ MODEL_PATTERNS = [
 ]
 """Everything that transformers reads when it loads a model from safetensors, and its tokenizer."""
 # What some runtime would load in place of the model's own weights and code, or on top of them.
-_RIVAL_PATTERNS = [
+_OVERRIDING_PATTERNS = [
     "pytorch_model*.bin",
     "pytorch_model.bin.index.json",
     ADAPTER,
@@ -57,57 +58,73 @@ _RIVAL_PATTERNS = [
 LICENSE_PATTERNS = ["[Ll][Ii][Cc][Ee][Nn]*", "[Nn][Oo][Tt][Ii][Cc][Ee]*", "COPYING*"]
 """For downloads. They match more than `is_license_file` accepts."""
 
-_TERMS = (
+_LICENSE_NAMES = (
     r"mit|apache|bsd|[al]?gpl|mpl|cc0|cc(-(by|nc|nd|sa))+|odc-by|lesser|model|weights|code|data"
 )
-_LICENCE = re.compile(
-    rf"(third[-_]party[-_])?(licen[cs]es?|notices?|copying)([-_.]({_TERMS})([-_]?v?[0-9.]+)?)?"
+_LICENSE_FILE = re.compile(
+    rf"(third[-_]party[-_])?(licen[cs]es?|notices?|copying)([-_.]({_LICENSE_NAMES})([-_]?v?[0-9.]+)?)?"
     r"(\.(txt|md|rst))?",
     re.IGNORECASE,
 )
 
 _RELATIVE_IMPORT = re.compile(r"^\s*from\s+\.(?:(\w+)|\s+import\s+(\([^)]*|.*))", re.MULTILINE)
+"""Matches `from .module import ...` in its first group, and `from . import a, b` in its second."""
 
 
 def is_license_file(file: str) -> bool:
-    """Such as LICENSE, NOTICE.txt or LICENSE-APACHE-2.0, but not license_key.txt."""
-    return bool(_LICENCE.fullmatch(file))
+    """Return true for LICENSE, NOTICE.txt or LICENSE-APACHE-2.0, but not for license_key.txt."""
+    return bool(_LICENSE_FILE.fullmatch(file))
+
+
+def read_optional_object(folder: Folder, file: str) -> dict[str, Any]:
+    """Return the JSON object in a file, or an empty one if the file does not exist."""
+    return read_object(folder, file) if folder.has(file) else {}
 
 
 def model_files(folder: LocalFolder) -> list[str]:
-    paths = (*folder.path.glob("*"), *folder.path.glob("*/*"))
-    names = (path.relative_to(folder.path).as_posix() for path in paths if path.is_file())
-    files = {name for name in names if matches(name, MODEL_PATTERNS)}
-    if listing := weight_listing(folder):
+    """Return the files that transformers reads when it loads the model and its tokenizer."""
+    files = set(code_files(folder))
+    for path in (*folder.path.glob("*"), *folder.path.glob("*/*")):
+        name = path.relative_to(folder.path).as_posix()
+        if matches(name, MODEL_PATTERNS) and path.is_file():
+            files.add(name)
+    listing = weight_listing(folder)
+    if listing:
         files.add(listing)
-    # An index may give its shards any names. A damaged one is for loading to report.
+    # An index may give its shards any names. If it is damaged, loading the model reports that.
     with suppress(Refusal):
-        files.update(filter(folder.has, weight_files(folder)))
-    return sorted({*files, *code_files(folder)})
+        files.update(file for file in weight_files(folder) if folder.has(file))
+    return sorted(files)
 
 
-def code_files(folder: LocalFolder) -> list[str]:
-    """The files that the config's `auto_map` names, and those that they import in turn."""
+def code_files(folder: Folder) -> list[str]:
+    """Return the files that the config's `auto_map` names, and those that they import in turn."""
     files: list[str] = []
-    with suppress(Refusal, AttributeError):
-        targets = read_object(folder, "config.json").get("auto_map").values()  # type: ignore[union-attr]
-        pending = [str(target).partition(".")[0] for target in targets]
-        while pending:
-            file = f"{(module := pending.pop())}.py"
-            if module.isidentifier() and file not in files and folder.has(file):
-                files.append(file)
-                text = folder.read_whole(file, MAX_BYTES).decode(errors="replace")
-                for one, several in _RELATIVE_IMPORT.findall(text):
-                    pending += [one, *re.findall(r"\w+", several)]
+    with suppress(Refusal):
+        auto_map = read_object(folder, "config.json").get("auto_map")
+        if not isinstance(auto_map, dict):
+            return []
+        pending_modules = [str(target).partition(".")[0] for target in auto_map.values()]
+        while pending_modules:
+            module = pending_modules.pop()
+            file = f"{module}.py"
+            if not module.isidentifier() or file in files or not folder.has(file):
+                continue
+            files.append(file)
+            code = folder.read_whole(file, MAX_BYTES).decode(errors="replace")
+            for imported_module, imported_names in _RELATIVE_IMPORT.findall(code):
+                pending_modules.append(imported_module)
+                pending_modules += re.findall(r"\w+", imported_names)
     return sorted(files)
 
 
 def belongs_to_model(file: str) -> bool:
-    """Whether a file would be stale once the model beside it is replaced."""
-    return matches(file, [*MODEL_PATTERNS, *_RIVAL_PATTERNS, RECEIPT])
+    """Return whether a file would be stale once the model beside it is replaced."""
+    return matches(file, [*MODEL_PATTERNS, *_OVERRIDING_PATTERNS, RECEIPT])
 
 
 def matches(file: str, patterns: list[str]) -> bool:
+    """Return whether a relative path matches a glob pattern. `*` does not match a slash."""
     return any(
         fnmatchcase(file, pattern) and file.count("/") == pattern.count("/") for pattern in patterns
     )

@@ -1,4 +1,4 @@
-"""Recognise folders that look like a transformers model but hold something else."""
+"""Recognize folders that look like a transformers model but hold something else."""
 
 import re
 from typing import Any
@@ -17,17 +17,19 @@ _USE_ORIGINAL = "Use the transformers model that it was converted from."
 
 
 def lone_adapter_error(folder: Folder) -> Refusal:
+    """Return the error for a folder that has an adapter and no model."""
     return Refusal(
         "unmerged_adapter",
         f"{folder} holds a LoRA or other adapter ({ADAPTER}), not a model.",
-        f"{_MERGE}",
+        _MERGE,
     )
 
 
 def refuse_mlx_quantization(folder: Folder, config: dict[str, Any]) -> None:
+    """Refuse a model that mlx-lm has quantized."""
     quantization = config.get("quantization")
     if isinstance(quantization, dict) and "group_size" in quantization:
-        raise Refusal("mlx_layout", f"{folder} was quantised by mlx-lm.", f"{_USE_ORIGINAL}")
+        raise Refusal("mlx_layout", f"{folder} was quantized by mlx-lm.", _USE_ORIGINAL)
 
 
 def refuse_other_layouts(folder: Folder, tensors: dict[str, StoredTensor]) -> None:
@@ -40,7 +42,7 @@ def refuse_other_layouts(folder: Folder, tensors: dict[str, StoredTensor]) -> No
             raise Refusal(
                 "unmerged_adapter",
                 f"{folder} holds a LoRA adapter's weights ({shorten(name)}).",
-                f"{_MERGE}",
+                _MERGE,
             )
         has_stacked_experts = ".switch_mlp." in name
         # torch stores a depthwise kernel as (channels, 1, kernel_size), and MLX swaps the last two.
@@ -52,6 +54,7 @@ def refuse_other_layouts(folder: Folder, tensors: dict[str, StoredTensor]) -> No
         if has_stacked_experts or has_swapped_axes:
             raise Refusal(
                 "mlx_layout",
-                f"{folder} is in mlx-lm's layout, which transformers cannot load: {shorten(name)} is {list(tensor.shape)}.",
-                f"{_USE_ORIGINAL}",
+                f"{folder} is in mlx-lm's layout, which transformers cannot load: "
+                f"{shorten(name)} is {list(tensor.shape)}.",
+                _USE_ORIGINAL,
             )

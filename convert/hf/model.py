@@ -52,7 +52,7 @@ _WITHOUT_PREFIX = {r"^(embed_tokens|embed_norm|layers|norm)\.": r"model.\1."}
 
 @dataclass(frozen=True)
 class HfFolder:
-    """A model of any type."""
+    """The folder and config of a Hugging Face model of any type."""
 
     folder: LocalFolder
     config: dict[str, Any]
@@ -63,6 +63,7 @@ class HfFolder:
 
     @property
     def length(self) -> Any:
+        """Its `max_position_embeddings`, which has not been validated."""
         return self.config.get("max_position_embeddings")
 
     @property
@@ -73,7 +74,7 @@ class HfFolder:
 
 @dataclass(frozen=True)
 class HfModel(HfFolder):
-    """A model of one of the families."""
+    """A Hugging Face model of a family that the converter knows."""
 
     family: Family
     wrapper: dict[str, Any] | None = None
@@ -85,42 +86,55 @@ class HfModel(HfFolder):
 
     @property
     def upstream(self) -> Upstream | None:
-        """OLMo-core's code, if that is what the config names."""
-        upstream = self.family.bundle and self.family.bundle.upstream
-        return upstream if upstream and self.config.get("auto_map") == upstream.auto_map else None
+        """OLMo-core's modeling code, if the config's `auto_map` names that."""
+        bundle = self.family.bundle
+        if bundle and bundle.upstream and self.config.get("auto_map") == bundle.upstream.auto_map:
+            return bundle.upstream
+        return None
 
     @property
     def known_code(self) -> dict[str, bool]:
-        """The modeling files that it should have, each with whether it is as it was released."""
-
-        def read(file: str) -> bytes:
-            return self.folder.read_whole(file, MAX_BYTES) if self.folder.has(file) else b""
-
+        """For each modeling file that the model should have, whether it is as it was released."""
         if self.upstream:
-            return {f: digest(read(f)) == digest(code) for f, code in self.upstream.files.items()}
+            return {
+                file: digest(self._read_code(file)) == digest(code)
+                for file, code in self.upstream.files.items()
+            }
         bundle = self.family.bundle
-        return {bundle.file: bundle.is_ours(read(bundle.file))} if bundle else {}
+        if bundle:
+            return {bundle.file: bundle.is_ours(self._read_code(bundle.file))}
+        return {}
 
     @property
     def known_auto_map(self) -> dict[str, str] | None:
+        """The `auto_map` that the config should have."""
         code = self.upstream or self.family.bundle
         return code.auto_map if code else None
 
     @property
     def has_foreign_code(self) -> bool:
-        is_known = self.config.get("auto_map") == self.known_auto_map
-        return super().has_foreign_code and not (is_known and all(self.known_code.values()))
+        auto_map = self.config.get("auto_map")
+        if not auto_map:
+            return False
+        return auto_map != self.known_auto_map or not all(self.known_code.values())
 
     def tensors(self) -> dict[str, StoredTensor]:
+        """Return the stored tensors. See `stored_tensors`."""
         return stored_tensors(self.folder, self.family)
+
+    def _read_code(self, file: str) -> bytes:
+        return self.folder.read_whole(file, MAX_BYTES) if self.folder.has(file) else b""
 
 
 def stored_tensors(
-    folder: Folder, family: Family, *, mended: bool = False
+    folder: Folder, family: Family, *, fix_names: bool = False
 ) -> dict[str, StoredTensor]:
-    """By the released names, but still fused or cut as they are stored.
+    """Return a model's tensors under their released names, but fused or split as they are stored.
 
-    With `mended`, known wrong names are put right, though transformers would not.
+    Args:
+        folder: The model's folder.
+        family: The model's family.
+        fix_names: Whether to also correct known wrong names, which transformers does not do.
     """
     if weight_listing(folder) is None:
         raise Refusal(
@@ -130,22 +144,27 @@ def stored_tensors(
         )
     stored = read_model_files(folder)
     refuse_other_layouts(folder, stored)
+    renames = _WITHOUT_PREFIX | family.renamed
+    if fix_names:
+        renames |= family.misnamed
+
     tensors: dict[str, StoredTensor] = {}
-    renamed = _WITHOUT_PREFIX | family.renamed | (family.misnamed if mended else {})
     for name, tensor in stored.items():
-        for pattern, replacement in renamed.items():
+        for pattern, replacement in renames.items():
             name = re.sub(pattern, replacement, name)
         if name in tensors:
             raise Refusal("tensor_mismatch", f"{folder} holds {name} under two names.", "Keep one.")
         # Older Llama files store this buffer, which transformers ignores.
-        if not (name.endswith(".rotary_emb.inv_freq") or name.startswith(family.unused_tensors)):
-            tensors[name] = tensor
+        if name.endswith(".rotary_emb.inv_freq") or name.startswith(family.unused_tensors):
+            continue
+        tensors[name] = tensor
     return tensors
 
 
 def layer_of(name: str) -> int | None:
-    found = re.search(r"\b(?:layers|blocks)\.([0-9]{1,9})\b", name)
-    return int(found[1]) if found else None
+    """Return the layer index in a native or Hugging Face tensor name, if it has one."""
+    match = re.search(r"\b(?:layers|blocks)\.([0-9]{1,9})\b", name)
+    return int(match[1]) if match else None
 
 
 def open_hf_folder(location: Location, revision: str | None) -> LocalFolder:
@@ -171,21 +190,22 @@ def download_weights(folder: Snapshot) -> None:
 def open_without_weights(location: Location, revision: str | None) -> LocalFolder:
     """Return a model's folder. Of a Hub model, only the small files are downloaded."""
     # Every supported model has a namespace, so a bare name is a path, perhaps mistyped.
-    place = location if "/" in str(location) or not is_hub_id(location) else Path(location)
-    folder = local_or_hub(place, [*_SMALL_FILES, *LICENSE_PATTERNS], revision)
+    if is_hub_id(location) and "/" not in str(location):
+        location = Path(location)
+    folder = local_or_hub(location, [*_SMALL_FILES, *LICENSE_PATTERNS], revision)
     if holds_native_weights(folder):
         raise Refusal(
             "wrong_model_format",
             f"{folder} is an OLMo-core checkpoint, where a Hugging Face model should be.",
             f"Check the order of the arguments, or run: olmo-hybrid convert {folder} OUT",
         )
-    if folder.has(ADAPTER) and not folder.has(CONFIG):
+    if folder.has(CONFIG):
+        return folder
+    if folder.has(ADAPTER):
         raise lone_adapter_error(folder)
-    if not folder.has(CONFIG):
-        raise Refusal(
-            "not_found", f"{folder} has no {CONFIG}.", "Pass the folder of a Hugging Face model."
-        )
-    return folder
+    raise Refusal(
+        "not_found", f"{folder} has no {CONFIG}.", "Pass the folder of a Hugging Face model."
+    )
 
 
 def holds_native_weights(folder: Folder) -> bool:
@@ -194,21 +214,28 @@ def holds_native_weights(folder: Folder) -> bool:
 
 
 def read_hf_model(folder: LocalFolder) -> HfModel:
+    """Like `read_any_model`, but refuse a model of an unknown type even if it has its own code."""
     model = read_any_model(folder)
-    return model if isinstance(model, HfModel) else HfModel(folder, *text_model(model.config))
+    if isinstance(model, HfModel):
+        return model
+    config, family, wrapper = text_model(model.config)
+    return HfModel(folder, config, family, wrapper)
 
 
 def read_any_model(folder: LocalFolder) -> HfFolder:
-    """One of no family must bring its own code."""
+    """Read a model's config. Refuse a model that is quantized or has an adapter.
+
+    The result is an `HfModel` if the type is known. A model of another type must have its own code.
+    """
     config = read_object(folder, CONFIG)
     refuse_mlx_quantization(folder, config)
-    # Each would have transformers load other files or code than those that we read.
+    # With any of these, transformers would load other files or code than we read.
     for key in ("quantization_config", "transformers_weights", "configuration_files"):
         if config.get(key):
             raise Refusal(
                 "unsupported_model",
                 f"{folder}/{CONFIG} sets {key}.",
-                "Use the plain, unquantised model.",
+                "Use the plain, unquantized model.",
             )
     if folder.has(ADAPTER):
         raise Refusal(
@@ -222,14 +249,15 @@ def read_any_model(folder: LocalFolder) -> HfFolder:
 def _read_model_type(folder: LocalFolder, config: dict[str, Any]) -> HfFolder:
     if config.get("auto_map") and not is_known_type(config.get("model_type")):
         return HfFolder(folder, config)
-    return HfModel(folder, *text_model(config))
+    text_config, family, wrapper = text_model(config)
+    return HfModel(folder, text_config, family, wrapper)
 
 
 def text_model(config: dict[str, Any]) -> tuple[dict[str, Any], Family, dict[str, Any] | None]:
-    """The language model's config, its family, and the multimodal config that holds it, if any."""
+    """Return the language model's config, its family, and any multimodal config that wraps it."""
     family = family_named(config.get("model_type"))
     if config["model_type"] != family.wrapper_type:
         return config, family, None
-    text = family.view(config).get("text_config", OBJECT)
-    outer = {key: config[key] for key in _SET_BY_WRAPPER if config.get(key) is not None}
-    return text | outer | {"model_type": family.model_type}, family, config
+    text_config = family.view(config).get("text_config", OBJECT)
+    overrides = {key: config[key] for key in _SET_BY_WRAPPER if config.get(key) is not None}
+    return text_config | overrides | {"model_type": family.model_type}, family, config

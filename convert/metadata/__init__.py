@@ -1,1 +1,1 @@
-"""All that an export has besides its network: tokenizer, length, ids and their origin."""
+"""Everything in an export besides the model itself: tokenizer, generation settings, origin."""

@@ -17,7 +17,7 @@ MAX_CHARACTERS = 1 << 20
 
 
 class GenerationTag(Extension):
-    """`{% generation %}` only marks the assistant's words."""
+    """`{% generation %}` only marks the assistant's text, so its body is rendered as usual."""
 
     tags: ClassVar[set[str]] = {"generation"}  # type: ignore[misc]
 
@@ -26,7 +26,7 @@ class GenerationTag(Extension):
         return parser.parse_statements(("name:endgeneration",), drop_needle=True)
 
 
-def fail(message: str) -> NoReturn:
+def raise_exception(message: str) -> NoReturn:
     raise ValueError(message)
 
 
@@ -41,7 +41,7 @@ def main() -> None:
     )
     jinja.filters["tojson"] = json.dumps
     jinja.globals.update(
-        raise_exception=fail, strftime_now=lambda form: datetime.now().strftime(form)
+        raise_exception=raise_exception, strftime_now=lambda form: datetime.now().strftime(form)
     )
     try:
         text = jinja.from_string(request["template"]).render(request["variables"])

@@ -27,14 +27,16 @@ def model_settings(tokenizer: Tokenizer) -> dict[str, Any]:
 
 def _steps(stage: str, state: Any) -> list[dict[str, Any]]:
     if state["type"] == "Sequence":
-        (inner,) = (value for value in state.values() if isinstance(value, list))
-        return [step for part in inner for step in _steps(stage, part)]
+        # The list's key differs from stage to stage.
+        parts = next(value for value in state.values() if isinstance(value, list))
+        return [step for part in parts for step in _steps(stage, part)]
     # After the model, ByteLevel's options only move offsets.
     if state["type"] == "ByteLevel" and stage != "pre_tokenizer":
         return [] if stage == "post_processor" else [{"type": "ByteLevel"}]
     # transformers puts in a template that adds nothing, where there is no post-processor.
     if state["type"] == "TemplateProcessing":
-        pieces = [[name for piece in state[kind] for name in piece] for kind in ("single", "pair")]
-        if pieces == [["Sequence"], ["Sequence"] * 2]:
+        single = [kind for piece in state["single"] for kind in piece]
+        pair = [kind for piece in state["pair"] for kind in piece]
+        if single == ["Sequence"] and pair == ["Sequence", "Sequence"]:
             return []
     return [{key: value for key, value in state.items() if key != "trim_offsets"}]

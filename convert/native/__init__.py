@@ -1,1 +1,1 @@
-"""OLMo-core's model config, read as an architecture and written from one."""
+"""Open an OLMo-core checkpoint, even one whose config does not describe its model."""

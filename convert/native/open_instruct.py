@@ -47,8 +47,10 @@ class RunArguments:
     """The arguments of an open-instruct run that decide what model it trained."""
 
     base: str
+    """The base model's path or Hub id."""
     revision: str | None
     config_name: str | None
+    """A preset, or the path of an OLMo-core config."""
     max_seq_length: int | None
     yarn: Section | None
 
@@ -62,7 +64,10 @@ class RunArguments:
         length = whole_floats_as_ints(length)
         if length is not None and not LENGTH.accepts(length):
             raise bad_field("max_seq_length", length, LENGTH.wanted)
-        yarn = {key: model.get(f"rope_scaling_{key}", v) for key, v in _YARN_DEFAULTS.items()}
+        yarn = {
+            key: model.get(f"rope_scaling_{key}", default)
+            for key, default in _YARN_DEFAULTS.items()
+        }
         return cls(
             base=str(model["model_name_or_path"]),
             revision=str(model["model_revision"]) if model.get("model_revision") else None,

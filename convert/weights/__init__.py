@@ -1,1 +1,1 @@
-"""From rules to links to a plan, and the streaming that carries it out."""
+"""Map weights between the two formats, and stream them to copy, compare or average them."""

@@ -1,7 +1,7 @@
-"""Where OLMo-core keeps the weights of one part.
+"""Where OLMo-core stores the weights of one mixer or MLP.
 
-Packing, interleaving and transposition are undone here, so that every family's rules speak of
-plain `w_q`, `w_k` and `w_v`, and of one matrix for each expert.
+OLMo-core may pack, interleave or transpose them. A layout undoes that, so that the rules of every
+family can name plain `w_q`, `w_k` and `w_v`, and one matrix for each expert.
 """
 
 from dataclasses import dataclass, field, replace
@@ -13,36 +13,49 @@ from olmo_hybrid.convert.weights.transforms import Chain
 
 @dataclass(frozen=True)
 class Piece:
+    """One plain weight, such as `w_q.weight`, and how to get it from a stored tensor."""
+
     span: TensorSlice
+    """Where it is stored."""
     transform: Chain = field(default_factory=Chain)
     reshaped: Shape = ()
+    """Its shape, if that is not the shape of the transformed slice."""
     heads: int = 1
+    """The number of heads that its rows are divided into."""
 
     @property
     def shape(self) -> Shape:
-        """Once it is transformed."""
-        shape = self.span.box[1]
-        return self.reshaped or (shape[::-1] if self.transform.transposes else shape)
+        """The shape of the plain weight."""
+        if self.reshaped:
+            return self.reshaped
+        if self.transform.transposes:
+            return self.span.sizes[::-1]
+        return self.span.sizes
 
 
 class Layout:
+    """Collects the plain weights of a mixer or MLP, whose tensor names start with `prefix`."""
+
     def __init__(self, prefix: str, width: int) -> None:
-        self._prefix, self.width = prefix, width
+        self._prefix = prefix
+        self.width = width
         self.pieces: dict[str, Piece] = {}
-        """By their plain names."""
+        """The weights, by their plain names."""
 
     def stored(self, name: str, *shape: int) -> TensorSlice:
+        """Return all of a stored tensor."""
         return TensorSlice.whole(self._prefix + name, *shape)
 
     def seen_as(self, name: str, stored: Shape, *shape: int) -> TensorSlice:
-        """A tensor of the shape `stored`, seen in another of as many values."""
+        """Return all of a tensor that has the shape `stored`, viewed in another shape."""
         return replace(self.stored(name, *shape), stored=stored)
 
     def add(self, name: str, *shape: int) -> None:
-        """A weight that is stored plainly, under its plain name."""
+        """Add a weight that is stored as it is, under its plain name."""
         self.pieces[name] = Piece(self.stored(name, *shape))
 
     def linear(self, name: str, outputs: int, inputs: int, bias: bool = False) -> None:
+        """Add the weight of an `nn.Linear`, and its bias if it has one."""
         self.add(f"{name}.weight", outputs, inputs)
         if bias:
             self.add(f"{name}.bias", outputs)

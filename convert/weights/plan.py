@@ -1,10 +1,10 @@
-"""A conversion in either direction, worked out from metadata alone, and its execution."""
+"""The plan of an export or an import. It is made from metadata alone, and can then be written."""
 
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -21,32 +21,31 @@ from olmo_hybrid.convert.weights.mapping import (
 )
 from olmo_hybrid.convert.weights.stream import stream
 
-if TYPE_CHECKING:
-    from olmo_hybrid.parity import Report
-
 
 @dataclass(frozen=True)
 class Plan:
+    """What `convert` or `import_model` writes, or with `dry_run` would write."""
+
     model_type: str
     dtype: np.dtype
     notes: list[str]
     mappings: list[WeightMapping] = field(repr=False)
     documents: dict[str, bytes] = field(repr=False)
-    """Every file besides the weights."""
+    """The contents of every file besides the weights."""
     sources: dict[str, StoredTensor] = field(repr=False)
-    sink: TensorWriter = field(repr=False)
+    writer: TensorWriter = field(repr=False)
     check_source: Callable[[], None] = field(repr=False)
     """Refuses if the source is incomplete, or has been saved again since it was opened."""
-    remembered: dict[str, Any] = field(default_factory=dict, repr=False)
-    """What the manifest keeps."""
+    manifest_fields: dict[str, Any] = field(default_factory=dict, repr=False)
+    """What to record in the output's manifest."""
     chat_template: str | None = None
     """Where the chat template came from, if there is one."""
     padding: list[TensorSlice] = field(default_factory=list, repr=False)
-    """What stays zero."""
-    repeated: list[str] = field(default_factory=list, repr=False)
+    """The rows that no mapping fills, and that stay zero."""
+    tied_copies: list[str] = field(default_factory=list, repr=False)
     """Tensors that are written as copies of a tied weight."""
-    report: "Report | None" = field(default=None, repr=False)
-    """Of `convert(parity=True)`."""
+    report: Any = field(default=None, repr=False)
+    """The `olmo_hybrid.parity.Report` of `convert(parity=True)`, or else None."""
 
     def __post_init__(self) -> None:
         check_coverage(self.mappings, self.padding)
@@ -58,21 +57,33 @@ class Plan:
 
     @property
     def parameters(self) -> int:
-        return sum(math.prod(s) for name, s in self.tensors.items() if name not in self.repeated)
+        """The number of parameters. A tied weight counts once."""
+        return sum(
+            math.prod(shape) for name, shape in self.tensors.items() if name not in self.tied_copies
+        )
 
     @property
     def files(self) -> list[str]:
-        return sorted([*self.sink.files, *self.documents])
+        """The names of the files that are written."""
+        return sorted([*self.writer.files, *self.documents])
 
     @property
     def nbytes(self) -> int:
-        return self.sink.nbytes + sum(map(len, self.documents.values()))
+        """The total size of the files."""
+        return self.writer.nbytes + sum(map(len, self.documents.values()))
 
     def to_dict(self) -> dict[str, Any]:
-        kept = ("model_type", "parameters", "nbytes", "tensors", "files", "chat_template", "notes")
-        return {key: getattr(self, key) for key in kept} | {
+        """Return what `--json` reports."""
+        return {
+            "model_type": self.model_type,
+            "parameters": self.parameters,
+            "nbytes": self.nbytes,
+            "tensors": self.tensors,
+            "files": self.files,
+            "chat_template": self.chat_template,
+            "notes": self.notes,
             "dtype": self.dtype.name,
-            "report": self.report and self.report.to_dict(),
+            "report": self.report.to_dict() if self.report else None,
         }
 
     def write(
@@ -81,28 +92,34 @@ class Plan:
         progress: Progress | None,
         on_ready: Callable[[Path], None] | None = None,
     ) -> None:
-        """`on_ready` is shown the finished files just before they move into place."""
-        with destination.staged(self.files, self.nbytes, self.remembered) as folder:
-            self._fill(self.sink, folder, progress)
+        """Write the files. If this fails, the destination stays as it was.
+
+        Args:
+            destination: The output folder.
+            progress: Is told how much is done.
+            on_ready: Is called with the temporary folder, just before its files are moved.
+        """
+        with destination.staged(self.files, self.nbytes, self.manifest_fields) as folder:
+            self._write_weights(self.writer, folder, progress)
             write_documents(folder, self.documents)
             if on_ready:
                 on_ready(folder)
         self.notes.extend(destination.notes)
 
     def is_written_in(self, folder: Path, progress: Progress | None) -> bool:
-        """Whether an export already holds just what `write` would put there."""
-        if not all((folder / name).is_file() for name in self.files) or any(
-            (folder / name).read_bytes() != data for name, data in self.documents.items()
-        ):
+        """Return whether an export already holds exactly what `write` would put there."""
+        if not all((folder / name).is_file() for name in self.files):
+            return False
+        if any((folder / name).read_bytes() != data for name, data in self.documents.items()):
             return False
         try:
-            self._fill(ComparingWriter(self.tensors, self.sink.dtypes), folder, progress)
+            self._write_weights(ComparingWriter(self.tensors, self.writer.dtypes), folder, progress)
         except ContentDiffersError:
             return False
         return True
 
-    def _fill(self, sink: TensorWriter, folder: Path, progress: Progress | None) -> None:
+    def _write_weights(self, writer: TensorWriter, folder: Path, progress: Progress | None) -> None:
         self.check_source()
-        sink.create(folder)
-        stream(self.mappings, self.sources, sink, progress)
+        writer.create(folder)
+        stream(self.mappings, self.sources, writer, progress)
         self.check_source()

@@ -1,8 +1,8 @@
-"""Rules pair OLMo-core's weights with Hugging Face's. One table of them serves both directions."""
+"""Rules pair OLMo-core's weight names with Hugging Face's. Each rule serves both directions."""
 
 from collections.abc import Container, Iterator
 from dataclasses import dataclass
-from itertools import count, takewhile
+from itertools import count
 
 from olmo_hybrid.convert.weights.layout import Piece
 from olmo_hybrid.convert.weights.mapping import TensorSlice, WeightMapping
@@ -11,50 +11,77 @@ from olmo_hybrid.convert.weights.transforms import Shift
 
 @dataclass(frozen=True)
 class WeightRule:
-    """`native` names one weight of a part, or several whose rows are concatenated.
+    """Says which native weights of a mixer or MLP make up one Hugging Face tensor.
 
-    A `*` stands for `weight` and `bias`, and a `#` for each expert. A rule for a weight that the
-    part does not have does nothing.
+    In a name, `*` stands for both `weight` and `bias`, and `#` for the index of each expert. A rule
+    for a weight that the model does not have does nothing.
     """
 
     native: str | tuple[str, ...]
+    """One weight, or several whose rows are concatenated."""
     hf: str
     shift: float = 0.0
-    """Added to the native values."""
+    """Is added to the native values."""
     by_head: bool = False
-    """Concatenate within each head, rather than end to end."""
+    """Whether to concatenate the weights within each head, rather than end to end."""
 
     def mappings(
         self, pieces: dict[str, Piece], prefix: str, layer: int | None
     ) -> Iterator[WeightMapping]:
+        """Yield the mappings from native to Hugging Face tensors.
+
+        Args:
+            pieces: The native weights of the mixer or MLP, by name.
+            prefix: The path of the Hugging Face module, ending in a dot.
+            layer: The index of the layer.
+        """
         patterns = (self.native,) if isinstance(self.native, str) else self.native
-        for *names, hf in expanded((*patterns, self.hf), pieces):
-            found = [pieces[name] for name in names]
-            groups = found[0].heads if self.by_head else 1
-            rows = sum(piece.shape[0] for piece in found)
-            target, filled = TensorSlice.whole(prefix + hf, rows, *found[0].shape[1:]), 0
-            for group in range(groups):
-                for name, piece in zip(names, found, strict=True):
-                    taken, given = piece.span.rows // groups, piece.shape[0] // groups
-                    spans = piece.span.part(group * taken, taken), target.part(filled, given)
-                    own = piece.transform
-                    yield WeightMapping(
-                        *spans, own.then(Shift(self.shift)) if self.shift else own, layer, name
-                    )
-                    filled += given
+        for wildcard in wildcard_values(patterns, pieces):
+            names = [fill_wildcard(pattern, wildcard) for pattern in patterns]
+            first = pieces[names[0]]
+            num_groups = first.heads if self.by_head else 1
+            total_rows = sum(pieces[name].shape[0] for name in names)
+            hf_name = prefix + fill_wildcard(self.hf, wildcard)
+            hf_tensor = TensorSlice.whole(hf_name, total_rows, *first.shape[1:])
+
+            rows_filled = 0
+            for group in range(num_groups):
+                for name in names:
+                    piece = pieces[name]
+                    source_rows = piece.span.rows // num_groups
+                    target_rows = piece.shape[0] // num_groups
+                    source = piece.span.part(group * source_rows, source_rows)
+                    target = hf_tensor.part(rows_filled, target_rows)
+                    transform = piece.transform
+                    if self.shift:
+                        transform = transform.then(Shift(self.shift))
+                    yield WeightMapping(source, target, transform, layer, name)
+                    rows_filled += target_rows
 
 
 WeightRules = tuple[WeightRule, ...]
 
 
-def expanded(patterns: tuple[str, ...], known: Container[str]) -> Iterator[list[str]]:
-    """The patterns with each filling of `*` or `#` for which all but the last are known."""
+def wildcard_values(patterns: tuple[str, ...], known: Container[str]) -> Iterator[str]:
+    """Yield each value of `*` or `#` with which all the patterns are known names.
 
-    def is_known(names: list[str]) -> bool:
-        return all(name in known for name in names[:-1])
+    If the patterns have no wildcard and are known, this yields one value, which has no effect.
+    """
+
+    def all_known(value: str) -> bool:
+        return all(fill_wildcard(pattern, value) in known for pattern in patterns)
 
     if "#" in patterns[0]:
-        numbered = ([pattern.replace("#", str(n)) for pattern in patterns] for n in count())
-        return takewhile(is_known, numbered)
-    kinds = ("weight", "bias")[: 1 + ("*" in patterns[0])]
-    return filter(is_known, ([pattern.replace("*", k) for pattern in patterns] for k in kinds))
+        for index in count():
+            if not all_known(str(index)):
+                return
+            yield str(index)
+    if all_known("weight"):
+        yield "weight"
+    if "*" in patterns[0] and all_known("bias"):
+        yield "bias"
+
+
+def fill_wildcard(pattern: str, value: str) -> str:
+    """Return a name with a value in place of its `*` or `#`."""
+    return pattern.replace("#", value).replace("*", value)

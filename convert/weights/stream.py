@@ -1,113 +1,130 @@
-"""Carry out links: read, check, cast and write in bounded pieces on several threads."""
+"""Copy weights as their mappings say: read, transform, cast and write each row chunk."""
 
-from collections.abc import Iterator
+from collections import defaultdict
 from functools import partial
 
 import numpy as np
 
 from olmo_hybrid.checkpoint.errors import Refusal
 from olmo_hybrid.checkpoint.formats.dtypes import checked_cast
-from olmo_hybrid.checkpoint.formats.tensors import (
-    StoredTensor,
-    locate_large_chunks,
-    reshaped,
-    verify_all,
-    workers_for,
-)
-from olmo_hybrid.checkpoint.parallel import Progress, Task, run_tasks
+from olmo_hybrid.checkpoint.formats.streaming import RowJob, stream_models
+from olmo_hybrid.checkpoint.formats.tensors import StoredTensor, reshaped
+from olmo_hybrid.checkpoint.parallel import Progress
 from olmo_hybrid.checkpoint.storage.writers import TensorWriter
 from olmo_hybrid.convert.weights.mapping import TensorSlice, WeightMapping
 
-# Transposing a strip this tall stays within the CPU's cache.
-_STRIP_ROWS = 16
+# Transposing this many rows at a time stays within the CPU's cache.
+_TRANSPOSE_ROWS = 16
 
 
 def stream(
     mappings: list[WeightMapping],
     tensors: dict[str, StoredTensor],
-    sink: TensorWriter,
+    writer: TensorWriter,
     progress: Progress | None,
 ) -> None:
-    # Two links to one target are a tied weight that was stored twice.
-    sources: dict[TensorSlice, list[WeightMapping]] = {}
+    """Write the targets of the mappings.
+
+    Args:
+        mappings: What to copy where.
+        tensors: The sources, by name.
+        writer: The output, whose files have been created.
+        progress: Is told how much is done.
+    """
+    # Two mappings have the same target if a tied weight was stored twice.
+    mappings_by_target: dict[TensorSlice, list[WeightMapping]] = defaultdict(list)
     for mapping in mappings:
-        sources.setdefault(mapping.target, []).append(mapping)
-    moves = [_Move(group, tensors, sink) for group in sources.values()]
-    total = sum(move.nbytes for move in moves)
-    stored = list(tensors.values())
-    workers = workers_for(stored)
+        mappings_by_target[mapping.target].append(mapping)
+    jobs = [_Copy(group, tensors, writer).job() for group in mappings_by_target.values()]
 
-    locate_large_chunks(stored)
-    on_done = None if progress is None else lambda done: progress("Converting", done, total)
-    run_tasks((task for move in moves for task in move.tasks()), workers, on_done)
-    verify_all(stored, workers)
-    sink.finish()
+    on_progress = partial(progress, "Converting") if progress else None
+    stream_models(jobs, [list(tensors.values())], on_progress)
+    writer.finish()
 
 
-class _Move:
+class _Copy:
+    """Fills one slice of a target tensor."""
+
     def __init__(
-        self, mappings: list[WeightMapping], tensors: dict[str, StoredTensor], sink: TensorWriter
+        self, mappings: list[WeightMapping], tensors: dict[str, StoredTensor], writer: TensorWriter
     ) -> None:
-        self._link, self._sink = mappings[0], sink
-        self._dtype = sink.dtypes[self._link.target.name]
-        self._tensor, *self._twins = (
+        sources = [
             reshaped(tensors[mapping.source.name], mapping.source.shape) for mapping in mappings
+        ]
+        self._mapping = mappings[0]
+        self._tensor = sources[0]
+        self._tied_copies = sources[1:]
+        self._writer = writer
+        self._dtype = writer.dtypes[self._mapping.target.name]
+
+    def job(self) -> RowJob:
+        source = self._mapping.source
+        transform = self._mapping.transform
+        return RowJob(
+            self._copy_transposed if transform.transposes else self._copy,
+            self._tensor,
+            source.start,
+            source.stop,
+            bytes_per_row=self._tensor.row_bytes,
+            row_multiple=transform.row_group,
+            in_one_piece=transform.transposes,
         )
-        self.nbytes = self._link.source.rows * self._tensor.row_bytes
-
-    def tasks(self) -> Iterator[Task]:
-        if self._link.transform.transposes:
-            yield Task(self._transpose, self.nbytes)
-        else:
-            for start, stop in self._bands():
-                yield Task(
-                    partial(self._copy, start, stop), (stop - start) * self._tensor.row_bytes
-                )
-
-    def _bands(self) -> Iterator[tuple[int, int]]:
-        span = self._link.source
-        return self._tensor.row_chunks(span.start, span.stop, self._link.transform.row_group)
-
-    def _read(self, start: int, stop: int) -> np.ndarray:
-        rows = self._tensor.read(start, stop)
-        for twin in self._twins:
-            if rows.tobytes() != twin.read(start, stop).tobytes():
-                self._tensor.verify()
-                twin.verify()
-                raise Refusal(
-                    "tensor_mismatch",
-                    f"The config sets tie_word_embeddings, but {self._tensor.name} and {twin.name} differ.",
-                    "Set it to false in the config.",
-                )
-        return rows
-
-    def _values(self, start: int, stop: int) -> np.ndarray:
-        """A band, transformed and cast. A transposed one is turned back, so that it is dense."""
-        values = self._link.transform.apply(self._link.source.across(self._read(start, stop)))
-        dense = values.T if self._link.transform.transposes else values
-        return checked_cast(dense, self._dtype, self._link.source.name)
 
     def _copy(self, start: int, stop: int) -> None:
-        span = self._link.source
-        self._write((start - span.start) * (span.size // span.rows), self._values(start, stop))
+        source = self._mapping.source
+        position = (start - source.start) * source.values_per_row
+        self._write(position, self._read(start, stop))
 
-    def _transpose(self) -> None:
-        span = self._link.source
-        result = np.empty((span.size // span.rows, span.rows), f"u{self._dtype.itemsize}")
-        for start, stop in self._bands():
-            band = self._values(start, stop).view(result.dtype)
-            for row in range(0, len(band), _STRIP_ROWS):
-                strip, column = band[row : row + _STRIP_ROWS], start - span.start + row
-                result[:, column : column + len(strip)] = strip.T
+    def _copy_transposed(self, start: int, stop: int) -> None:
+        """Assemble the whole result in memory, since each source row adds to every target row."""
+        # numpy moves unsigned integers faster than bfloat16.
+        bits_dtype = np.dtype(f"u{self._dtype.itemsize}")
+        result = np.empty((self._mapping.source.values_per_row, stop - start), bits_dtype)
+        row_multiple = self._mapping.transform.row_group
+        for chunk_start, chunk_stop in self._tensor.row_chunks(start, stop, row_multiple):
+            chunk = self._read(chunk_start, chunk_stop).view(bits_dtype)
+            for row in range(0, len(chunk), _TRANSPOSE_ROWS):
+                rows = chunk[row : row + _TRANSPOSE_ROWS]
+                column = chunk_start - start + row
+                result[:, column : column + len(rows)] = rows.T
         self._write(0, result)
 
+    def _read(self, start: int, stop: int) -> np.ndarray:
+        """Return source rows, transformed and cast, but not transposed."""
+        rows = self._tensor.read(start, stop)
+        for tied_copy in self._tied_copies:
+            if rows.tobytes() != tied_copy.read(start, stop).tobytes():
+                self._refuse_untied(tied_copy)
+        transform = self._mapping.transform
+        values = transform.apply(self._mapping.source.across(rows))
+        if transform.transposes:
+            # Casting is fast only on contiguous memory.
+            values = values.T
+        return checked_cast(values, self._dtype, self._mapping.source.name)
+
+    def _refuse_untied(self, tied_copy: StoredTensor) -> None:
+        # A damaged file would also explain the difference, so the checksums come first.
+        self._tensor.verify()
+        tied_copy.verify()
+        raise Refusal(
+            "tensor_mismatch",
+            f"The config sets tie_word_embeddings, but {self._tensor.name} and {tied_copy.name} "
+            "differ.",
+            "Set it to false in the config.",
+        )
+
     def _write(self, position: int, values: np.ndarray) -> None:
-        """`position` counts values from the start of the target's span."""
-        target = self._link.target
-        # Some columns of a matrix lie together only within each row.
-        first, end = target.columns or (0, target.row_size)
-        for run in values.reshape(-1, end - first if target.columns else values.size):
-            row, column = divmod(position, end - first)
-            at = (target.start + row) * target.row_size + first + column
-            self._sink.write(target.name, at * self._dtype.itemsize, run.view(np.uint8).data)
+        """Write values at `position`, which counts values from the start of the target slice."""
+        target = self._mapping.target
+        if target.columns:
+            # A range of columns is contiguous only within each row.
+            first_column = target.columns[0]
+            contiguous_runs = values.reshape(-1, target.values_per_row)
+        else:
+            first_column = 0
+            contiguous_runs = values.reshape(1, -1)
+        for run in contiguous_runs:
+            row, column = divmod(position, target.values_per_row)
+            index = (target.start + row) * target.row_size + first_column + column
+            self._writer.write(target.name, index * self._dtype.itemsize, run.view(np.uint8).data)
             position += run.size

@@ -1,4 +1,4 @@
-"""Add stored tensors into a float32 checkpoint, a band at a time."""
+"""Add the weights of checkpoints into a float32 checkpoint, for `average`."""
 
 import math
 from collections.abc import Callable
@@ -10,68 +10,76 @@ import numpy as np
 from olmo_hybrid.checkpoint.errors import Refusal
 from olmo_hybrid.checkpoint.formats.dcp_writer import DcpWriter
 from olmo_hybrid.checkpoint.formats.dtypes import DTYPES, checked_cast
-from olmo_hybrid.checkpoint.formats.tensors import (
-    StoredTensor,
-    locate_large_chunks,
-    verify_all,
-    workers_for,
-)
-from olmo_hybrid.checkpoint.parallel import Task, run_tasks
+from olmo_hybrid.checkpoint.formats.streaming import RowJob, stream_models
+from olmo_hybrid.checkpoint.formats.tensors import StoredTensor
 
 FLOAT32 = DTYPES["float32"]
 
 
 class Term(NamedTuple):
-    source: str
-    weight: float
+    """One checkpoint in a weighted sum."""
+
+    name: str
+    scale: float
     tensors: dict[str, StoredTensor]
-    """In the sum's shapes."""
+    """Its tensors, in the shapes that the sum has."""
 
 
 def add_terms(
     terms: list[Term],
-    sink: DcpWriter,
+    writer: DcpWriter,
     *,
     is_first: bool,
     divisor: float,
-    on_done: Callable[[float], None] | None,
+    on_progress: Callable[[int, int], None] | None,
 ) -> None:
-    """Add to what the sink holds, unless `is_first`, and divide. `on_done` takes a fraction."""
-    stored = [list(dict.fromkeys(term.tensors.values())) for term in terms]
-    for tensors in stored:
-        locate_large_chunks(tensors)
-    sink.start_over()
+    """Add checkpoints to the sum that a writer holds.
 
-    def add(name: str, start: int, stop: int) -> None:
-        row_bytes = FLOAT32.itemsize * math.prod(terms[0].tensors[name].shape[1:])
-        offset, length = start * row_bytes, (stop - start) * row_bytes
-        total = None if is_first else sink.read(name, offset, length).view(FLOAT32)
+    Args:
+        terms: The checkpoints.
+        writer: The sum, whose files have been created.
+        is_first: Whether the writer holds nothing yet.
+        divisor: The result is divided by this.
+        on_progress: Is called with the bytes that are done, and the total.
+    """
+
+    def add_rows(name: str, row_bytes: int, start: int, stop: int) -> None:
+        offset = start * row_bytes
+        total = None
+        if not is_first:
+            total = writer.read(name, offset, (stop - start) * row_bytes).view(FLOAT32)
         with np.errstate(all="ignore"):
             for term in terms:
                 values = term.tensors[name].read(start, stop).reshape(-1)
                 values = values.astype(FLOAT32, copy=not values.flags.writeable)
-                if term.weight != 1:
-                    values *= term.weight
-                total = values if total is None else np.add(total, values, out=total)
+                if term.scale != 1:
+                    values *= term.scale
+                if total is None:
+                    total = values
+                else:
+                    total += values
             assert total is not None
             if divisor != 1:
                 total /= divisor
         try:
-            sink.write(name, offset, checked_cast(total, FLOAT32, name).view(np.uint8).data)
+            total = checked_cast(total, FLOAT32, name)
         except Refusal:
+            # Name the checkpoint that has the NaN or infinite values, if one does.
             for term in terms:
-                checked_cast(
-                    term.tensors[name].read(start, stop), FLOAT32, f"In {term.source}, {name}"
-                )
+                values = term.tensors[name].read(start, stop)
+                checked_cast(values, FLOAT32, f"In {term.name}, {name}")
             raise
+        writer.write(name, offset, total.view(np.uint8).data)
 
-    tasks = []
+    jobs = []
     for name in terms[0].tensors:
-        # Bands that end where the smallest chunks do are the cheapest to read.
-        lead = max((term.tensors[name] for term in terms), key=lambda tensor: len(tensor.chunks))
-        size = 2 * FLOAT32.itemsize * math.prod(lead.shape[1:])
-        for start, stop in lead.row_chunks(0, lead.shape[0]):
-            tasks.append(Task(partial(add, name, start, stop), size * (stop - start)))
-    nbytes, workers = sum(task.nbytes for task in tasks), max(map(workers_for, stored))
-    run_tasks(tasks, workers, on_done and (lambda done: on_done(done / nbytes)))
-    verify_all((tensor for tensors in stored for tensor in tensors), workers)
+        # Reading is cheapest if the rows are cut where the smallest stored chunks end.
+        tensor = max((term.tensors[name] for term in terms), key=lambda t: len(t.chunks))
+        row_bytes = FLOAT32.itemsize * math.prod(tensor.shape[1:])
+        process = partial(add_rows, name, row_bytes)
+        jobs.append(RowJob(process, tensor, 0, tensor.shape[0], bytes_per_row=2 * row_bytes))
+
+    writer.start_over()
+    # A tied weight is listed under two names.
+    models = [list(dict.fromkeys(term.tensors.values())) for term in terms]
+    stream_models(jobs, models, on_progress)

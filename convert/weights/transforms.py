@@ -1,4 +1,4 @@
-"""What can happen to values on their way from one tensor to another. A new kind is a new class."""
+"""The reversible transforms that a weight mapping can apply. To add one, subclass `Transform`."""
 
 import math
 from abc import ABC, abstractmethod
@@ -9,20 +9,22 @@ import numpy as np
 
 
 class Transform(ABC):
-    """It must give the same result on bands of rows as on the whole."""
+    """A transform is applied to row chunks, and must give the same result as on a whole tensor."""
 
     swaps_axes: ClassVar[bool] = False
 
     @property
     def row_group(self) -> int:
-        """A band must be a multiple of this many rows."""
+        """A row chunk must have a multiple of this many rows."""
         return 1
 
     @abstractmethod
-    def apply(self, rows: np.ndarray) -> np.ndarray: ...
+    def apply(self, rows: np.ndarray) -> np.ndarray:
+        """Return the transformed rows, without changing the input."""
 
     @abstractmethod
-    def inverse(self) -> "Transform": ...
+    def inverse(self) -> "Transform":
+        """Return the transform that undoes this one."""
 
 
 @dataclass(frozen=True)
@@ -32,9 +34,12 @@ class Permute(Transform):
     order: tuple[int, ...]
 
     @classmethod
-    def pairs_to_halves(cls, turned: int, head_dim: int) -> "Permute":
-        """From RoPE that pairs neighbouring channels to RoPE that pairs the two halves."""
-        return cls((*range(0, turned, 2), *range(1, turned, 2), *range(turned, head_dim)))
+    def pairs_to_halves(cls, rotary_dim: int, head_dim: int) -> "Permute":
+        """Return the permutation from interleaved RoPE to transformers' `rotate_half` layout."""
+        even_channels = range(0, rotary_dim, 2)
+        odd_channels = range(1, rotary_dim, 2)
+        unrotated_channels = range(rotary_dim, head_dim)
+        return cls((*even_channels, *odd_channels, *unrotated_channels))
 
     @property
     def row_group(self) -> int:
@@ -50,6 +55,8 @@ class Permute(Transform):
 
 @dataclass(frozen=True)
 class Shift(Transform):
+    """Add a constant, in float32."""
+
     amount: float
 
     def apply(self, rows: np.ndarray) -> np.ndarray:
@@ -61,6 +68,8 @@ class Shift(Transform):
 
 @dataclass(frozen=True)
 class Transpose(Transform):
+    """Transpose a matrix."""
+
     swaps_axes = True
 
     def apply(self, rows: np.ndarray) -> np.ndarray:
@@ -72,7 +81,7 @@ class Transpose(Transform):
 
 @dataclass(frozen=True)
 class Chain(Transform):
-    """Transforms in order. The empty chain leaves values alone."""
+    """Apply several transforms in order. The empty chain is the identity."""
 
     steps: tuple[Transform, ...] = ()
 
@@ -82,18 +91,23 @@ class Chain(Transform):
 
     @property
     def row_group(self) -> int:
-        group, swapped = 1, False
+        group = 1
+        is_transposed = False
         for step in self.steps:
-            # While the axes are swapped, a band holds all of what a step takes for rows.
-            group = group if swapped else math.lcm(group, step.row_group)
-            swapped ^= step.swaps_axes
+            # After a transpose, a step works on the columns, and a row chunk has all of those.
+            if not is_transposed:
+                group = math.lcm(group, step.row_group)
+            if step.swaps_axes:
+                is_transposed = not is_transposed
         return group
 
     @property
     def shift(self) -> float:
+        """The sum of the constants that the chain adds."""
         return sum(step.amount for step in self.steps if isinstance(step, Shift))
 
     def then(self, step: Transform) -> "Chain":
+        """Return this chain with one more step at its end."""
         return Chain((*self.steps, step))
 
     def apply(self, rows: np.ndarray) -> np.ndarray:
