@@ -253,7 +253,7 @@ def released_layout(
     architecture: Architecture,
     shapes: dict[str, Shape],
 ) -> dict[str, StoredTensor]:
-    """Return the stored tensors of a Hugging Face model in the released layout, which is `shapes`."""
+    """Return a Hugging Face model's stored tensors in the released layout, given as `shapes`."""
     tensors = Fusion.of(family, shapes, len(architecture.layers)).recut(stored)
     if architecture.tie_word_embeddings and HEAD in tensors:
         # The tied weight may be stored under either name, or under both.

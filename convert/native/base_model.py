@@ -150,7 +150,7 @@ def _provenance(base: ConfigSource) -> Provenance:
 
 
 def _native_model_config(architecture: Architecture, tensors: Tensors) -> dict[str, Any]:
-    """Write an architecture as an OLMo-core config, with the weight layout that the tensors have."""
+    """Write an architecture as an OLMo-core config, in the layout that the tensors have."""
     embedding_settings = _embedding_settings(tensors, tied=architecture.tie_word_embeddings)
     model, _ = checked_native(architecture)
     if any(".w_qkv." in name for name in tensors):

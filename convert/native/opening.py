@@ -167,7 +167,7 @@ def _base_of_average(step: Folder, experiment: dict[str, Any]) -> Base | None:
 
 
 def _own_run_arguments(saved: SavedWeights) -> RunArguments | None:
-    """Return the open-instruct arguments in a step's own config, which may be missing or damaged."""
+    """Return the open-instruct arguments in a step's config, which may be missing or damaged."""
     try:
         own = saved.own_config()
     except UnavailableError:
