@@ -39,7 +39,7 @@ def pair_weights(a: ModelSource, b: ModelSource) -> tuple[ParamPairs, list[str]]
     slices_b = _slices_by_target(b, family, vocab_size)
     both_native = isinstance(a, NativeSource) and isinstance(b, NativeSource)
     pairs: ParamPairs = defaultdict(list)
-    paired_tensors = set()
+    paired_tensors: set[StoredTensor] = set()
     for target, slice_a in slices_a.items():
         is_tied_head = target.name == HEAD and a.architecture.tie_word_embeddings
         if target not in slices_b or (is_tied_head and b.architecture.tie_word_embeddings):

@@ -6,12 +6,12 @@ from transformers import AutoTokenizer
 
 from olmo_hybrid.checkpoint.errors import Refusal, shorten
 from olmo_hybrid.convert.hf.model import HfFolder
+from olmo_hybrid.convert.metadata.chat_templates import read_processor_template
 from olmo_hybrid.convert.metadata.tokenizer import (
     DEFAULT_SETTINGS,
     FILE,
     SourceTokenizer,
     added_tokens,
-    processor_template,
     read_tokenizer,
 )
 from olmo_hybrid.parity.checks.tokenizer_files import file_differences, pipeline_differences
@@ -62,7 +62,7 @@ def check_tokenizer(export: HfFolder, expected: Expected) -> CheckResult:
             # A published model may leave its template to the processor, but an export may not.
             is_published = expected.is_import or source.template_is_processors
             if not template and is_published and expected.writer is Writer.OTHER:
-                template = processor_template(export.folder)
+                template = read_processor_template(export.folder)
     except ModelRunError as failure:
         result.fail("tokenizer", str(failure))
         return result
