@@ -1,4 +1,4 @@
-"""Write a distributed checkpoint that OLMo-core loads, piece by piece."""
+"""Write a distributed checkpoint that OLMo-core can load."""
 
 import math
 from bisect import bisect_right
@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 from zlib_ng.zlib_ng import crc32
 
-from olmo_hybrid.checkpoint.formats.archives import frame
+from olmo_hybrid.checkpoint.formats.archives import archive_wrapping
 from olmo_hybrid.checkpoint.formats.blobs import joined_crc
 from olmo_hybrid.checkpoint.formats.dcp import INDEX, OLMO_STORAGE_INFO, TORCH
 from olmo_hybrid.checkpoint.formats.pickles import Name, Record, write_pickle
@@ -24,54 +24,67 @@ _FILE_BYTES = 2 << 30
 
 
 @dataclass
-class _Slot:
-    """Where one chunk goes."""
+class _ChunkLayout:
+    """The position of one chunk in its tensor and in its file."""
 
     offsets: Shape
     shape: Shape
     first_byte: int
+    """The byte offset of its values in the tensor."""
     nbytes: int
     file: str
     start: int
+    """The offset of its archive in the file."""
     data_start: int
+    """The offset of its values in the file."""
     length: int
+    """The size of its archive."""
     pieces: dict[int, tuple[int, int]] = field(default_factory=dict)
+    """The length and the CRC of each piece that has been written, by its offset."""
 
     def crc(self) -> int:
         return joined_crc(self.pieces, self.nbytes, lambda _, length: np.zeros(length, np.uint8))
 
 
 class DcpWriter(TensorWriter):
+    """Writes a step folder's weights as a distributed checkpoint of one rank.
+
+    Args:
+        shapes: The shape of each tensor, by its name without `model.`.
+        dtype: The dtype of all tensors.
+    """
+
     def __init__(self, shapes: dict[str, Shape], dtype: np.dtype) -> None:
-        self._shapes, self._dtype = shapes, dtype
+        self._shapes = shapes
+        self._dtype = dtype
         self.dtypes = dict.fromkeys(shapes, dtype)
-        self._slots: dict[str, list[_Slot]] = {name: [] for name in shapes}
+        self._chunks: dict[str, list[_ChunkLayout]] = {name: [] for name in shapes}
         self._file_sizes: dict[str, int] = {}
-        number = size = 0
+        file_number = 0
+        file_size = 0
         for name, shape in shapes.items():
             row_bytes = math.prod(shape[1:]) * dtype.itemsize
-            height = max(1, _CHUNK_BYTES // row_bytes)
-            for row in range(0, shape[0], height):
-                if size > _FILE_BYTES:
-                    number, size = number + 1, 0
-                box = (min(height, shape[0] - row), *shape[1:])
-                before, after = frame(box, dtype, crc=0)
-                file, nbytes = f"__0_{number}.distcp", box[0] * row_bytes
-                length = len(before) + nbytes + len(after)
-                offsets = (row,) + (0,) * len(shape[1:])
-                self._slots[name].append(
-                    _Slot(
-                        offsets,
-                        box,
-                        row * row_bytes,
-                        nbytes,
-                        file,
-                        size,
-                        size + len(before),
-                        length,
-                    )
+            rows_per_chunk = max(1, _CHUNK_BYTES // row_bytes)
+            for row in range(0, shape[0], rows_per_chunk):
+                if file_size > _FILE_BYTES:
+                    file_number += 1
+                    file_size = 0
+                chunk_shape = (min(rows_per_chunk, shape[0] - row), *shape[1:])
+                nbytes = chunk_shape[0] * row_bytes
+                before, after = archive_wrapping(chunk_shape, dtype, crc=0)
+                chunk = _ChunkLayout(
+                    offsets=(row,) + (0,) * len(shape[1:]),
+                    shape=chunk_shape,
+                    first_byte=row * row_bytes,
+                    nbytes=nbytes,
+                    file=f"__0_{file_number}.distcp",
+                    start=file_size,
+                    data_start=file_size + len(before),
+                    length=len(before) + nbytes + len(after),
                 )
-                self._file_sizes[file] = size = size + length
+                self._chunks[name].append(chunk)
+                file_size += chunk.length
+                self._file_sizes[chunk.file] = file_size
         self.nbytes = sum(self._file_sizes.values())
         self.files = [INDEX, *(f"{WEIGHTS_FOLDER}/{file}" for file in (INDEX, *self._file_sizes))]
 
@@ -81,84 +94,101 @@ class DcpWriter(TensorWriter):
         for file, size in self._file_sizes.items():
             create_file(self._folder / file, size)
         (self._folder / INDEX).write_bytes(self._index(prefix=""))
-        # The Trainer takes a folder for a checkpoint only if it has trainer state or its own index.
+        # The Trainer accepts a folder only if it has trainer state or an index of its own.
         (folder / INDEX).write_bytes(self._index(prefix=f"{WEIGHTS_FOLDER}/"))
 
     def write(self, name: str, offset: int, data: memoryview) -> None:
-        for slot, within, start, stop in self._parts(name, offset, len(data)):
-            slot.pieces[within] = (stop - start, crc32(data[start:stop]))
-            write_at(self._folder / slot.file, slot.data_start + within, data[start:stop])
+        for chunk, offset_in_chunk, start, stop in self._parts(name, offset, len(data)):
+            chunk.pieces[offset_in_chunk] = (stop - start, crc32(data[start:stop]))
+            write_at(
+                self._folder / chunk.file, chunk.data_start + offset_in_chunk, data[start:stop]
+            )
 
     def read(self, name: str, offset: int, length: int) -> np.ndarray:
-        """Bytes that have been written."""
-        parts = [
-            np.fromfile(
-                self._folder / slot.file, np.uint8, stop - start, offset=slot.data_start + within
+        """Read back bytes of a tensor that have been written."""
+        parts = []
+        for chunk, offset_in_chunk, start, stop in self._parts(name, offset, length):
+            path = self._folder / chunk.file
+            parts.append(
+                np.fromfile(path, np.uint8, stop - start, offset=chunk.data_start + offset_in_chunk)
             )
-            for slot, within, start, stop in self._parts(name, offset, length)
-        ]
         return parts[0] if len(parts) == 1 else np.concatenate(parts)
 
     def start_over(self) -> None:
-        """Before all is written again, perhaps in other pieces."""
-        for slots in self._slots.values():
-            for slot in slots:
-                slot.pieces.clear()
+        """Forget all checksums. Call this before everything is written again."""
+        for chunks in self._chunks.values():
+            for chunk in chunks:
+                chunk.pieces.clear()
 
-    def _parts(self, name: str, offset: int, length: int) -> Iterator[tuple[_Slot, int, int, int]]:
-        """Each slot that some bytes fall in, where in it, and which of those bytes."""
-        slots, done = self._slots[name], 0
-        while done < length:
-            slot = slots[bisect_right(slots, offset + done, key=lambda slot: slot.first_byte) - 1]
-            within = offset + done - slot.first_byte
-            yield slot, within, done, (done := min(length, done + slot.nbytes - within))
+    def _parts(
+        self, name: str, offset: int, length: int
+    ) -> Iterator[tuple[_ChunkLayout, int, int, int]]:
+        """Split a range of a tensor's bytes between its chunks.
+
+        Yield each chunk, the offset in that chunk, and the start and stop within the range.
+        """
+        chunks = self._chunks[name]
+        start = 0
+        while start < length:
+            index = bisect_right(chunks, offset + start, key=lambda chunk: chunk.first_byte) - 1
+            chunk = chunks[index]
+            offset_in_chunk = offset + start - chunk.first_byte
+            stop = min(length, start + chunk.nbytes - offset_in_chunk)
+            yield chunk, offset_in_chunk, start, stop
+            start = stop
 
     def finish(self) -> None:
-        for slots in self._slots.values():
-            for slot in slots:
-                before, after = frame(slot.shape, self._dtype, slot.crc())
-                write_at(self._folder / slot.file, slot.start, before)
-                write_at(self._folder / slot.file, slot.data_start + slot.nbytes, after)
+        for chunks in self._chunks.values():
+            for chunk in chunks:
+                before, after = archive_wrapping(chunk.shape, self._dtype, chunk.crc())
+                write_at(self._folder / chunk.file, chunk.start, before)
+                write_at(self._folder / chunk.file, chunk.data_start + chunk.nbytes, after)
 
     def _index(self, prefix: str) -> bytes:
+        """Return the `.metadata` file. `prefix` is put before the name of each shard."""
         layout = Record("torch.serialization._get_layout", ("torch.strided",))
         contiguous = Record(TORCH + "_MEM_FORMAT_ENCODING", (0,))
         dtype = Name(f"torch.{self._dtype.name}")
         properties = Record(
             TORCH + "TensorProperties", state=(dtype, layout, False, contiguous, False)
         )
-        tensors, storage = {}, {}
-        for name, slots in self._slots.items():
+        tensors = {}
+        storage = {}
+        for name, chunks in self._chunks.items():
             key = f"model.{name}"
-            chunks = [
-                _object(
-                    "ChunkStorageMetadata", offsets=_size(slot.offsets), sizes=_size(slot.shape)
+            chunk_records = [
+                _metadata_record(
+                    "ChunkStorageMetadata",
+                    offsets=_torch_size(chunk.offsets),
+                    sizes=_torch_size(chunk.shape),
                 )
-                for slot in slots
+                for chunk in chunks
             ]
-            size = _size(self._shapes[name])
-            tensors[key] = _object(
-                "TensorStorageMetadata", properties=properties, size=size, chunks=chunks
+            size = _torch_size(self._shapes[name])
+            tensors[key] = _metadata_record(
+                "TensorStorageMetadata", properties=properties, size=size, chunks=chunk_records
             )
-            for number, slot in enumerate(slots):
-                place = {
-                    "relative_path": prefix + slot.file,
-                    "offset": slot.start,
-                    "length": slot.length,
+            for number, chunk in enumerate(chunks):
+                storage_info = {
+                    "relative_path": prefix + chunk.file,
+                    "offset": chunk.start,
+                    "length": chunk.length,
                 }
-                index = _object("MetadataIndex", fqn=key, offset=_size(slot.offsets), index=number)
-                storage[index] = Record(OLMO_STORAGE_INFO, state=place)
-        paths = {f"model.{name}": ("model", name) for name in self._slots}
+                index = _metadata_record(
+                    "MetadataIndex", fqn=key, offset=_torch_size(chunk.offsets), index=number
+                )
+                storage[index] = Record(OLMO_STORAGE_INFO, state=storage_info)
+        paths = {f"model.{name}": ("model", name) for name in self._chunks}
         return write_pickle(
-            _object(
+            _metadata_record(
                 "Metadata", state_dict_metadata=tensors, planner_data=paths, storage_data=storage
             )
         )
 
 
-def _object(kind: str, **state: object) -> Record:
+def _metadata_record(kind: str, **state: object) -> Record:
     return Record(TORCH + kind, state=state)
 
 
-def _size(shape: Shape) -> Record:
+def _torch_size(shape: Shape) -> Record:
     return Record("torch.Size", (shape,))

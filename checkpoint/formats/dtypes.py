@@ -22,16 +22,26 @@ _INFINITY_BITS = {
 
 
 def dtype_named(name: str) -> np.dtype:
-    name = _SHORT_NAMES.get(plain := str(name).lower().removeprefix("torch."), plain)
+    """Return the dtype for a name such as `bfloat16`, `bf16` or `torch.bfloat16`."""
+    name = str(name).lower().removeprefix("torch.")
+    name = _SHORT_NAMES.get(name, name)
     if name not in DTYPES:
         raise Refusal(
-            "invalid_option", f"Unknown dtype '{shorten(name)}'. Choose one of {', '.join(DTYPES)}."
+            "invalid_option",
+            f"Unknown dtype '{shorten(name)}'.",
+            f"Choose one of {', '.join(DTYPES)}.",
         )
     return DTYPES[name]
 
 
 def checked_cast(values: np.ndarray, dtype: np.dtype, tensor: str) -> np.ndarray:
-    """Round to nearest even, as torch does, and refuse whatever comes out not finite."""
+    """Cast values as torch does, and raise an error if any result is NaN or infinite.
+
+    Args:
+        values: Part of a weight.
+        dtype: The dtype to cast to. Values are rounded to the nearest, with ties to even.
+        tensor: The weight's name, for messages.
+    """
     with np.errstate(over="ignore", invalid="ignore"):
         exact = values if values.dtype == dtype else values.astype(np.float32, copy=False)
         result = np.ascontiguousarray(exact, dtype=dtype)
@@ -42,29 +52,30 @@ def checked_cast(values: np.ndarray, dtype: np.dtype, tensor: str) -> np.ndarray
 
 def _all_finite(values: np.ndarray) -> bool:
     # Two integer maxima, one for each sign, are many times faster than isfinite on 16-bit floats.
-    infinity, size = _INFINITY_BITS[values.dtype], values.itemsize
-    sign = 1 << (8 * size - 1)
+    infinity = _INFINITY_BITS[values.dtype]
+    size = values.itemsize
+    sign_bit = 1 << (8 * size - 1)
     return bool(
         values.view(f"i{size}").max(initial=0) < infinity
-        and values.view(f"u{size}").max(initial=0) < sign + infinity
+        and values.view(f"u{size}").max(initial=0) < sign_bit + infinity
     )
 
 
 def _refuse_non_finite(source: np.ndarray, result: np.ndarray, tensor: str) -> None:
     bad = source[~np.isfinite(result.astype(np.float32))]
     if tensor.endswith(".A_log"):
-        # OLMo-core draws A from [0, 16), so log(0) is a head that never decays.
+        # OLMo-core draws A from [0, 16), so -inf is valid: it is a head that never decays.
         bad = bad[bad != -np.inf]
     if not np.isfinite(bad).all():
         kind = "NaN" if np.isnan(bad).any() else "infinite"
         raise Refusal(
             "non_finite_weights",
-            f"{tensor} holds {kind} values: training diverged or the file is damaged. "
+            f"{tensor} holds {kind} values: training diverged or the file is damaged.",
             "Use an earlier step or a fresh copy.",
         )
     if bad.size:
         raise Refusal(
             "dtype_overflow",
-            f"{tensor} holds {bad[0]:.6g}, which overflows {result.dtype.name}. "
+            f"{tensor} holds {bad[0]:.6g}, which overflows {result.dtype.name}.",
             "Choose a --dtype with a wider range, such as float32.",
         )

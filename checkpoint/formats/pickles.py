@@ -1,7 +1,7 @@
 """Read torch's pickles as plain data, and write them, without importing or calling anything.
 
-The standard unpickler is not enough even with an allow-list: a few crafted bytes make it
-allocate gigabytes or overflow the C stack. Here a call becomes an inert `Record`.
+The standard unpickler is unsafe even with an allow-list: a few crafted bytes make it allocate
+gigabytes or overflow the C stack. Here a call is never made. It only becomes a `Record`.
 """
 
 import pickle
@@ -28,29 +28,44 @@ class Record:
     __slots__ = ("args", "name", "state")
 
     def __init__(self, name: str, args: tuple | None = None, state: Any = None) -> None:
-        self.name, self.args, self.state = name, args, state
+        self.name = name
+        self.args = args
+        self.state = state
 
 
 _CONSTANTS = {pickle.NONE[0]: None, pickle.NEWTRUE[0]: True, pickle.NEWFALSE[0]: False}
-_SKIPPED = {pickle.PROTO[0]: 1, pickle.FRAME[0]: 8}
-_U32, _I32 = struct.Struct("<I").unpack_from, struct.Struct("<i").unpack_from
+_SKIPPED_BYTES = {pickle.PROTO[0]: 1, pickle.FRAME[0]: 8}
+_U32 = struct.Struct("<I").unpack_from
+_I32 = struct.Struct("<i").unpack_from
 
+FastPath = Callable[[int, list[Any], list[Any]], int]
+"""A function that is called after each object with the position, the stack and the memo.
 
-Shortcut = Callable[[int, list[Any], list[Any]], int]
-"""Takes the position past an object, the stack and the memo. It may read on, and says how far."""
+It may read further objects faster than the opcode loop. It returns the new position.
+"""
 
 MALFORMED = (AttributeError, IndexError, KeyError, TypeError, ValueError, struct.error)
-"""What walking a structure raises when its bytes are not what they should be."""
+"""The exceptions that parsing raises when the bytes are damaged."""
 
 
 def read_pickle(
-    data: bytes, allowed: Container[str], where: str, shortcut: Shortcut | None = None
+    data: bytes, allowed: Container[str], where: str, fast_path: FastPath | None = None
 ) -> Any:
+    """Return the value in a pickle, with a `Record` for each object.
+
+    Args:
+        data: The pickle.
+        allowed: The classes and functions that it may name, as `module.attribute`.
+        where: Its name in messages.
+        fast_path: An optional faster reader for repetitive parts.
+    """
     try:
-        return interpret(data, allowed, where, [], shortcut)
+        return interpret(data, allowed, where, [], fast_path)
     except MALFORMED:
         raise Refusal(
-            "damaged_checkpoint", f"{where} is damaged, or is not what torch writes. Copy it again."
+            "damaged_checkpoint",
+            f"{where} is damaged, or is not what torch writes.",
+            "Copy it again.",
         ) from None
 
 
@@ -59,31 +74,33 @@ def interpret(
     allowed: Container[str],
     where: str,
     memo: list[Any],
-    shortcut: Shortcut | None = None,
+    fast_path: FastPath | None = None,
 ) -> Any:
+    """Run a pickle's opcodes with this memo. Damaged bytes raise one of `MALFORMED`."""
     # One flat loop with the commonest opcodes first.
-    # MARK starts a fresh stack, and the opcode that closes it goes back to the one beneath.
+    # MARK starts a fresh stack, and the opcode that closes it goes back to the one outer_stacks.
     stack: list[Any] = []
-    beneath: list[list[Any]] = []
-    at = containers = 0
+    outer_stacks: list[list[Any]] = []
+    position = 0
+    containers = 0
     next_check = _CHECK_BYTES
     while True:
-        code = data[at]
-        at += 1
+        code = data[position]
+        position += 1
         if code == 0x6A:  # LONG_BINGET
-            stack.append(memo[_U32(data, at)[0]])
-            at += 4
+            stack.append(memo[_U32(data, position)[0]])
+            position += 4
         elif code == 0x68:  # BINGET
-            stack.append(memo[data[at]])
-            at += 1
+            stack.append(memo[data[position]])
+            position += 1
         elif code == 0x4B:  # BININT1
-            stack.append(data[at])
-            at += 1
+            stack.append(data[position])
+            position += 1
         elif code == 0x85:  # TUPLE1
             stack[-1] = (stack[-1],)
             containers += 1
         elif code == 0x28:  # MARK
-            beneath.append(stack)
+            outer_stacks.append(stack)
             stack = []
             containers += 1
         elif code == 0x29:  # EMPTY_TUPLE
@@ -92,15 +109,19 @@ def interpret(
             stack.append({})
             containers += 1
         elif code == 0x81 or code == 0x52:  # NEWOBJ, REDUCE
-            args, name = stack.pop(), stack[-1]
+            args = stack.pop()
+            name = stack[-1]
             if type(name) is not Name or type(args) is not tuple:
                 raise TypeError
             if name == "torch.Size":
                 stack[-1] = args[0]
+            elif name == "collections.OrderedDict":
+                stack[-1] = {}
             else:
-                stack[-1] = {} if name == "collections.OrderedDict" else Record(name, args)
+                stack[-1] = Record(name, args)
         elif code == 0x75:  # SETITEMS
-            items, stack = iter(stack), beneath.pop()
+            items = iter(stack)
+            stack = outer_stacks.pop()
             target = stack[-1]
             for key in items:
                 # Hashing a nested tuple recurses without bound.
@@ -111,76 +132,83 @@ def interpret(
             state = stack.pop()
             if type(stack[-1]) is not dict:
                 stack[-1].state = state
-            at = shortcut(at, stack, memo) if shortcut else at
+            if fast_path:
+                position = fast_path(position, stack, memo)
         elif code == 0x4D:  # BININT2
-            stack.append(data[at] | data[at + 1] << 8)
-            at += 2
+            stack.append(data[position] | data[position + 1] << 8)
+            position += 2
         elif code == 0x86 or code == 0x87:  # TUPLE2, TUPLE3
             count = code - 0x84
             stack[-count:] = [tuple(stack[-count:])]
             containers += 1
         elif code == 0x4A:  # BININT
-            stack.append(_I32(data, at)[0])
-            at += 4
+            stack.append(_I32(data, position)[0])
+            position += 4
         elif code == 0x8C or code == 0x58:  # SHORT_BINUNICODE, BINUNICODE
-            start = at + (1 if code == 0x8C else 4)
-            at = start + (data[at] if code == 0x8C else _U32(data, at)[0])
-            stack.append(data[start:at].decode())
+            start = position + (1 if code == 0x8C else 4)
+            position = start + (data[position] if code == 0x8C else _U32(data, position)[0])
+            stack.append(data[start:position].decode())
         elif code in _CONSTANTS:
             stack.append(_CONSTANTS[code])
         elif code == 0x71 or code == 0x72:  # BINPUT, LONG_BINPUT
-            if (data[at] if code == 0x71 else _U32(data, at)[0]) != len(memo):
+            if (data[position] if code == 0x71 else _U32(data, position)[0]) != len(memo):
                 raise ValueError
             memo.append(stack[-1])
-            at += 1 if code == 0x71 else 4
+            position += 1 if code == 0x71 else 4
         elif code == 0x5D:  # EMPTY_LIST
             stack.append([])
             containers += 1
         elif code == 0x74:  # TUPLE
-            marked, stack = stack, beneath.pop()
+            marked = stack
+            stack = outer_stacks.pop()
             stack.append(tuple(marked))
         elif code == 0x65:  # APPENDS
-            marked, stack = stack, beneath.pop()
+            marked = stack
+            stack = outer_stacks.pop()
             stack[-1].extend(marked)
         elif code == 0x61:  # APPEND
             stack[-2].append(stack.pop())
         elif code == 0x73:  # SETITEM
-            value, key = stack.pop(), stack.pop()
+            value = stack.pop()
+            key = stack.pop()
             if type(key) is tuple:
                 raise TypeError
             stack[-1][key] = value
         elif code == 0x8A:  # LONG1
-            start, at = at + 1, at + 1 + data[at]
-            stack.append(int.from_bytes(data[start:at], "little", signed=True))
+            start = position + 1
+            position = start + data[position]
+            stack.append(int.from_bytes(data[start:position], "little", signed=True))
         elif code == 0x47:  # BINFLOAT
-            stack.append(struct.unpack_from(">d", data, at)[0])
-            at += 8
+            stack.append(struct.unpack_from(">d", data, position)[0])
+            position += 8
         elif code == 0x93:  # STACK_GLOBAL
             stack[-2:] = [_allowed_name(stack[-2] + "." + stack[-1], allowed, where)]
         elif code == 0x63:  # GLOBAL
-            start, at = at, data.index(b"\n", data.index(b"\n", at) + 1) + 1
-            stack.append(
-                _allowed_name(data[start : at - 1].decode().replace("\n", "."), allowed, where)
-            )
+            module_end = data.index(b"\n", position)
+            name_end = data.index(b"\n", module_end + 1)
+            full_name = data[position:name_end].decode().replace("\n", ".")
+            stack.append(_allowed_name(full_name, allowed, where))
+            position = name_end + 1
         elif code == 0x51:  # BINPERSID
             stack[-1] = Record(_PERSISTENT_ID, stack[-1])
             containers += 1
-        elif code in _SKIPPED:
-            at += _SKIPPED[code]
+        elif code in _SKIPPED_BYTES:
+            position += _SKIPPED_BYTES[code]
         elif code == 0x2E:  # STOP
             return stack.pop()
         else:
             raise ValueError
-        if data[at] == 0x94:  # MEMOIZE, which follows a third of all the others
+        if data[position] == 0x94:  # MEMOIZE, which follows a third of all opcodes
             memo.append(stack[-1])
-            at += 1
-        if at > next_check:
-            next_check = at + _CHECK_BYTES
-            # Real files spend over five bytes on each container; a bomb spends one or two.
-            if max(len(stack), len(beneath)) > _MAX_STACK or containers > at // 3 + 1000:
+            position += 1
+        if position > next_check:
+            next_check = position + _CHECK_BYTES
+            # Real files use over five bytes for each container. A memory bomb uses one or two.
+            if max(len(stack), len(outer_stacks)) > _MAX_STACK or containers > position // 3 + 1000:
                 raise Refusal(
                     "unsafe_pickle",
-                    f"{where} is nested beyond any real checkpoint. Get a fresh copy.",
+                    f"{where} has more nested objects than a real checkpoint.",
+                    "Get a fresh copy.",
                 )
 
 
@@ -189,18 +217,19 @@ def _allowed_name(name: str, allowed: Container[str], where: str) -> Name:
         raise Refusal(
             "unsafe_pickle",
             f"{where} names {shorten(name)}, which is not on the list of what a checkpoint may "
-            "hold. Nothing was run. Get the checkpoint from a source that you trust.",
+            "hold. Nothing was run.",
+            "Get the checkpoint from a source that you trust.",
         )
     return Name(name)
 
 
 def persistent(*key: Any) -> Record:
-    """A reference to data outside the pickle."""
+    """Return a reference to data that is stored outside the pickle."""
     return Record(_PERSISTENT_ID, key)
 
 
 def write_pickle(value: Any) -> bytes:
-    """The pickle that torch would write for the objects which the records stand for."""
+    """Return a pickle that loads as this value, with a real object for each `Record`."""
     return pickle.PROTO + b"\x02" + _opcodes(value) + pickle.STOP
 
 
@@ -224,4 +253,5 @@ def _opcodes(value: Any) -> bytes:
         return pickle.MARK + b"".join(map(_opcodes, value)) + pickle.TUPLE
     if isinstance(value, str):
         return pickle.BINUNICODE + struct.pack("<I", len(value.encode())) + value.encode()
+    # Leave out the PROTO and STOP opcodes around a number, a bool or None.
     return pickle.dumps(value, protocol=2)[2:-1]

@@ -1,4 +1,4 @@
-"""Have the disk fetch the next tensors while the processor works on these."""
+"""Prefetch the next tensors from the disk while the CPU works on the current ones."""
 
 import threading
 from collections.abc import Iterable, Iterator
@@ -6,33 +6,34 @@ from contextlib import contextmanager
 
 from olmo_hybrid.checkpoint.formats.tensors import StoredTensor
 
-# Finding a smaller chunk costs about as much as reading it.
-_SMALLEST_BYTES = 64 << 10
+# For a smaller chunk, prefetching costs about as much as reading.
+_MIN_CHUNK_BYTES = 64 << 10
 _PIECE_BYTES = 32 << 20
-_MOST_BYTES = 4 << 30
+_MAX_TOTAL_BYTES = 4 << 30
 
 
 @contextmanager
 def reading_ahead(tensors: Iterable[StoredTensor]) -> Iterator[None]:
-    """For the length of a block. What has not been fetched by its end is left."""
-    ended = threading.Event()
-
-    def fetch() -> None:
-        left = _MOST_BYTES
-        for tensor in tensors:
-            for chunk in tensor.chunks:
-                blob = chunk.view and chunk.view.blob
-                start, size = (blob.start, blob.size) if blob else (chunk.start, chunk.length)
-                for at in range(0, size, _PIECE_BYTES) if size >= _SMALLEST_BYTES else ():
-                    if ended.is_set() or left <= 0:
-                        return
-                    tensor.folder.read_ahead(
-                        chunk.file, start + at, length := min(_PIECE_BYTES, size - at)
-                    )
-                    left -= length
-
-    threading.Thread(target=fetch, daemon=True).start()
+    """Prefetch tensors on a background thread until the block ends."""
+    stopped = threading.Event()
+    threading.Thread(target=_prefetch, args=(tensors, stopped), daemon=True).start()
     try:
         yield
     finally:
-        ended.set()
+        stopped.set()
+
+
+def _prefetch(tensors: Iterable[StoredTensor], stopped: threading.Event) -> None:
+    total = 0
+    for tensor in tensors:
+        for chunk in tensor.chunks:
+            start = chunk.view.blob.start if chunk.view else chunk.start
+            size = chunk.view.blob.size if chunk.view else chunk.length
+            if size < _MIN_CHUNK_BYTES:
+                continue
+            for offset in range(0, size, _PIECE_BYTES):
+                if stopped.is_set() or total >= _MAX_TOTAL_BYTES:
+                    return
+                length = min(_PIECE_BYTES, size - offset)
+                tensor.folder.read_ahead(chunk.file, start + offset, length)
+                total += length

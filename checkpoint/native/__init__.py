@@ -1,1 +1,1 @@
-"""An OLMo-core step: finding its weights, and its config in today's schema."""
+"""Open an OLMo-core step: find its weights, and read its config in the current schema."""

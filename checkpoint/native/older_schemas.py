@@ -1,4 +1,4 @@
-"""What earlier releases of OLMo-core wrote, in today's terms."""
+"""Upgrade the configs and tensor names of earlier OLMo-core releases to the current schema."""
 
 import re
 from typing import Any
@@ -12,7 +12,7 @@ from olmo_hybrid.checkpoint.native.classes import (
     refuse_classes,
 )
 
-# Training settings that sat in the model config before they moved to the train module.
+# Training settings that were in the model config before they moved to the train module.
 _MOVED_OUT = ("compile", "dp_config", "tp_config", "ac_config", "float8_config")
 
 _RENAMED_KEYS = {"use_cute_kernel": "use_experimental_kernels", "routed_expert_dim": "latent_dim"}
@@ -29,13 +29,14 @@ _OLDER_TENSORS = (
 
 
 def current_tensor_name(name: str) -> str:
+    """Return the name that the current OLMo-core gives a tensor."""
     for pattern, replacement in _OLDER_TENSORS:
         name = pattern.sub(replacement, name)
     return name
 
 
 def current_model(model: dict[str, Any]) -> dict[str, Any]:
-    """Before 1.7 the model itself held the final norm and the head."""
+    """Upgrade a model config. Before 1.7 it had the fields of the final norm and the LM head."""
     model = {key: value for key, value in model.items() if key not in _MOVED_OUT}
     if "layer_norm" in model and "lm_head" not in model:
         model["lm_head"] = {key: model.pop(key) for key in ("layer_norm", "bias") if key in model}
@@ -43,50 +44,72 @@ def current_model(model: dict[str, Any]) -> dict[str, Any]:
 
 
 def current_keys(section: dict[str, Any], path: str) -> dict[str, Any]:
-    for older, current in _RENAMED_KEYS.items():
-        if older in section and section.setdefault(current, section[older]) != section.pop(older):
-            raise bad_field(f"{path}.{older}", "set", f"absent beside another {current}")
+    """Rename the keys of a config section that OLMo-core has renamed, and return the section."""
+    for old_key, new_key in _RENAMED_KEYS.items():
+        if old_key not in section:
+            continue
+        value = section.pop(old_key)
+        if section.setdefault(new_key, value) != value:
+            raise bad_field(f"{path}.{old_key}", "set", f"absent beside another {new_key}")
     return section
 
 
-def current_block(block: dict[str, Any], path: str, layer: int, count: int) -> dict[str, Any]:
-    """One layer's block, where `attention` named the mixer or one `fla_hybrid` block served all."""
+def current_block(block: dict[str, Any], path: str, layer: int, num_layers: int) -> dict[str, Any]:
+    """Upgrade the block config of one layer.
+
+    Earlier releases called the mixer `attention`, or described all layers by one `fla_hybrid`
+    block with a list of the attention layers.
+
+    Args:
+        block: The stored block config. It is changed in place.
+        path: Its dotted path, for messages.
+        layer: The layer's index.
+        num_layers: The number of layers in the model.
+    """
     if "attention" in block and "sequence_mixer" not in block:
         block["sequence_mixer"] = block.pop("attention")
-    fla, indices = block.pop("fla", None), block.pop("fla_hybrid_attention_indices", None)
-    refuse_classes(fla, f"{path}.fla", allowed=True)
-    if block.get("name") in ("fla", "fla_hybrid"):
-        if indices is None:
-            indices = list(range(0, count, 2))
-        if not isinstance(indices, list) or not all(
-            type(index) is int and -count <= index < count for index in indices
-        ):
-            raise bad_field(
-                f"{path}.fla_hybrid_attention_indices", indices, f"layers below {count}"
-            )
-        if block["name"] == "fla_hybrid" and (layer in indices or layer - count in indices):
-            block["name"] = "reordered_norm"
-        else:
-            heads = fields_of(block.get("sequence_mixer"), f"{path}.attention").get("n_heads", 16)
-            refuse_classes(block["sequence_mixer"], f"{path}.attention", allowed=True)
-            block |= {"name": "default", "sequence_mixer": _fla_mixer(fla, heads, f"{path}.fla")}
+    fla = block.pop("fla", None)
+    indices = block.pop("fla_hybrid_attention_indices", None)
+    refuse_classes(fla, f"{path}.fla", allow_olmo_core=True)
+    if block.get("name") not in ("fla", "fla_hybrid"):
+        return block
+
+    if indices is None:
+        indices = list(range(0, num_layers, 2))
+    are_valid = isinstance(indices, list) and all(
+        type(index) is int and -num_layers <= index < num_layers for index in indices
+    )
+    if not are_valid:
+        raise bad_field(
+            f"{path}.fla_hybrid_attention_indices", indices, f"layers below {num_layers}"
+        )
+    is_listed = layer in indices or layer - num_layers in indices
+    if block["name"] == "fla_hybrid" and is_listed:
+        block["name"] = "reordered_norm"
+        return block
+
+    # A GatedDeltaNet layer took its number of heads from the attention config.
+    attention = fields_of(block.get("sequence_mixer"), f"{path}.attention")
+    refuse_classes(attention, f"{path}.attention", allow_olmo_core=True)
+    block["name"] = "default"
+    block["sequence_mixer"] = _fla_mixer(fla, attention.get("n_heads", 16), f"{path}.fla")
     return block
 
 
-def _fla_mixer(stored: Any, heads: Any, path: str) -> dict[str, Any]:
+def _fla_mixer(stored: Any, num_heads: Any, path: str) -> dict[str, Any]:
     fla = fields_of(stored, path)
     if fla.get("name") != "GatedDeltaNet":
         raise UnsupportedModelError(
             f"{path}.name is {shorten(fla.get('name'))}, and only GatedDeltaNet converts"
         )
     path += ".fla_layer_kwargs"
-    mixer = {CLASS: CLASSES["GatedDeltaNet"], "n_heads": heads, **_FLA_DEFAULTS}
+    mixer = {CLASS: CLASSES["GatedDeltaNet"], "n_heads": num_heads, **_FLA_DEFAULTS}
     for key, value in fields_of(fla.get("fla_layer_kwargs", {}), path).items():
+        has_no_effect = key in ("mode", "layer_idx")
+        is_default = key in ("use_gate", "use_short_conv") and value is True
         if key in _FLA_KEPT:
             mixer["n_v_heads" if key == "num_v_heads" else key] = value
-        elif key not in ("mode", "layer_idx") and not (
-            key in ("use_gate", "use_short_conv") and value is True
-        ):
+        elif not (has_no_effect or is_default):
             raise UnsupportedModelError(
                 f"{path}.{shorten(key)} is {shorten(value)}, which neither today's OLMo-core nor "
                 "transformers can express"
@@ -95,8 +118,9 @@ def _fla_mixer(stored: Any, heads: Any, path: str) -> dict[str, Any]:
 
 
 def current_stepwise(section: dict[str, Any], path: str) -> dict[str, Any]:
-    """Before 2.2 the base class was Llama 3.1's scaling, in terms of factors."""
-    low, high = section.pop("low_freq_factor", 1.0), section.pop("high_freq_factor", 4.0)
+    """Upgrade a RoPE scaling from before 2.2, when the base class was Llama 3.1's scaling."""
+    low = section.pop("low_freq_factor", 1.0)
+    high = section.pop("high_freq_factor", 4.0)
     if not all(type(factor) in (int, float) and 1 <= factor < 1e9 for factor in (low, high)):
         raise bad_field(f"{path}.low_freq_factor and high_freq_factor", (low, high), "at least 1")
     return section | {"low_freq_proportion": 1 - 1 / low, "high_freq_proportion": 1 / high}

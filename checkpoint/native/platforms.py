@@ -1,4 +1,4 @@
-"""Where OLMo-core itself runs."""
+"""Check that OLMo-core can run on this platform."""
 
 import sys
 
@@ -6,9 +6,10 @@ from olmo_hybrid.checkpoint.errors import FatalError
 
 
 def require_olmo_core() -> None:
+    """Raise an error on Windows, where OLMo-core cannot be imported."""
     if sys.platform == "win32":
         raise FatalError(
             "unsupported_platform",
-            "Parity runs OLMo-core, which cannot be imported on Windows. Run this command in WSL. "
-            "convert without --parity, inspect and import work here.",
+            "Parity runs OLMo-core, which cannot be imported on Windows.",
+            "Run this command in WSL. convert without --parity, inspect and import work here.",
         )

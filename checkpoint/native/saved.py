@@ -12,10 +12,10 @@ from typing import Any, NamedTuple
 
 from olmo_hybrid.checkpoint.errors import Refusal, join_names
 from olmo_hybrid.checkpoint.formats import dcp
+from olmo_hybrid.checkpoint.formats.archives import open_archive
 from olmo_hybrid.checkpoint.formats.dcp_writer import WEIGHTS_FOLDER
 from olmo_hybrid.checkpoint.formats.safetensors_files import SINGLE, read_safetensors
 from olmo_hybrid.checkpoint.formats.tensors import StoredTensor, whole_tensor, workers_for
-from olmo_hybrid.checkpoint.formats.torch_files import open_archive
 from olmo_hybrid.checkpoint.native.older_schemas import current_tensor_name
 from olmo_hybrid.checkpoint.parallel import Task, run_tasks
 from olmo_hybrid.checkpoint.storage.documents import read_object
@@ -24,9 +24,9 @@ from olmo_hybrid.checkpoint.storage.locations import Location
 
 CONFIG = "config.json"
 
-_SPARE_BYTES = 1 << 30
+_DISK_MARGIN_BYTES = 1 << 30
 _UNSHARDED = (SINGLE, "model.pt")
-# The suffix is the callback's `output_suffix`. The Trainer uses "tmp" for a save under way.
+# The suffix is the callback's `output_suffix`. The Trainer uses "tmp" while it is saving.
 _MERGED_STEP = re.compile(r"step([0-9]{1,12})-(?!tmp$).+")
 _PLAIN_STEP = re.compile(r"step([0-9]{1,12})")
 _TRAINER_METADATA = ".metadata.json"
@@ -35,17 +35,21 @@ _WRAPPERS = re.compile(r"^(?:module\.|_orig_mod\.)+|\b(?:_orig_mod|_checkpoint_w
 
 
 class Index(NamedTuple):
+    """The list of a step's tensors."""
+
     tensors: dict[str, StoredTensor]
-    """By the current schema's names, without `model.`."""
+    """The tensors by their names in the current schema, without `model.`."""
     file_sizes: dict[str, int]
+    """The minimum size of each shard."""
     tail: bytes
-    """The listing's last bytes, which tell one save from the next even where a server does not."""
+    """The last bytes of the index file. They show a new save even if a server sends no ETag."""
     digest: str
+    """The SHA-256 of a distributed checkpoint's index. It is empty for the other forms."""
 
 
 @dataclass
 class SavedWeights:
-    """A step's weights, before any config says what they are. Tensors are read only when asked."""
+    """A step's weight files, without a config. The index is read when it is first needed."""
 
     step: Folder
     weights: Folder
@@ -55,31 +59,36 @@ class SavedWeights:
 
     @classmethod
     def find(cls, source: Location) -> "SavedWeights":
+        """Find the weights of a step folder, its `model_and_optim` or an unsharded file."""
         return cls(*_find_weights(open_folder(source)))
 
     @property
     def form(self) -> str:
+        """How the weights are stored, in words for the user."""
         return "distributed checkpoint" if self.listing == dcp.INDEX else self.listing
 
     @cached_property
     def index(self) -> Index:
-        weights, file = self.weights, self.listing
+        """The tensors that the step stores. Their values are not read."""
+        weights = self.weights
+        file = self.listing
         tail = weights.tail(file)
         if file == dcp.INDEX:
             data = weights.read_whole(file, dcp.MAX_INDEX_BYTES)
-            found = dcp.read_index(weights, data, _model_names)
-            index = Index(*found, tail, hashlib.sha256(data).hexdigest())
+            tensors, file_sizes = dcp.read_index(weights, data, _model_names)
+            index = Index(tensors, file_sizes, tail, hashlib.sha256(data).hexdigest())
         else:
             index = Index(_read_unsharded(weights, file), {}, tail, "")
         if not index.tensors:
             raise Refusal(
                 "no_weights",
-                f"{weights}/{file} lists no model tensors. Pass a checkpoint of a model.",
+                f"{weights}/{file} lists no model tensors.",
+                "Pass a checkpoint of a model.",
             )
         return index
 
     def has_config(self) -> bool:
-        """Whether the step has a config, or is a merged step whose run has one."""
+        """Return whether the step has a config, or is a merged step whose run has one."""
         return bool(config_folders(self.step))
 
     def own_config(self) -> dict[str, Any]:
@@ -88,16 +97,19 @@ class SavedWeights:
         if not folders:
             raise Refusal(
                 "missing_config",
-                f"{self.step} has no {CONFIG}. Pass the experiment config with --config.",
+                f"{self.step} has no {CONFIG}.",
+                "Pass the experiment config with --config.",
             )
-        experiment, *others = (read_object(folder, CONFIG) for folder in folders)
+        experiment = read_object(folders[0], CONFIG)
+        others = [read_object(folder, CONFIG) for folder in folders[1:]]
         if "model_type" in experiment:
             raise _already_converted(folders[0])
         if any(other.get("model") != experiment.get("model") for other in others):
             raise Refusal(
                 "ambiguous_config",
                 f"{self.step} has no {CONFIG}, and the model changed between {folders[0].name} "
-                f"and {folders[1].name}. Pass the right one's config with --config.",
+                f"and {folders[1].name}.",
+                "Pass the right one's config with --config.",
             )
         if folders[0] is not self.step:
             self.notes = [
@@ -106,31 +118,37 @@ class SavedWeights:
         return experiment
 
     def check_files(self) -> None:
-        """Refuse unless every shard is whole, and every file is still of the save that was opened.
+        """Raise an error if a shard is missing or truncated, or the step has been saved again.
 
-        Call it before the long work, which ties each shard to this save, and again after.
+        Call this before reading the weights, which records each shard's version, and again after.
         """
-        folder, (by_name, sizes, tail, _) = self.weights, self.index
-        tensors = list(by_name.values())
-        starts = {c.file: c.start for tensor in tensors for c in tensor.chunks}
-        probes = (Task(partial(folder.probe, file, starts[file])) for file in sizes)
+        folder = self.weights
+        file_sizes = self.index.file_sizes
+        tensors = list(self.index.tensors.values())
+        starts = {chunk.file: chunk.start for tensor in tensors for chunk in tensor.chunks}
+        probes = (Task(partial(folder.probe, file, starts[file])) for file in file_sizes)
         run_tasks(probes, workers_for(tensors))
-        for file, needed in sizes.items():
+        for file, needed in file_sizes.items():
             if folder.versions[file].size < needed:
                 raise folder.truncated(file, needed)
-        if folder.tail(self.listing) != tail:
+        if folder.tail(self.listing) != self.index.tail:
             raise folder.changed(self.listing)
 
     def read_once(self, out: Path, needed: int) -> AbstractContextManager[object]:
-        """Keep remote weights on the disk of `out` for a second pass, if it has room besides."""
+        """Return a context that caches remote weights on the disk, if there is enough space.
+
+        Args:
+            out: The output folder, whose disk is used.
+            needed: The bytes that must stay free for the output itself.
+        """
         nbytes = sum(tensor.nbytes for tensor in self.index.tensors.values())
-        has_room = free_bytes(out) > needed + 1.1 * nbytes + _SPARE_BYTES
+        has_room = free_bytes(out) > needed + 1.1 * nbytes + _DISK_MARGIN_BYTES
         return self.weights.read_once(out) if has_room else nullcontext()
 
     def stamp(self) -> str | None:
-        """After `check_files`: a digest that changes whenever any weight file is written.
+        """Return a digest that changes whenever a weight file does. Call `check_files` first.
 
-        None where a server gives neither an ETag nor a date.
+        Return None if a server gives neither an ETag nor a date.
         """
         versions = [self.weights.versions[file] for file in (self.listing, *self.index.file_sizes)]
         digest = hashlib.sha256(json.dumps(versions).encode()).hexdigest()
@@ -141,14 +159,15 @@ def config_folders(step: Folder) -> list[Folder]:
     """Return the folders whose config describes a step: none, one, or two that must agree.
 
     OLMo-core's ModelMergeCallback writes only weights, to `stepN-merged` among the run's steps.
-    The run need not have saved or kept `stepN`, so the steps on both sides of it may stand in.
+    The run need not have saved or kept `stepN`, so the steps before and after it are used then.
     """
     if step.has(CONFIG):
         return [step]
     merged = _MERGED_STEP.fullmatch(step.name)
     if not merged or step.has(_TRAINER_METADATA):
         return []
-    run, number = step.parent, int(merged[1])
+    run = step.parent
+    number = int(merged[1])
     if (run / f"step{number}").has(CONFIG):
         return [run / f"step{number}"]
     if not isinstance(run, LocalFolder):
@@ -164,62 +183,72 @@ def config_folders(step: Folder) -> list[Folder]:
 
 
 def _find_weights(folder: Folder) -> tuple[Folder, Folder, str]:
-    """The step folder, the folder of the weights, and the file that lists them."""
+    """Return the step folder, the folder of the weights, and the file that lists them."""
     if folder.name.endswith((".pt", ".safetensors")) and folder.parent.has(folder.name):
         return folder.parent, folder.parent, folder.name
     if (folder / WEIGHTS_FOLDER).has(dcp.INDEX):
         return folder, folder / WEIGHTS_FOLDER, dcp.INDEX
     for file in (dcp.INDEX, *_UNSHARDED):
         if folder.has(file):
-            return folder.parent if folder.name == WEIGHTS_FOLDER else folder, folder, file
+            step = folder.parent if folder.name == WEIGHTS_FOLDER else folder
+            return step, folder, file
     if folder.has(CONFIG) and "model_type" in read_object(folder, CONFIG):
         raise _already_converted(folder)
     if isinstance(folder, LocalFolder):
         if not folder.path.exists():
             raise Refusal(
-                "not_found", f"{folder} does not exist. Pass a step folder, such as run/step1000."
+                "not_found",
+                f"{folder} does not exist.",
+                "Pass a step folder, such as run/step1000.",
             )
         if steps := sorted(path.name for path in folder.path.glob("step[0-9]*")):
             raise Refusal(
                 "whole_run",
-                f"{folder} is a whole run ({join_names(steps, 3)}). Pass one step folder, or convert "
-                f"them all with: olmo-hybrid series {folder} OUT",
+                f"{folder} is a whole run ({join_names(steps, 3)}).",
+                f"Pass one step folder, or convert them all with: olmo-hybrid series {folder} OUT",
             )
     access = "" if isinstance(folder, LocalFolder) else ", or access to it is denied"
     raise Refusal(
         "no_weights",
-        f"{folder} has no {WEIGHTS_FOLDER}/{dcp.INDEX}, {' or '.join(_UNSHARDED)}{access}. "
+        f"{folder} has no {WEIGHTS_FOLDER}/{dcp.INDEX}, {' or '.join(_UNSHARDED)}{access}.",
         "Pass a step folder whose save is complete, with its hidden files.",
     )
 
 
-def _already_converted(place: object) -> Refusal:
+def _already_converted(folder: Folder) -> Refusal:
     return Refusal(
         "already_converted",
-        f"{place} is a Hugging Face model, not an OLMo-core checkpoint. Check it with: "
-        f"olmo-hybrid parity SOURCE {place}, or make a checkpoint of it with: "
-        f"olmo-hybrid import {place} OUT",
+        f"{folder} is a Hugging Face model, not an OLMo-core checkpoint.",
+        f"Check it with: olmo-hybrid parity SOURCE {folder}, or make a checkpoint of it with: "
+        f"olmo-hybrid import {folder} OUT",
     )
 
 
 def _model_names(keys: Iterable[str]) -> dict[str, str]:
-    every = list(keys)
-    nested = [key for key in every if key.startswith("model.")]
-    masters = [key for key in every if key.endswith(dcp.MAIN)]
-    buffers = [key for key in every if key.startswith("model_buffer.")]
-    names = {
-        key: current_tensor_name(_WRAPPERS.sub("", _PREFIX.sub("", key)).removesuffix(dcp.MAIN))
-        for key in ((nested or masters) + buffers if nested or masters else every)
-        if not key.startswith("optim.")
-    }
-    seen: dict[str, str] = {}
-    for key, name in names.items():
-        if seen.setdefault(name, key) != key:
+    """Return the model's tensor name for each stored key that is a weight or a buffer."""
+    all_keys = list(keys)
+    # Most train modules save `model.NAME`. `OLMoDDPTrainModule` saves only `module.NAME.main`.
+    model_keys = [key for key in all_keys if key.startswith("model.")]
+    if not model_keys:
+        model_keys = [key for key in all_keys if key.endswith(dcp.MAIN)]
+    if model_keys:
+        model_keys += [key for key in all_keys if key.startswith("model_buffer.")]
+    else:
+        model_keys = all_keys
+
+    key_by_name: dict[str, str] = {}
+    for key in model_keys:
+        if key.startswith("optim."):
+            continue
+        name = _WRAPPERS.sub("", _PREFIX.sub("", key)).removesuffix(dcp.MAIN)
+        name = current_tensor_name(name)
+        if key_by_name.setdefault(name, key) != key:
             raise Refusal(
                 "duplicate_tensor",
-                f"{seen[name]} and {key} both stand for {name}. Save only one of them.",
+                f"{key_by_name[name]} and {key} both stand for {name}.",
+                "Save only one of them.",
             )
-    return names
+    return {key: name for name, key in key_by_name.items()}
 
 
 def _read_unsharded(folder: Folder, file: str) -> dict[str, StoredTensor]:
@@ -237,7 +266,8 @@ def _read_unsharded(folder: Folder, file: str) -> dict[str, StoredTensor]:
     if not isinstance(state, dict) or not all(isinstance(key, str) for key in state):
         raise Refusal(
             "damaged_checkpoint",
-            f"{where} holds no state dict. Pass the file that unshard_checkpoint wrote.",
+            f"{where} holds no state dict.",
+            "Pass the file that unshard_checkpoint wrote.",
         )
     return {
         name: whole_tensor(name, archive.view(state[key]), folder, file)

@@ -1,7 +1,7 @@
-"""Bring the model config of any OLMo-core release to the current schema, as plain data.
+"""Upgrade the model config of any OLMo-core release to the current schema, as plain data.
 
-The converter and the reference both start from this. Every section comes out labelled with a
-known config class, so nothing that a checkpoint names is ever imported.
+The converter and the reference both start from the result. Each of its sections names a known
+config class, so a checkpoint can never make us import a module of its choice.
 """
 
 import re
@@ -26,56 +26,63 @@ from olmo_hybrid.checkpoint.storage.documents import whole_floats_as_ints
 
 MAX_LAYERS = 1024
 
-_SCALINGS = "ABFRoPEScaling PIRoPEScaling StepwiseRoPEScaling YaRNRoPEScaling"
-# The classes that each nested field may hold.
+_SCALINGS = ["ABFRoPEScaling", "PIRoPEScaling", "StepwiseRoPEScaling", "YaRNRoPEScaling"]
+# The classes that each nested field may have. The first is the default.
 _SECTIONS = {
-    "lm_head": "LMHead",
-    "layer_norm": "LayerNorm",
-    "embedding_norm": "LayerNorm",
-    "qk_norm": "LayerNorm",
-    "up_proj_input_norm": "LayerNorm",
-    "sequence_mixer": "Attention GatedDeltaNet KimiDeltaAttention",
-    "gate": "Gate",
-    "sliding_window": "SlidingWindowAttention",
-    "rope": "RoPE",
+    "lm_head": ["LMHead"],
+    "layer_norm": ["LayerNorm"],
+    "embedding_norm": ["LayerNorm"],
+    "qk_norm": ["LayerNorm"],
+    "up_proj_input_norm": ["LayerNorm"],
+    "sequence_mixer": ["Attention", "GatedDeltaNet", "KimiDeltaAttention"],
+    "gate": ["Gate"],
+    "sliding_window": ["SlidingWindowAttention"],
+    "rope": ["RoPE"],
     "scaling": _SCALINGS,
-    "feed_forward": "FeedForward",
-    "shared_mlp": "FeedForward",
-    "feed_forward_moe": "MoE",
-    "latent_moe": "LatentMoE",
-    "router": "MoERouter",
-    "routed_experts": "RoutedExperts",
-    "shared_experts": "SharedExperts",
-    "routed_experts_router": "MoERouterV2",
-    "shared_experts_router": "MoERouterV2",
-    "emo": "EmoRouter",
+    "feed_forward": ["FeedForward"],
+    "shared_mlp": ["FeedForward"],
+    "feed_forward_moe": ["MoE"],
+    "latent_moe": ["LatentMoE"],
+    "router": ["MoERouter"],
+    "routed_experts": ["RoutedExperts"],
+    "shared_experts": ["SharedExperts"],
+    "routed_experts_router": ["MoERouterV2"],
+    "shared_experts_router": ["MoERouterV2"],
+    "emo": ["EmoRouter"],
 }
 _MIXER_TYPES = {
     "attention": "Attention",
     "gated_delta_net": "GatedDeltaNet",
     "kimi_delta_attention": "KimiDeltaAttention",
 }
-# How experts are spread over GPUs and multiplied there. They hold many classes, and no weights.
+# These sections say how experts run on GPUs. They do not affect the weights, so they are dropped.
 _GPU_SECTIONS = ("ep", "rowwise_fp8")
 
 
 def current_model_config(stored: Any) -> dict[str, Any]:
-    """The config with its layers spelled out: `blocks` lists one block config for each."""
+    """Return a `model` config in the current schema, with one entry in `blocks` per layer."""
     # Stored receipts identify a checkpoint by a digest of the result, so 2.0 and 2 must agree.
     model = current_model(fields_of(whole_floats_as_ints(stored), "model"))
-    count = model.get("n_layers")
-    if type(count) is not int or not 0 < count <= MAX_LAYERS:
-        raise bad_field("model.n_layers", count, f"a whole number from 1 to {MAX_LAYERS}")
-    block, pattern, overrides = (
-        model.pop(k, None) for k in ("block", "block_pattern", "block_overrides")
-    )
-    section = _section(model, "model", "Transformer OLMoDDPModel")
-    placed = _place_blocks(block, pattern, overrides, count)
-    section["blocks"] = [_block(*placed[layer], layer, count) for layer in range(count)]
-    return section
+    num_layers = model.get("n_layers")
+    if type(num_layers) is not int or not 0 < num_layers <= MAX_LAYERS:
+        raise bad_field("model.n_layers", num_layers, f"a whole number from 1 to {MAX_LAYERS}")
+    block = model.pop("block", None)
+    pattern = model.pop("block_pattern", None)
+    overrides = model.pop("block_overrides", None)
+    config = _section(model, "model", ["Transformer", "OLMoDDPModel"])
+    config["blocks"] = []
+    stored_blocks = _block_of_each_layer(block, pattern, overrides, num_layers)
+    for layer, (stored_block, path) in enumerate(stored_blocks):
+        upgraded = current_block(fields_of(stored_block, path), path, layer, num_layers)
+        kinds = ["TransformerBlock", "OLMoDDPTransformerBlock"]
+        config["blocks"].append(_section(upgraded, path, kinds))
+    return config
 
 
-def _place_blocks(block: Any, pattern: Any, overrides: Any, count: int) -> list[tuple[Any, str]]:
+def _block_of_each_layer(
+    block: Any, pattern: Any, overrides: Any, num_layers: int
+) -> list[tuple[Any, str]]:
+    """Return each layer's stored block config, and its dotted path for messages."""
     block = fields_of(block, "model.block")
     if pattern is not None:
         names = pattern if isinstance(pattern, list) else []
@@ -84,37 +91,40 @@ def _place_blocks(block: Any, pattern: Any, overrides: Any, count: int) -> list[
         if overrides is not None:
             raise bad_field("model.block_overrides", overrides, "absent beside a block_pattern")
         for name in block.keys() - set(names):
-            refuse_classes(block[name], f"model.block.{name}", allowed=True)
-        cycled = (names[layer % len(names)] for layer in range(count))
-        return [(block[name], f"model.block.{name}") for name in cycled]
-    placed: list[tuple[Any, str]] = [(block, "model.block")] * count
+            refuse_classes(block[name], f"model.block.{name}", allow_olmo_core=True)
+        layer_names = (names[layer % len(names)] for layer in range(num_layers))
+        return [(block[name], f"model.block.{name}") for name in layer_names]
+    blocks: list[tuple[Any, str]] = [(block, "model.block")] * num_layers
     for key, override in fields_of(overrides or {}, "model.block_overrides").items():
-        if not re.fullmatch(r"-?[0-9]{1,4}", str(key)) or not -count <= int(key) < count:
-            raise bad_field("a key of model.block_overrides", key, f"a layer below {count}")
-        placed[int(key)] = (override, f"model.block_overrides.{key}")
-    return placed
+        if not re.fullmatch(r"-?[0-9]{1,4}", str(key)) or not -num_layers <= int(key) < num_layers:
+            raise bad_field("a key of model.block_overrides", key, f"a layer below {num_layers}")
+        blocks[int(key)] = (override, f"model.block_overrides.{key}")
+    return blocks
 
 
-def _block(stored: Any, path: str, layer: int, count: int) -> dict[str, Any]:
-    block = current_block(fields_of(stored, path), path, layer, count)
-    return _section(block, path, "TransformerBlock OLMoDDPTransformerBlock")
-
-
-def _section(stored: Any, path: str, kinds: str) -> dict[str, Any]:
+def _section(stored: Any, path: str, kinds: list[str]) -> dict[str, Any]:
+    """Upgrade one config section and those within it. Its class must be one of `kinds`."""
     section = current_keys(fields_of(stored, path), path)
     for key in _GPU_SECTIONS:
-        refuse_classes(section.pop(key, None), f"{path}.{key}", allowed=True)
-    options, label, registered = kinds.split(), section.pop(CLASS, None), section.pop("type", None)
-    if kinds == _SCALINGS and label in ("olmo_core.nn.rope.RoPEScalingConfig", "RoPEScalingConfig"):
-        label, section = CLASSES["StepwiseRoPEScaling"], current_stepwise(section, path)
-    if label is None and kinds != _SCALINGS:
-        kind = options[0] if registered is None else _MIXER_TYPES.get(str(registered), "")
-        label = CLASSES.get(kind, registered)
-    if (label := current_class(label)) not in [CLASSES[kind] for kind in options]:
+        refuse_classes(section.pop(key, None), f"{path}.{key}", allow_olmo_core=True)
+
+    # A section names its class directly, or by a registered `type`, or not at all.
+    label = section.pop(CLASS, None)
+    registered_type = section.pop("type", None)
+    if kinds == _SCALINGS:
+        if label in ("olmo_core.nn.rope.RoPEScalingConfig", "RoPEScalingConfig"):
+            label = CLASSES["StepwiseRoPEScaling"]
+            section = current_stepwise(section, path)
+    elif label is None:
+        kind = kinds[0] if registered_type is None else _MIXER_TYPES.get(str(registered_type), "")
+        label = CLASSES.get(kind, registered_type)
+    label = current_class(label)
+    if label not in [CLASSES[kind] for kind in kinds]:
         raise unknown_class(path, label)
+
     for key, value in section.items():
         if key in _SECTIONS:
             section[key] = _section(value, f"{path}.{key}", _SECTIONS[key])
         else:
-            refuse_classes(value, f"{path}.{key}", allowed=False)
+            refuse_classes(value, f"{path}.{key}", allow_olmo_core=False)
     return {CLASS: label, **section}

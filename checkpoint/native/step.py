@@ -1,4 +1,4 @@
-"""A native checkpoint: saved weights, and the config that says what they are."""
+"""An OLMo-core checkpoint: its saved weights together with its config."""
 
 import hashlib
 import json
@@ -20,10 +20,10 @@ from olmo_hybrid.checkpoint.storage.locations import Location, ParsedLocation
 
 
 class Base(NamedTuple):
-    """What a step borrows from a preset or a base model, since its config has no architecture."""
+    """The preset or base model that a step takes its architecture from, if its config has none."""
 
     files: Folder | None
-    """Where the base model's tokenizer and licence are."""
+    """The folder of the base model's tokenizer and license."""
     notes: list[str]
     """The first one says where the architecture came from."""
     preset: str | None = None
@@ -33,15 +33,20 @@ class Base(NamedTuple):
 
 @dataclass
 class Checkpoint:
+    """One step of an OLMo-core run. Use `open_checkpoint` to open it."""
+
     saved: SavedWeights
     experiment: dict[str, Any]
+    """The whole config, as it is stored."""
     model: dict[str, Any]
+    """The model config, in the current schema."""
     base: Base | None = None
 
     @classmethod
     def of(
         cls, saved: SavedWeights, experiment: dict[str, Any], base: Base | None = None
     ) -> "Checkpoint":
+        """Combine weights with an experiment config, or with only a model config."""
         if "model" not in experiment and "d_model" in experiment:
             experiment = {"model": experiment}
         return cls(saved, experiment, current_model_config(experiment.get("model")), base)
@@ -56,7 +61,8 @@ class Checkpoint:
 
     @property
     def notes(self) -> list[str]:
-        return self.saved.notes + (self.base.notes if self.base else [])
+        base_notes = self.base.notes if self.base else []
+        return self.saved.notes + base_notes
 
     @property
     def config_notes(self) -> list[str]:
@@ -73,52 +79,63 @@ class Checkpoint:
         return self.base.has_copied_tokenizer or not has_own
 
     def check_files(self) -> None:
+        """Raise an error if a shard is missing or truncated, or the step has been saved again."""
         self.saved.check_files()
 
     @property
     def local_paths(self) -> list[Path]:
-        return [f.path for f in (self.step, self.saved.weights) if isinstance(f, LocalFolder)]
+        """The folders that it reads on this machine."""
+        folders = (self.step, self.saved.weights)
+        return [folder.path for folder in folders if isinstance(folder, LocalFolder)]
 
     @property
     def step_number(self) -> int | None:
         return step_number(self.step.name)
 
     def tokenizer_setting(self, key: str) -> Any:
-        """Training scripts keep their tokenizer config in one of several places."""
-        places = (("dataset", "tokenizer"), ("data_loader", "tokenizer"), ("tokenizer",))
-        found = (place for place in places if nested_value(self.experiment, *place))
-        return next((nested_value(self.experiment, *place, key) for place in found), None)
+        """Return a field of the run's tokenizer config, or None."""
+        # Training scripts store that config under one of these paths.
+        for path in (("dataset", "tokenizer"), ("data_loader", "tokenizer"), ("tokenizer",)):
+            if tokenizer := nested_value(self.experiment, *path):
+                return nested_value(tokenizer, key)
+        return None
 
     @cached_property
     def identity(self) -> str:
-        """A digest that tells this save from others, wherever it is kept.
+        """A digest that identifies this save, wherever it is stored.
 
         It covers the model config, the index (which holds a random id of the save) and the
-        values of the smallest tensors, which move at every step.
+        values of the smallest tensors, which change at every step.
         """
         digest = hashlib.sha256(
             (json.dumps(self.model, sort_keys=True) + self.saved.index.digest).encode()
         )
-        sized = (tensor for tensor in self.tensors.values() if tensor.shape and tensor.nbytes)
-        for tensor in sorted(sized, key=lambda tensor: (tensor.nbytes, tensor.name))[:8]:
+        nonempty = (tensor for tensor in self.tensors.values() if tensor.shape and tensor.nbytes)
+        for tensor in sorted(nonempty, key=lambda tensor: (tensor.nbytes, tensor.name))[:8]:
             digest.update(tensor.read_all().tobytes())
         return digest.hexdigest()
 
 
 def nested_value(config: Any, *path: str) -> Any:
-    """A value from nested objects, or None."""
+    """Return the value at a path of keys in nested JSON objects, or None."""
     for key in path:
         config = config.get(key) if isinstance(config, dict) else None
     return config
 
 
 def step_number(name: str) -> int | None:
+    """Return the number in a folder name such as `step1000`, or None."""
     found = re.search(r"step[-_ ]?([0-9]{1,12})", name, re.IGNORECASE)
     return int(found[1]) if found else None
 
 
 def open_checkpoint(source: Location, config: Location | None = None) -> Checkpoint:
-    """Open a step folder, its `model_and_optim`, or an unsharded model. No weights are read."""
+    """Open a checkpoint. No weights are read.
+
+    Args:
+        source: A step folder, its `model_and_optim` or an unsharded model, as a path or a URL.
+        config: A config file to use instead of the step's own.
+    """
     saved = SavedWeights.find(source)
     if config is None:
         return Checkpoint.of(saved, saved.own_config())
@@ -128,33 +145,36 @@ def open_checkpoint(source: Location, config: Location | None = None) -> Checkpo
 def require_shapes(
     tensors: dict[str, StoredTensor], expected: dict[str, Shape], optional: Iterable[str] = ()
 ) -> dict[str, StoredTensor]:
-    """The tensors, flat ones in their shapes. Refuses unless they are what the config calls for."""
-    tensors = tensors | {
-        name: reshaped(tensor, expected[name])
-        for name, tensor in tensors.items()
-        if tensor.is_flat
-        and name in expected
-        and math.prod(tensor.shape) == math.prod(expected[name])
+    """Check the tensors' names and shapes, and return the tensors with flat ones reshaped.
+
+    Args:
+        tensors: The stored tensors.
+        expected: The shape of each tensor according to the config.
+        optional: The expected tensors that may be missing.
+    """
+    tensors = dict(tensors)
+    wrong_shapes = []
+    for name, shape in expected.items():
+        tensor = tensors.get(name)
+        if tensor is None:
+            continue
+        if tensor.is_flat and math.prod(tensor.shape) == math.prod(shape):
+            tensors[name] = reshaped(tensor, shape)
+        elif tensor.shape != shape:
+            wrong_shapes.append(f"{name} is {list(tensor.shape)}, not {list(shape)}")
+    problems = {
+        "missing": sorted(expected.keys() - tensors.keys() - set(optional)),
+        "not in the config": sorted(tensors.keys() - expected.keys()),
+        "wrong shape": wrong_shapes,
     }
-    missing = expected.keys() - tensors.keys() - set(optional)
-    unused = tensors.keys() - expected.keys()
-    misshapen = [
-        f"{name} is {list(tensors[name].shape)}, not {list(shape)}"
-        for name, shape in expected.items()
-        if name in tensors and tensors[name].shape != shape
-    ]
-    kinds = {
-        "missing": sorted(missing),
-        "not in the config": sorted(unused),
-        "wrong shape": misshapen,
-    }
-    lines = [
-        f"  {kind}: {join_names(map(shorten, names))}" for kind, names in kinds.items() if names
-    ]
-    if lines:
+    if any(problems.values()):
+        lines = ["The config disagrees with the stored tensors."]
+        for problem, names in problems.items():
+            if names:
+                lines.append(f"  {problem}: {join_names(map(shorten, names))}")
         raise Refusal(
             "tensor_mismatch",
-            "\n".join(["The config disagrees with the stored tensors.", *lines])
-            + "\nUse the config that these weights were saved with.",
+            "\n".join(lines),
+            "Use the config that these weights were saved with.",
         )
     return tensors
