@@ -10,6 +10,8 @@ _L2_EPS = 1e-6
 
 
 class GatedRmsNorm(nn.Module):
+    """Replaces `fla.modules.FusedRMSNormGated`: an RMS norm times an activated gate."""
+
     def __init__(
         self,
         size: int,
@@ -19,15 +21,16 @@ class GatedRmsNorm(nn.Module):
         dtype: Any = None,
     ) -> None:
         super().__init__()
-        self.eps, self.activation = eps, activation
+        self.eps = eps
+        self.activation = activation
         self.weight = nn.Parameter(torch.ones(size, device=device, dtype=dtype))
 
     def reset_parameters(self) -> None:
         nn.init.ones_(self.weight)
 
     def forward(self, x: Tensor, gate: Tensor) -> Tensor:
-        opened = {"swish": F.silu, "sigmoid": F.sigmoid}[self.activation](gate)
-        return F.rms_norm(x, self.weight.shape, self.weight, self.eps) * opened
+        activated_gate = {"swish": F.silu, "sigmoid": F.sigmoid}[self.activation](gate)
+        return F.rms_norm(x, self.weight.shape, self.weight, self.eps) * activated_gate
 
 
 def causal_convolution(
@@ -38,14 +41,22 @@ def causal_convolution(
     cu_seqlens: Any = None,
     **_: Any,
 ) -> tuple[Tensor, None]:
-    """`x` is (batch, time, channels) and `weight` (channels, taps); the last tap is the present."""
-    _one_document(cu_seqlens)
-    length, taps = x.shape[1], weight.shape[1]
-    padded, by_tap = F.pad(x, (0, 0, taps - 1, 0)), weight.T.contiguous()
-    y = torch.zeros_like(x) if bias is None else bias.expand_as(x).clone()
-    for tap in range(taps):
-        y.addcmul_(padded[:, tap : tap + length], by_tap[tap])
-    return (F.silu(y) if activation else y), None
+    """Apply a depthwise causal convolution, as `causal_conv1d` does.
+
+    `x` has the shape (batch, time, channels), and `weight` has (channels, kernel_size). The last
+    column of `weight` multiplies the current token.
+    """
+    _require_one_document(cu_seqlens)
+    seq_len = x.shape[1]
+    kernel_size = weight.shape[1]
+    padded = F.pad(x, (0, 0, kernel_size - 1, 0))
+    columns = weight.T.contiguous()
+    output = torch.zeros_like(x) if bias is None else bias.expand_as(x).clone()
+    for offset in range(kernel_size):
+        output.addcmul_(padded[:, offset : offset + seq_len], columns[offset])
+    if activation:
+        output = F.silu(output)
+    return output, None
 
 
 def gated_delta_rule(
@@ -57,30 +68,37 @@ def gated_delta_rule(
     use_qk_l2norm_in_kernel: bool,
     cu_seqlens: Any = None,
 ) -> tuple[Tensor, None]:
-    """The recurrence itself, token by token, where every fast version works in chunks.
+    """Compute the gated delta rule one token at a time. The fast kernels work in chunks instead.
 
-    `g` is one log-decay for each head, or for each key channel.
-    S <- exp(g) S;  S <- S + beta k (v - k'S);  o = q'S / sqrt(key size)
+    `g` is the log of the decay, for each head or for each key channel. For each token:
+
+        state = exp(g) * state
+        state = state + beta * k @ (v - k.T @ state)
+        output = q.T @ state / sqrt(key_dim)
     """
-    _one_document(cu_seqlens)
+    _require_one_document(cu_seqlens)
     if use_qk_l2norm_in_kernel:
-        q, k = (x / (x.square().sum(-1, keepdim=True) + _L2_EPS).sqrt() for x in (q, k))
-    batch, length, heads, key_size = k.shape
+        q = _l2_normalize(q)
+        k = _l2_normalize(k)
+    batch_size, seq_len, num_heads, key_dim = k.shape
 
-    def by_time(x: Tensor) -> Tensor:
-        return x.transpose(0, 1).reshape(length, batch * heads, 1, -1)
+    def time_first(x: Tensor) -> Tensor:
+        return x.transpose(0, 1).reshape(seq_len, batch_size * num_heads, 1, -1)
 
-    state = v.new_zeros(batch * heads, key_size, v.shape[-1])
+    inputs = [time_first(x) for x in (q / key_dim**0.5, k, v, g.exp(), beta)]
+    state = v.new_zeros(batch_size * num_heads, key_dim, v.shape[-1])
     outputs = []
-    steps = (by_time(x) for x in (q / key_size**0.5, k, v, g.exp(), beta))
-    for query, key, value, decay, strength in zip(*steps, strict=True):
-        # Training needs every step's state; inference is much faster on just one.
-        state = state * decay.mT if torch.is_grad_enabled() else state.mul_(decay.mT)
-        correction = strength * (value - key @ state)
-        update = torch.addcmul if torch.is_grad_enabled() else Tensor.addcmul_
-        state = update(state, key.mT, correction)
+    for query, key, value, decay, strength in zip(*inputs, strict=True):
+        # Training needs the state of every step. Inference is much faster in place.
+        if torch.is_grad_enabled():
+            state = state * decay.mT
+            state = torch.addcmul(state, key.mT, strength * (value - key @ state))
+        else:
+            state.mul_(decay.mT)
+            state.addcmul_(key.mT, strength * (value - key @ state))
         outputs.append(query @ state)
-    return torch.stack(outputs).reshape(length, batch, heads, -1).transpose(0, 1).contiguous(), None
+    output = torch.stack(outputs).reshape(seq_len, batch_size, num_heads, -1)
+    return output.transpose(0, 1).contiguous(), None
 
 
 def kimi_delta_rule(
@@ -96,6 +114,7 @@ def kimi_delta_rule(
     cu_seqlens: Any = None,
     use_experimental_kernels: bool = False,
 ) -> tuple[Tensor, None]:
+    """Compute Kimi Delta Attention: the gated delta rule with a decay for each key channel."""
     if use_gate_in_kernel:
         g = -A_log.float().exp()[:, None] * F.softplus(g.float() + dt_bias.view(g.shape[-2:]))
     output, _ = gated_delta_rule(
@@ -104,6 +123,10 @@ def kimi_delta_rule(
     return output.to(v.dtype), None
 
 
-def _one_document(cu_seqlens: Any) -> None:
+def _l2_normalize(x: Tensor) -> Tensor:
+    return x / (x.square().sum(-1, keepdim=True) + _L2_EPS).sqrt()
+
+
+def _require_one_document(cu_seqlens: Any) -> None:
     if cu_seqlens is not None:
         raise NotImplementedError("The PyTorch kernels do not keep packed documents apart.")

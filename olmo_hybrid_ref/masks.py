@@ -1,4 +1,4 @@
-"""Attention masks made a few rows at a time, since a whole one grows with the length squared."""
+"""Lazy attention masks. A full mask needs memory that grows with the square of the length."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -8,49 +8,66 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-MOST_ENTRIES = 1 << 22
-"""A mask of up to this size is made whole."""
+MAX_FULL_MASK_SIZE = 1 << 22
+"""A mask with more elements than this is built some rows at a time."""
 
-_FEWEST_ROWS = 128
+MOST_ENTRIES = MAX_FULL_MASK_SIZE  # TEMPORARY
+_MIN_ROWS = 128
 
-Rows = Callable[[int, int], Tensor]
-"""Takes a first query and an end, and gives their rows. Keys past the rows' end are hidden."""
+MaskRows = Callable[[int, int], Tensor]
+"""A function that returns a mask's rows from `start` up to `stop`. It may omit later keys."""
 
 
 @dataclass
 class RowMask:
-    """Only `scaled_dot_product_attention` takes it, and then runs on some queries at a time."""
+    """A lazy mask. Given one, `scaled_dot_product_attention` runs on some queries at a time."""
 
-    rows: Rows
+    rows: MaskRows
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is not F.scaled_dot_product_attention:
             return NotImplemented
-        (query, key, value), options = args, dict(kwargs)
-        mask, length = options.pop("attn_mask"), query.shape[-2]
-        # Small results that were kept one by one would pin the heap between the masks.
+        query, key, value = args
+        options = dict(kwargs)
+        lazy_mask = options.pop("attn_mask")
+        num_queries = query.shape[-2]
+        # Allocate the output once. Many small results between the masks would fragment the heap.
         output = query.new_empty(*query.shape[:-1], value.shape[-1])
-        height = max(_FEWEST_ROWS, MOST_ENTRIES // key.shape[-2])
-        for start in range(0, length, height):
-            rows = mask.rows(start, stop := min(start + height, length))
-            visible = rows if rows.dtype == torch.bool else rows > torch.finfo(rows.dtype).min
-            seen = visible.flatten(0, -2).view(torch.uint8).amax(0).nonzero()
-            keys = slice(int(seen[0]), int(seen[-1]) + 1) if len(seen) else slice(1)
-            parts = (query[..., start:stop, :], key[..., keys, :], value[..., keys, :])
-            output[..., start:stop, :] = func(*parts, attn_mask=rows[..., keys], **options)
+        rows_per_step = max(_MIN_ROWS, MAX_FULL_MASK_SIZE // key.shape[-2])
+        for start in range(0, num_queries, rows_per_step):
+            stop = min(start + rows_per_step, num_queries)
+            mask = lazy_mask.rows(start, stop)
+            keys = _visible_keys(mask)
+            output[..., start:stop, :] = func(
+                query[..., start:stop, :],
+                key[..., keys, :],
+                value[..., keys, :],
+                attn_mask=mask[..., keys],
+                **options,
+            )
         return output
 
 
-def mask_of(rows: Rows, queries: int, keys: int) -> Any:
-    return rows(0, queries) if queries * keys <= MOST_ENTRIES else RowMask(rows)
+def _visible_keys(mask: Tensor) -> slice:
+    """Return the range of keys that any query in a boolean or additive mask can see."""
+    visible = mask if mask.dtype == torch.bool else mask > torch.finfo(mask.dtype).min
+    indices = visible.flatten(0, -2).view(torch.uint8).amax(0).nonzero()
+    if len(indices) == 0:
+        return slice(1)
+    return slice(int(indices[0]), int(indices[-1]) + 1)
 
 
-def window_rows(window: int, device: Any) -> Rows:
-    """Each query sees itself and the tokens before it, `window` in all."""
+def mask_of(rows: MaskRows, queries: int, keys: int) -> Any:
+    """Return the full mask for these numbers of queries and keys, or a `RowMask` if it is large."""
+    return rows(0, queries) if queries * keys <= MAX_FULL_MASK_SIZE else RowMask(rows)
+
+
+def window_rows(window: int, device: Any) -> MaskRows:
+    """Return the rows of a mask in which a query sees the last `window` tokens, with itself."""
 
     def rows(start: int, stop: int) -> Tensor:
-        every = torch.ones(1, 1, stop - start, stop, dtype=torch.bool, device=device)
-        return every.tril_(start).triu_(start - window + 1)
+        mask = torch.ones(1, 1, stop - start, stop, dtype=torch.bool, device=device)
+        return mask.tril_(start).triu_(start - window + 1)
 
     return rows

@@ -1,4 +1,4 @@
-"""Build OLMo-core's model from a stored config, in float32 and free of GPU-only choices."""
+"""Build OLMo-core's model from a stored config, in float32 and without GPU-only settings."""
 
 import warnings
 from pathlib import Path
@@ -18,20 +18,21 @@ from olmo_hybrid.checkpoint.native.schema import current_model_config
 from olmo_hybrid.checkpoint.native.step import Checkpoint, open_checkpoint, require_shapes
 from olmo_hybrid.checkpoint.storage.documents import to_json
 from olmo_hybrid.checkpoint.storage.locations import Location
-from olmo_hybrid_ref.kernels import torch_kernels, use_kernels, using_kernels
+from olmo_hybrid_ref.patches import torch_kernels, use_kernels, using_kernels
 
 HEAD = "lm_head.w_out.weight"
 EMBEDDINGS = "embeddings.weight"
 
-# Names that pick a GPU kernel for the same function.
+# These names select a GPU kernel. Each maps to one that computes the same function on a CPU.
 _PORTABLE_NAMES = {
     ("LayerNorm", "fused_rms"): "rms",
     ("LayerNorm", "cute_rms"): "rms",
     ("RoPE", "fused"): "default",
     ("Attention", "fused"): "fused_v2",
 }
-# OLMo-core's torch attention applies dropout even in eval mode.
-_TRAINING_CHOICES = (
+# Keys that start with one of these are removed. That includes dropout, because OLMo-core's torch
+# attention applies it even in eval mode.
+_TRAINING_ONLY_KEYS = (
     "use_flash",
     "mxfp8_",
     "loss_implementation",
@@ -44,7 +45,13 @@ _TRAINING_CHOICES = (
 
 
 def build_model(model_config: dict[str, Any], device: str, kernels: str = "torch") -> Transformer:
-    """Build from what `current_model_config` gives. Each block brings its kernels as it runs."""
+    """Build OLMo-core's model in float32 and in eval mode. No weights are loaded.
+
+    Args:
+        model_config: The result of `current_model_config`.
+        device: The device of the parameters, such as `meta`.
+        kernels: `torch` for our PyTorch kernels, or `fla` for flash-linear-attention.
+    """
     config = _portable(model_config)
     blocks = config.pop("blocks")
     fused = any(block[CLASS] == CLASSES["OLMoDDPTransformerBlock"] for block in blocks)
@@ -61,14 +68,15 @@ def build_model(model_config: dict[str, Any], device: str, kernels: str = "torch
     ) as error:
         raise Refusal(
             "invalid_config",
-            f"OLMo-core cannot build this model: {shorten(error, 300)}. Check the config.",
+            f"OLMo-core cannot build this model: {shorten(error, 300)}.",
+            "Check the config.",
         ) from None
     use_kernels(model, kernels, fused=fused)
     return model.float().eval().requires_grad_(False)
 
 
 def model_tensors(model: Transformer, checkpoint: Checkpoint) -> dict[str, StoredTensor]:
-    """The checkpoint's tensors, once it is certain that they are the model's."""
+    """Return the checkpoint's tensors, after checking their names and shapes against the model."""
     shapes = {name: tuple(value.shape) for name, value in model.state_dict().items()}
     return require_shapes(
         checkpoint.tensors, shapes, optional=[HEAD] if model.tie_word_embeddings else []
@@ -76,13 +84,18 @@ def model_tensors(model: Transformer, checkpoint: Checkpoint) -> dict[str, Store
 
 
 def load_model(source: Location, *, config: Location | None = None) -> Transformer:
-    """The whole original model on the CPU: `load_model(step)(input_ids)` gives logits."""
+    """Load the whole original model on the CPU. `load_model(step)(input_ids)` returns logits.
+
+    Args:
+        source: A step folder or an unsharded model, as a path or a URL.
+        config: A config file to use instead of the step's own.
+    """
     checkpoint = open_checkpoint(source, config)
     checkpoint.check_files()
     model = build_model(checkpoint.model, "meta")
     state = {
-        name: torch.from_numpy(t.read_all().astype("float32"))
-        for name, t in model_tensors(model, checkpoint).items()
+        name: torch.from_numpy(tensor.read_all().astype("float32"))
+        for name, tensor in model_tensors(model, checkpoint).items()
     }
     checkpoint.check_files()
     if model.tie_word_embeddings:
@@ -92,12 +105,20 @@ def load_model(source: Location, *, config: Location | None = None) -> Transform
 
 
 def save_random_checkpoint(experiment: dict[str, Any], step: Path, seed: int = 0) -> None:
-    """Have OLMo-core save a model whose every weight matters: no gain is one and no bias zero."""
+    """Save a checkpoint with random weights, using OLMo-core's own writer.
+
+    No norm weight is one and no bias is zero, so a mistake in any tensor changes the output.
+
+    Args:
+        experiment: The config, which is saved too. Its `model` entry describes the model.
+        step: The step folder to write.
+        seed: The seed of the weights.
+    """
     model = build_model(current_model_config(experiment["model"]), "meta")
     with torch_kernels():
         model.init_seed = seed
         model.init_weights(device=torch.device("cpu"))
-    # The fused model casts itself to bfloat16 as it is initialised.
+    # The fused model casts itself to bfloat16 as it is initialized.
     model.float()
     generator = torch.Generator().manual_seed(seed)
     for name, weight in model.named_parameters():
@@ -112,13 +133,16 @@ def save_random_checkpoint(experiment: dict[str, Any], step: Path, seed: int = 0
 
 
 def _portable(value: Any) -> Any:
+    """Return a config value without GPU-only names and training-only keys."""
     if isinstance(value, list):
         return [_portable(item) for item in value]
     if not isinstance(value, dict) or CLASS not in value:
         return value
     kind = KINDS[value[CLASS]]
     section = {
-        key: _portable(item) for key, item in value.items() if not key.startswith(_TRAINING_CHOICES)
+        key: _portable(item)
+        for key, item in value.items()
+        if not key.startswith(_TRAINING_ONLY_KEYS)
     }
     if name := _PORTABLE_NAMES.get((kind, str(section.get("name")))):
         section["name"] = name

@@ -1,4 +1,4 @@
-"""Run the original model a stage at a time, with one layer's weights in memory."""
+"""Run the original model one layer at a time, with only that layer's weights in memory."""
 
 import math
 from collections.abc import Callable, Iterator, Mapping
@@ -22,10 +22,9 @@ from olmo_hybrid.checkpoint.formats.tensors import (
 )
 from olmo_hybrid.checkpoint.native.step import Checkpoint
 from olmo_hybrid.checkpoint.parallel import Task, run_tasks
-from olmo_hybrid_ref.hooks import recording
-from olmo_hybrid_ref.kernels import in_groups, watching_fused_mlp
+from olmo_hybrid_ref.hooks import RoutingOverride, recording
 from olmo_hybrid_ref.model import EMBEDDINGS, HEAD, build_model, model_tensors
-from olmo_hybrid_ref.router_replay import RoutingOverride, override_routing
+from olmo_hybrid_ref.patches import override_routing, record_fused_mlp, run_experts_in_groups
 from olmo_hybrid_ref.scratch import Scratch
 from olmo_hybrid_ref.settings import block_settings, is_fused
 
@@ -34,19 +33,19 @@ _ROUTERS = ("feed_forward_moe.router", "routed_experts_router")
 _EXPERT_GROUP_BYTES = 64 << 20
 
 
-class Pass(NamedTuple):
-    """One run of a block."""
+class BlockOutputs(NamedTuple):
+    """The result of running one block."""
 
     outputs: dict[str, Tensor]
-    """By OLMo-core's module names."""
+    """The output of each module, by its name in OLMo-core."""
     mlp: str
-    """The name of the MLP's."""
+    """The key of the MLP's output."""
     capacity: int | None
-    """How many tokens each expert would have taken in training, where that is limited."""
+    """The number of tokens that each expert would accept in training, if there is a limit."""
 
 
 class Rounding(NamedTuple):
-    """An export stores the weight plus `shift`, in `dtype`."""
+    """How an export stores a weight: it adds `shift`, and then casts to `dtype`."""
 
     dtype: np.dtype
     shift: float = 0.0
@@ -54,7 +53,7 @@ class Rounding(NamedTuple):
 
 @dataclass(frozen=True)
 class StoredRows:
-    """A weight that is too large to hold. It is viewed and sliced as a tensor would be."""
+    """A weight that is too large to keep in memory. Slicing it reads those rows from the disk."""
 
     fill: Callable[[StoredTensor, int, np.ndarray], None]
     tensor: StoredTensor
@@ -70,6 +69,15 @@ class StoredRows:
 
 
 class Reference:
+    """OLMo-core's model on the meta device. It reads each module's weights when they are needed.
+
+    Args:
+        checkpoint: The original checkpoint.
+        rounding: How to round each weight, by name, so that it equals the export's.
+        device: The device to compute on.
+        kernels: `torch` for our PyTorch kernels, or `fla` for flash-linear-attention.
+    """
+
     def __init__(
         self,
         checkpoint: Checkpoint,
@@ -81,25 +89,34 @@ class Reference:
         self.model: Any = build_model(checkpoint.model, "meta", kernels)
         self._tensors = model_tensors(self.model, checkpoint)
         locate_large_chunks(list(checkpoint.tensors.values()))
-        self._rounding, self._device = rounding or {}, device
+        self._rounding = rounding or {}
+        self._device = device
         self._workers = workers_for(list(checkpoint.tensors.values()))
-        self._scratch, self._expert_scratch = Scratch(), Scratch()
+        self._scratch = Scratch()
+        self._expert_scratch = Scratch()
 
     def settings(self, index: int) -> dict[str, Any]:
+        """Return the settings that the block with this index computes with."""
         return block_settings(self.model.blocks[str(index)])
 
     def stored(self, path: str) -> list[StoredTensor]:
+        """Return the stored tensors of the module with this name."""
         return [tensor for name, tensor in self._tensors.items() if name.startswith(f"{path}.")]
 
     def rows(self, name: str, start: int, stop: int) -> Tensor:
-        """Part of the embeddings or the head, valid until more is read. The last checks the CRC."""
-        name = EMBEDDINGS if name == HEAD and self.model.tie_word_embeddings else name
+        """Return rows of the embedding matrix or the LM head. The next read overwrites them.
+
+        Reading the last row also checks the tensor's CRC.
+        """
+        if name == HEAD and self.model.tie_word_embeddings:
+            name = EMBEDDINGS
         (rows,) = self._read([(self._tensors[name], start, stop)])
         if stop == self._tensors[name].shape[0]:
             self._tensors[name].verify()
         return rows
 
     def first_input(self, embedded: Tensor) -> Tensor:
+        """Return the first block's input: the embeddings, scaled and normed as the model says."""
         hidden = embedded if self.model.embed_scale is None else embedded * self.model.embed_scale
         if self.model.embedding_norm is not None:
             with self.loaded("embedding_norm"):
@@ -107,107 +124,137 @@ class Reference:
         return hidden
 
     def outer_weights(self) -> dict[str, Tensor]:
-        """Those outside the blocks, but for the embeddings and the head."""
+        """Return the weights outside the blocks, except the embedding matrix and the LM head."""
         names = [
-            n for n in self._tensors if not n.startswith("blocks.") and n not in (EMBEDDINGS, HEAD)
+            name
+            for name in self._tensors
+            if not name.startswith("blocks.") and name not in (EMBEDDINGS, HEAD)
         ]
-        weights = self._read([self._whole(name) for name in names])
+        weights = self._read([self._all_rows(name) for name in names])
         return {name: weight.clone() for name, weight in zip(names, weights, strict=True)}
 
     @contextmanager
     def loaded(self, path: str) -> Iterator[dict[str, Any]]:
-        """Give a module its weights. They are valid until the next module is loaded.
+        """Load the weights of the module named `path` for this block, and yield them by name.
 
-        Its experts' are read only as they are used, and come as `StoredRows`.
+        Loading another module overwrites them. The weights of experts are read only when they
+        are used, and are yielded as `StoredRows`.
         """
         module = self.model.get_submodule(path)
         names = [f"{path}.{name}" for name in module.state_dict()]
-        experts = {f"{path}.{name}": m for name, m in module.named_modules() if name in _EXPERTS}
-        held = [name for name in names if name.rpartition(".")[0] not in experts]
-        weights: dict[str, Any] = dict(
-            zip(held, self._read([self._whole(name) for name in held]), strict=True)
-        )
+        experts = {
+            f"{path}.{name}": child for name, child in module.named_modules() if name in _EXPERTS
+        }
+        streamed = [name for name in names if name.rpartition(".")[0] in experts]
+        in_memory = [name for name in names if name not in streamed]
+        values = self._read([self._all_rows(name) for name in in_memory])
+        weights = dict(zip(in_memory, values, strict=True))
+        lazy_weights = {
+            name: StoredRows(self._fill, self._tensors[name], self._device) for name in names
+        }
         with ExitStack() as stack:
             stack.callback(module.to, "meta")
             state = {name.removeprefix(f"{path}."): weight for name, weight in weights.items()}
             module.load_state_dict(state, strict=False, assign=True)
-            for prefix, owner in experts.items():
-                stack.enter_context(self._streamed(prefix, owner))
-            for name in held:
+            for experts_path, experts_module in experts.items():
+                stack.enter_context(self._stream_experts(experts_path, experts_module))
+            for name in in_memory:
                 self._tensors[name].verify()
-            yield {
-                name: StoredRows(self._fill, self._tensors[name], self._device) for name in names
-            } | weights
-            for name in set(names) - set(held):
+            yield {**lazy_weights, **weights}
+            for name in streamed:
                 self._tensors[name].verify()
 
-    def _streamed(self, prefix: str, experts: Any) -> Any:
-        tensors = {name: self._tensors[f"{prefix}.{name}"] for name in experts.state_dict()}
-        count = experts.num_experts
+    def _stream_experts(self, path: str, experts: Any) -> Any:
+        """Return a context in which the experts' weights are read one group at a time."""
+        tensors = {name: self._tensors[f"{path}.{name}"] for name in experts.state_dict()}
+        num_experts = experts.num_experts
 
         def load(group: range) -> dict[str, Tensor]:
-            heights = ((t, t.shape[0] // count) for t in tensors.values())
-            spans = [(t, group.start * height, group.stop * height) for t, height in heights]
-            return dict(zip(tensors, self._read(spans, self._expert_scratch), strict=True))
+            row_ranges = []
+            for tensor in tensors.values():
+                expert_rows = tensor.shape[0] // num_experts
+                row_ranges.append((tensor, group.start * expert_rows, group.stop * expert_rows))
+            return dict(zip(tensors, self._read(row_ranges, self._expert_scratch), strict=True))
 
-        each = 4 * sum(math.prod(tensor.shape) for tensor in tensors.values()) // count
-        return in_groups(experts, max(1, _EXPERT_GROUP_BYTES // each), load)
+        float32_bytes = 4 * sum(math.prod(tensor.shape) for tensor in tensors.values())
+        group_size = max(1, _EXPERT_GROUP_BYTES // (float32_bytes // num_experts))
+        return run_experts_in_groups(experts, group_size, load)
 
     def run_layer(
-        self, index: int, hidden: Tensor, steer: RoutingOverride, *, inside: bool = False
-    ) -> Pass:
-        """The outputs of a loaded block and its children, or with `inside` of every module."""
+        self, index: int, hidden: Tensor, override: RoutingOverride, *, inside: bool = False
+    ) -> BlockOutputs:
+        """Run a block that is `loaded`, and return its output and those of its children.
+
+        Args:
+            index: The layer's index.
+            hidden: The block's input.
+            override: Sees, and may change, the experts that the router chooses.
+            inside: Record every module in the block, not only its direct children.
+        """
         path = f"blocks.{index}"
         block = self.model.get_submodule(path)
         modules = dict(block.named_modules())
-        watched = {f"{path}.{n}": m for n, m in modules.items() if n and (inside or "." not in n)}
-        mlp, extra = f"{path}.feed_forward{'_moe' * ('feed_forward_moe' in modules)}", {}
+        recorded = {
+            f"{path}.{name}": module
+            for name, module in modules.items()
+            if name and (inside or "." not in name)
+        }
+        mlp_name = "feed_forward_moe" if "feed_forward_moe" in modules else "feed_forward"
+        mlp_path = f"{path}.{mlp_name}"
+        routers = [modules[name] for name in _ROUTERS if name in modules]
+        kwargs = {}
         with ExitStack() as stack:
-            outputs = stack.enter_context(recording(watched))
+            outputs = stack.enter_context(recording(recorded))
             if is_fused(block):
-                stack.enter_context(watching_fused_mlp(block, partial(outputs.__setitem__, mlp)))
-            for router in (modules[name] for name in _ROUTERS if name in modules):
-                stack.enter_context(override_routing(router, steer))
+                stack.enter_context(record_fused_mlp(block, outputs, mlp_path))
+            for router in routers:
+                stack.enter_context(override_routing(router, override))
                 if getattr(router, "requires_segment_ids", False):
-                    # One document. Where its pool is every expert, their ends change nothing.
-                    extra["segment_ids"] = hidden.new_zeros(hidden.shape[:2], dtype=torch.long)
-            outputs[path] = block(hidden, **extra)
-        limit = getattr(modules.get("feed_forward_moe.experts"), "expert_capacity", None)
-        return Pass(outputs, mlp, limit and limit(hidden.shape[:-1].numel()))
+                    # Pass one document. Boundaries have no effect if the pool has every expert.
+                    kwargs["segment_ids"] = hidden.new_zeros(hidden.shape[:2], dtype=torch.long)
+            outputs[path] = block(hidden, **kwargs)
+
+        capacity = None
+        experts: Any = modules.get("feed_forward_moe.experts")
+        if hasattr(experts, "expert_capacity"):
+            capacity = experts.expert_capacity(hidden.shape[:-1].numel())
+        return BlockOutputs(outputs, mlp_path, capacity)
 
     def final_norm(self, hidden: Tensor) -> Tensor:
+        """Apply the norm that comes before the LM head."""
         with self.loaded("lm_head.norm"):
             return self.model.lm_head.norm(hidden)
 
     def logits(self, normed: Tensor, rows: Tensor, start: int) -> Tensor:
-        """Of the tokens from `start`, whose rows of the head are given."""
+        """Return the logits for part of the vocabulary. `rows` are the LM head's from `start`."""
         bias = self._tensors.get("lm_head.w_out.bias")
         if bias is None:
             return F.linear(normed, rows)
         values = bias.read_all()[start : start + len(rows)].astype(np.float32)
         return F.linear(normed, rows, torch.from_numpy(values).to(self._device))
 
-    def _whole(self, name: str) -> tuple[StoredTensor, int, int]:
+    def _all_rows(self, name: str) -> tuple[StoredTensor, int, int]:
         return self._tensors[name], 0, self._tensors[name].shape[0]
 
     def _read(
-        self, spans: list[tuple[StoredTensor, int, int]], scratch: Scratch | None = None
+        self, row_ranges: list[tuple[StoredTensor, int, int]], scratch: Scratch | None = None
     ) -> list[Tensor]:
-        """Rows of tensors as float32, in memory that the next read takes over."""
-        shapes = [(stop - start, *tensor.shape[1:]) for tensor, start, stop in spans]
+        """Read ranges of rows as float32, into memory that the next read overwrites."""
+        shapes = [(stop - start, *tensor.shape[1:]) for tensor, start, stop in row_ranges]
         arrays = (scratch or self._scratch).arrays(shapes)
         tasks = (
             Task(
                 partial(self._fill, tensor, low, array[low - start : high - start]),
                 (high - low) * tensor.row_bytes,
             )
-            for (tensor, start, stop), array in zip(spans, arrays, strict=True)
+            for (tensor, start, stop), array in zip(row_ranges, arrays, strict=True)
             for low, high in tensor.row_chunks(start, stop)
         )
         run_tasks(tasks, self._workers)
         return [torch.from_numpy(array).to(self._device) for array in arrays]
 
     def _fill(self, tensor: StoredTensor, start: int, out: np.ndarray) -> None:
+        """Read rows from `start` into `out`, rounded as the export rounds them."""
         values = tensor.read(start, start + len(out))
         dtype, shift = self._rounding.get(tensor.name, Rounding(values.dtype))
         if shift:

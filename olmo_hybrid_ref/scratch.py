@@ -1,4 +1,4 @@
-"""One stretch of float32 memory that each layer's weights take over from the last."""
+"""A float32 buffer that is reused for the weights of each layer."""
 
 import math
 from collections.abc import Sequence
@@ -7,13 +7,13 @@ import numpy as np
 
 
 class Scratch:
-    """Fresh pages for every layer would cost more than filling them does."""
+    """Hands out arrays in reused memory. Allocating new pages is slower than filling them."""
 
     def __init__(self) -> None:
         self._memory = np.empty(0, np.float32)
 
     def arrays(self, shapes: Sequence[Sequence[int]]) -> list[np.ndarray]:
-        """Arrays that are valid until the next call."""
+        """Return an array for each shape. The next call overwrites them."""
         sizes = [math.prod(shape) for shape in shapes]
         if self._memory.size < sum(sizes):
             self._memory = np.empty(sum(sizes), np.float32)

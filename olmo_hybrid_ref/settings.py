@@ -1,4 +1,4 @@
-"""What a built block really computes with, as plain data."""
+"""Read the settings of a block from OLMo-core's built modules, independently of the converter."""
 
 from typing import Any
 
@@ -25,30 +25,37 @@ _NORM_ORDERS = {
 
 
 def is_fused(block: Any) -> bool:
-    # By name, since importing the class would slow every other model down.
+    """Return whether a block is an `OLMoDDPTransformerBlock`, the block of OLMo 3.5."""
+    # Compare the name, because the class is slow to import.
     return type(block).__name__ == "OLMoDDPTransformerBlock"
 
 
 def block_settings(block: Any) -> Settings:
+    """Return the settings that a block computes with, such as its norm order, as plain data."""
     settings = {
         "norm_order": _NORM_ORDERS.get(type(block), "pre-norm"),
         "norm_eps": block.attention_norm.eps,
     }
-    settings |= _fused(block) if is_fused(block) else {}
+    if is_fused(block):
+        settings |= _fused(block)
     for part in block.children():
-        for kind, read in _PARTS.items():
-            settings |= read(part) if isinstance(part, kind) else {}
+        for part_class, read_settings in _PARTS.items():
+            if isinstance(part, part_class):
+                settings |= read_settings(part)
     return settings
 
 
 def _attention(mixer: Any) -> Settings:
-    reach = mixer.backend.window_size[0]
-    return {
-        **({} if mixer.q_norm is None else {"qk_norm_eps": mixer.q_norm.eps}),
-        "window": None if reach == -1 else reach + 1,
-        "rope": mixer.rope and _rope(mixer.rope),
+    settings: Settings = {}
+    if mixer.q_norm is not None:
+        settings["qk_norm_eps"] = mixer.q_norm.eps
+    # OLMo-core counts only the earlier tokens in a window, and uses -1 for no window.
+    earlier_tokens = mixer.backend.window_size[0]
+    return settings | {
+        "window": None if earlier_tokens == -1 else earlier_tokens + 1,
+        "rope": None if mixer.rope is None else _rope(mixer.rope),
         "score_scale": mixer.backend.scale or mixer.head_dim**-0.5,
-        "attention_gate": mixer.gate and str(mixer.gate.granularity),
+        "attention_gate": None if mixer.gate is None else str(mixer.gate.granularity),
         "scalable_softmax": getattr(mixer, "scalable_softmax", False),
     }
 
@@ -66,11 +73,17 @@ def _kda(mixer: Any) -> Settings:
 
 
 def _fused(block: Any) -> Settings:
-    order = "peri" if block.use_peri_norm else "pre" if block.use_pre_norm else "post"
-    settings = {"norm_order": f"{order}-norm", "activation": "silu"}
-    if (router := block.routed_experts_router) is None:
+    if block.use_peri_norm:
+        norm_order = "peri-norm"
+    elif block.use_pre_norm:
+        norm_order = "pre-norm"
+    else:
+        norm_order = "post-norm"
+    settings = {"norm_order": norm_order, "activation": "silu"}
+    router = block.routed_experts_router
+    if router is None:
         return settings
-    # A softmax over the chosen logits is the softmax over all, normalised.
+    # A softmax over the chosen logits equals a softmax over all logits that is then normalized.
     gating = str(router.gating_function)
     norm = router.normalize_expert_weights or (1.0 if gating == "topk_softmax" else None)
     return settings | {
@@ -100,8 +113,9 @@ _PARTS = {
 
 
 def rotation(cos: Tensor, sin: Tensor) -> dict[str, Any]:
-    """RoPE's frequencies and gain, from its tables for position 1 over half of the channels."""
-    cos, sin = cos.double(), sin.double()
+    """Return RoPE's frequencies and scale from `cos` and `sin` of position 1, one per frequency."""
+    cos = cos.double()
+    sin = sin.double()
     return {
         "frequencies": torch.atan2(sin, cos).tolist(),
         "gain": float(torch.hypot(cos, sin).mean()),
@@ -109,7 +123,7 @@ def rotation(cos: Tensor, sin: Tensor) -> dict[str, Any]:
 
 
 def _rope(rope: Any) -> dict[str, Any]:
-    tables = rope.get_buffers(2, torch.device("cpu"))
-    if tables.freqs_cis is not None:
-        return rotation(tables.freqs_cis[1].real, tables.freqs_cis[1].imag)
-    return rotation(tables.pos_cos[1].chunk(2)[0], tables.pos_sin[1].chunk(2)[0])
+    buffers = rope.get_buffers(2, torch.device("cpu"))
+    if buffers.freqs_cis is not None:
+        return rotation(buffers.freqs_cis[1].real, buffers.freqs_cis[1].imag)
+    return rotation(buffers.pos_cos[1].chunk(2)[0], buffers.pos_sin[1].chunk(2)[0])

@@ -77,8 +77,8 @@ def interpret(
     fast_path: FastPath | None = None,
 ) -> Any:
     """Run a pickle's opcodes with this memo. Damaged bytes raise one of `MALFORMED`."""
-    # One flat loop with the commonest opcodes first.
-    # MARK starts a fresh stack, and the opcode that closes it goes back to the one outer_stacks.
+    # For speed, this is one flat loop that tests the most common opcodes first.
+    # MARK starts a new stack, and the opcode that consumes it returns to the outer stack.
     stack: list[Any] = []
     outer_stacks: list[list[Any]] = []
     position = 0

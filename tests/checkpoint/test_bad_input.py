@@ -1,3 +1,5 @@
+"""Damaged, inconsistent and malicious checkpoints are assert_refused, and nothing is written."""
+
 import os
 import pickle
 import random
@@ -12,7 +14,16 @@ from olmo_hybrid.checkpoint.storage.folders import Folder
 from olmo_hybrid.convert import convert
 from olmo_hybrid.parity import parity
 from tests.handmade import editing_index, flip_bit
-from tests.support import CLI, cli, contents, editing, editing_weights, fixture, read_json
+from tests.support import (
+    CLI,
+    contents,
+    editing,
+    editing_weights,
+    fixture,
+    raises_refusal,
+    read_json,
+    refused,
+)
 
 NAME = "blocks.1.feed_forward.w1.weight"
 KEY = f"model.{NAME}"
@@ -28,114 +39,124 @@ class Touch:
         return os.mkdir, (self.path,)
 
 
-def place(index, key=KEY):
+def storage_info(index, key=KEY):
     return next(info for at, info in index.storage_data.items() if at.fqn == key)
 
 
 @pytest.fixture
-def refused(step, export, out):
-    """Check that every command exits 2 with these words, and writes nothing."""
+def assert_refused(step, export, out):
+    """Check that every command fails with this code, names these facts, and writes nothing."""
 
-    def check(*words, inspect=True):
+    def check(code, *facts, inspect=True):
         before = contents(out.parent)
         commands = [("convert", step, out), ("parity", step, export), ("record", step, out)]
-        for command in commands + [("inspect", step)] * inspect:
-            message = cli(*command, status=2)
-            assert all(word in message for word in words), message
+        if inspect:
+            commands.append(("inspect", step))
+        for command in commands:
+            error = refused(*command)
+            assert error["code"] == code, error
+            assert all(fact in error["cause"] for fact in facts), error
         assert contents(out.parent) == before and not out.exists()
 
     return check
 
 
-def test_missing_shard(step, refused):
+def test_missing_shard(step, assert_refused):
     (step / "model_and_optim" / "__0_1.distcp").unlink()
-    refused("__0_1.distcp", "missing")
+    assert_refused("not_found", "__0_1.distcp")
 
 
-def test_truncated_shard(step, refused):
+def test_truncated_shard(step, assert_refused):
     shard = step / "model_and_optim" / "__0_0.distcp"
     os.truncate(shard, shard.stat().st_size - 1)
-    refused("__0_0.distcp", "truncated")
+    assert_refused("truncated_file", "__0_0.distcp")
 
 
 @pytest.mark.parametrize("piece", [1 << 22, 4096])
 @pytest.mark.parametrize("name", [NAME, "embeddings.weight", "lm_head.w_out.weight"])
-def test_flipped_bit(name, piece, step, refused, monkeypatch):
+def test_flipped_bit(name, piece, step, assert_refused, monkeypatch):
     monkeypatch.setattr(Folder, "piece_bytes", piece)
     with editing_index(step) as index:
-        info = place(index, f"model.{name}")
+        info = storage_info(index, f"model.{name}")
     flip_bit(step / "model_and_optim" / info.relative_path, info.offset + 2048)
-    refused(name, info.relative_path, "CRC", inspect=False)
+    assert_refused("checksum_mismatch", name, info.relative_path, inspect=False)
 
 
 @pytest.mark.parametrize(
     "rows", [[(0, 100)], [(0, 160), (150, 10)], [(0, 90), (80, 70)], [(0, 161)]]
 )
-def test_chunks_that_overlap_or_leave_gaps(rows, step, refused):
+def test_chunks_that_overlap_or_leave_gaps(rows, step, assert_refused):
     with editing_index(step) as index:
         entry = index.state_dict_metadata[KEY]
         kind = type(entry.chunks[0])
         entry.chunks = [kind(torch.Size([at, 0]), torch.Size([count, 64])) for at, count in rows]
-    refused(NAME, "overlap or leave gaps")
+    assert_refused("damaged_checkpoint", NAME)
 
 
-def test_one_chunk_repeated_without_end(step, refused):
+def test_one_chunk_repeated_without_end(step, assert_refused):
     with editing_index(step) as index:
         index.state_dict_metadata[KEY].chunks *= 50_000
-    refused(".metadata is damaged")
+    assert_refused("damaged_checkpoint", ".metadata")
 
 
-def test_two_chunks_at_one_place(step, refused):
+def test_two_chunks_at_one_place(step, assert_refused):
     with editing_index(step) as index:
-        vars(place(index)).update(vars(place(index, KEY.replace("w1", "w3"))))
-    refused("overlap")
+        vars(storage_info(index)).update(vars(storage_info(index, KEY.replace("w1", "w3"))))
+    assert_refused("damaged_checkpoint", ".metadata", ".distcp")
 
 
 @pytest.mark.parametrize(
-    ("change", "words"),
+    ("change", "code", "facts"),
     [
-        (lambda model: model.update(n_layers=8), ["missing", "blocks.4."]),
+        (lambda model: model.update(n_layers=8), "tensor_mismatch", ["missing", "blocks.4."]),
         (
             lambda model: model.update(n_layers=2, block_pattern=["gdn", "attn"]),
+            "tensor_mismatch",
             ["not in the config", "blocks."],
         ),
         (
             lambda model: model.update(vocab_size=640),
+            "tensor_mismatch",
             ["embeddings.weight is [512, 64], not [640, 64]"],
         ),
-        (lambda model: model.update(n_layers=10**9), ["n_layers"]),
-        (lambda model: model.update(d_model="64"), ["d_model"]),
-        (lambda model: model.pop("lm_head"), ["lm_head is missing"]),
-        (lambda model: model.update(block_pattern=["gdn", "other"]), ["block_pattern"]),
+        (lambda model: model.update(n_layers=10**9), "invalid_config", ["n_layers"]),
+        (lambda model: model.update(d_model="64"), "invalid_config", ["d_model"]),
+        (lambda model: model.pop("lm_head"), "invalid_config", ["lm_head is missing"]),
+        (
+            lambda model: model.update(block_pattern=["gdn", "other"]),
+            "invalid_config",
+            ["block_pattern"],
+        ),
     ],
 )
-def test_config_that_disagrees_or_is_absurd(change, words, step, refused):
+def test_config_that_disagrees_or_is_absurd(change, code, facts, step, assert_refused):
     with editing(step / "config.json") as config:
         change(config["model"])
-    refused(*words)
+    assert_refused(code, *facts)
 
 
 def test_tied_config_with_untied_weights(step, export, out):
     with editing(step / "config.json") as config:
         config["model"]["tie_word_embeddings"] = True
-    assert "tie_word_embeddings" in cli("convert", step, out, status=2)
+    assert "tie_word_embeddings" in refused("convert", step, out)["error"]
 
 
 @pytest.mark.parametrize(
     ("value", "word"), [(torch.nan, "NaN"), (torch.inf, "infinite"), (-torch.inf, "infinite")]
 )
-def test_weights_that_are_not_finite(value, word, step, refused):
+def test_weights_that_are_not_finite(value, word, step, assert_refused):
     with editing_weights(step) as state:
         state[NAME][5, 7] = value
-    refused(NAME, word, inspect=False)
+    assert_refused("non_finite_weights", NAME, word, inspect=False)
 
 
 @pytest.mark.parametrize(("dtype", "value"), [("float16", -70_000.0), ("bfloat16", 3.4e38)])
 def test_value_that_overflows_the_dtype(dtype, value, step, out):
     with editing_weights(step) as state:
         state[NAME][5, 7] = value
-    with pytest.raises(Refusal, match=f"{NAME}.*overflows {dtype}"):
+    with raises_refusal("dtype_overflow") as raised:
         convert(step, out, dtype=dtype)
+    assert NAME in raised.value.cause and dtype in raised.value.cause
     convert(step, out, dtype="float32")
 
 
@@ -146,50 +167,54 @@ def test_a_log_of_minus_infinity_is_legitimate(step, out):
     assert parity(step, out).passed
 
 
-def test_index_that_names_a_function(step, refused, tmp_path):
+def test_index_that_names_a_function(step, assert_refused, tmp_path):
     with editing_index(step) as index:
         index.planner_data = Touch(tmp_path / "ran")
-    refused("mkdir", "Nothing was run")
+    assert_refused("unsafe_pickle", "mkdir")
     assert not (tmp_path / "ran").exists()
 
 
-def test_chunk_or_unsharded_file_that_names_a_function(step, refused, tmp_path):
+def test_chunk_or_unsharded_file_that_names_a_function(step, assert_refused, tmp_path):
     with (
         editing_index(step) as index,
         open(step / "model_and_optim" / "extra.distcp", "wb") as stream,
     ):
         torch.save([Touch(tmp_path / "ran"), torch.zeros(160, 64)], stream)
-        vars(place(index)).update(relative_path="extra.distcp", offset=0, length=stream.tell())
-    refused("mkdir", NAME, inspect=False)
+        vars(storage_info(index)).update(
+            relative_path="extra.distcp", offset=0, length=stream.tell()
+        )
+    assert_refused("unsafe_pickle", "mkdir", NAME, inspect=False)
     (step / "model_and_optim" / "extra.distcp").rename(step / "model.pt")
     shutil.rmtree(step / "model_and_optim")
-    refused("mkdir", "model.pt")
+    assert_refused("unsafe_pickle", "mkdir", "model.pt")
     assert not (tmp_path / "ran").exists()
 
 
 @pytest.mark.parametrize("where", ["lm_head", "init_method"])
-def test_class_outside_olmo_core(where, step, refused, tmp_path, monkeypatch):
+def test_class_outside_olmo_core(where, step, assert_refused, tmp_path, monkeypatch):
     (tmp_path / "planted.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
     monkeypatch.syspath_prepend(tmp_path)
     with editing(step / "config.json") as config:
         config["model"][where] = {"_CLASS_": "planted.LMHeadConfig"}
-    refused(where, "planted.LMHeadConfig")
+    assert_refused("unknown_class", where, "planted.LMHeadConfig")
 
 
 @pytest.mark.parametrize(
     "path", ["../config.json", "/etc/hostname", "a/../../b", "C:\\x", "s3://bucket/key"]
 )
-def test_shard_path_that_leaves_the_checkpoint(path, step, refused):
+def test_shard_path_that_leaves_the_checkpoint(path, step, assert_refused):
     with editing_index(step) as index:
-        place(index).relative_path = path
-    refused(path, "outside the checkpoint")
+        storage_info(index).relative_path = path
+    assert_refused("unsafe_path", path)
 
 
 def test_wrong_kind_of_folder(hybrid, export, out):
-    assert "olmo-hybrid series" in cli("convert", hybrid.parent, out, status=2)
-    assert "olmo-hybrid import" in cli("convert", export, out, status=2)
-    assert "order of the arguments" in cli("parity", export, hybrid, status=2)
-    assert "does not exist" in cli("inspect", out, status=2)
+    error = refused("convert", hybrid.parent, out)
+    assert error["code"] == "whole_run" and "olmo-hybrid series" in error["next_step"]
+    error = refused("convert", export, out)
+    assert error["code"] == "already_converted" and "olmo-hybrid import" in error["next_step"]
+    assert "order of the arguments" in refused("parity", export, hybrid)["error"]
+    assert refused("inspect", out)["code"] == "not_found"
 
 
 BOMBS = {
@@ -225,9 +250,9 @@ def test_any_flipped_bit_is_refused_or_harmless(target, tmp_path, out):
     folder, rng = step / "model_and_optim", random.Random(target)
     convert(step, out, no_tokenizer=True)
     clean, refusals = contents(out), 0
-    places = list(pickle.loads((folder / ".metadata").read_bytes()).storage_data.values())
+    infos = list(pickle.loads((folder / ".metadata").read_bytes()).storage_data.values())
     for _ in range(100):
-        info = rng.choice(places)
+        info = rng.choice(infos)
         if target == "index":
             path, position = (
                 folder / ".metadata",

@@ -15,7 +15,7 @@ from olmo_hybrid.checkpoint.storage import buckets, remote, transport
 from olmo_hybrid.convert import convert
 from tests.servers.base import Server
 from tests.servers.files import FileServer
-from tests.support import assert_same_tensors, cli, contents, weights
+from tests.support import assert_same_tensors, cli, contents, refused, weights
 
 PROFILE = "[{}]\naws_access_key_id=dummy-of-profile\naws_secret_access_key=dummy\n"
 
@@ -46,7 +46,8 @@ def test_s3(hybrid, verified, out, monkeypatch):
         for name, data in contents(hybrid.parent).items():
             client.put_object(Bucket="models", Key=f"my run/{name}", Body=data)
         convert("s3://models/my run/step300", out)
-        assert "s3://models/step1 has no" in cli("inspect", "s3://models/step1", status=2)
+        error = refused("inspect", "s3://models/step1")
+        assert error["code"] == "no_weights" and "s3://models/step1" in error["cause"]
     finally:
         server.stop()
     assert_same_tensors(weights(out), weights(verified))
@@ -55,7 +56,7 @@ def test_s3(hybrid, verified, out, monkeypatch):
 @pytest.mark.parametrize("scheme", ["s3", "r2", "weka"])
 @pytest.mark.parametrize("endpoint", ["variable", "profile"])
 def test_profiles_and_endpoints(scheme, endpoint, bucket, monkeypatch, tmp_path):
-    own = f"endpoint_url={bucket.url}" * (endpoint == "profile")
+    own = f"endpoint_url={bucket.url}" if endpoint == "profile" else ""
     (tmp_path / "aws").write_text(PROFILE.format("profile lab") + own)
     monkeypatch.setenv(f"{scheme.upper()}_PROFILE", "lab")
     if scheme != "s3":
@@ -71,9 +72,12 @@ def test_profiles_and_endpoints(scheme, endpoint, bucket, monkeypatch, tmp_path)
 
 
 def test_missing_settings_are_named(monkeypatch):
-    assert "R2_PROFILE and R2_ENDPOINT_URL" in cli("inspect", "r2://models/step1", status=2)
+    error = refused("inspect", "r2://models/step1")
+    assert error["code"] == "invalid_credentials"
+    assert "R2_PROFILE and R2_ENDPOINT_URL" in error["cause"]
     monkeypatch.setenv("WEKA_PROFILE", "absent")
-    assert "(absent) could not be found" in cli("inspect", "weka://models/step1", status=2)
+    error = refused("inspect", "weka://models/step1")
+    assert error["code"] == "invalid_credentials" and "(absent)" in error["cause"]
 
 
 @pytest.mark.parametrize("scheme", ["https", "s3"])
@@ -137,11 +141,15 @@ def token_service(bucket, monkeypatch, tmp_path):
         yield service
 
 
-@pytest.mark.parametrize("works", [True, False])
-def test_workload_identity(works, bucket, token_service):
-    token_service.fail(".", *[400] * 9 * (not works))
-    said = cli("inspect", "gs://models/run/step300", status=0 if works else 2)
-    assert bucket.logins == {"Bearer token0"} if works else "workload-identity" in said
+def test_workload_identity(bucket, token_service):
+    cli("inspect", "gs://models/run/step300")
+    assert bucket.logins == {"Bearer token0"}
+
+
+def test_workload_identity_that_gives_no_token(token_service):
+    token_service.fail(".", *[400] * 9)
+    error = refused("inspect", "gs://models/run/step300")
+    assert error["code"] == "invalid_credentials" and "identity.json" in error["cause"]
 
 
 def test_google_token_is_renewed(bucket, token_service):

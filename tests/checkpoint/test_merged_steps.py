@@ -8,7 +8,7 @@ from olmo_hybrid.convert import average, convert, diff, inspect
 from olmo_hybrid.hub import series
 from olmo_hybrid.parity import parity
 from tests.servers.files import FileServer
-from tests.support import cli, contents, editing
+from tests.support import contents, editing, refused
 
 
 def merged(step, name):
@@ -50,12 +50,13 @@ def test_trainers_own_save_needs_its_config(name, step, out):
     folder = merged(step, name)
     if name == "step300-copy":
         (folder / ".metadata.json").write_text("{}")
-    assert "has no config.json" in cli("convert", folder, out, status=2)
+    assert refused("convert", folder, out)["code"] == "missing_config"
 
 
 def test_run_whose_model_changed_is_refused(step, out):
     later = shutil.copytree(step, step.parent / "step500")
     with editing(later / "config.json") as config:
         config["model"]["lm_head"]["layer_norm"]["eps"] = 1e-3
-    said = cli("convert", merged(step, "step400-merged"), out, status=2)
-    assert "step300" in said and "step500" in said
+    error = refused("convert", merged(step, "step400-merged"), out)
+    assert error["code"] == "ambiguous_config"
+    assert "step300" in error["cause"] and "step500" in error["cause"]

@@ -1,8 +1,11 @@
+"""An output folder is written atomically, and only our own earlier output is replaced."""
+
 import errno
 import os
 import shutil
 import signal
 import subprocess
+import sys
 import time
 
 import pytest
@@ -10,12 +13,13 @@ import pytest
 from olmo_hybrid.checkpoint import Refusal
 from olmo_hybrid.convert import convert
 from tests.servers.files import FileServer
-from tests.support import CLI, cli, contents
+from tests.support import CLI, contents, editing, raises_refusal, refused
 
 
 def test_existing_export_needs_overwrite(hybrid, export):
     before = contents(export)
-    assert "--overwrite" in cli("convert", hybrid, export, status=2)
+    error = refused("convert", hybrid, export)
+    assert error["code"] == "output_exists" and "--overwrite" in error["next_step"]
     assert contents(export) == before
 
 
@@ -54,7 +58,7 @@ def test_overwrite_never_takes_the_source_or_a_foreign_folder(step, export, tmp_
 
 def test_export_that_holds_its_source_is_not_replaced(step, export):
     inner = shutil.copytree(step.parent, export / "run") / step.name
-    with pytest.raises(Refusal, match="holds the source"):
+    with raises_refusal("output_is_input"):
         convert(inner, export, overwrite=True)
 
 
@@ -85,7 +89,8 @@ def test_full_disk_leaves_the_earlier_export(hybrid, export, monkeypatch):
     monkeypatch.setattr(
         "olmo_hybrid.checkpoint.formats.safetensors_files.SafetensorsWriter.write", full
     )
-    assert "No space left" in cli("convert", hybrid, export, "--overwrite", status=2)
+    error = refused("convert", hybrid, export, "--overwrite")
+    assert error["code"] == "unwritable_output" and "No space left" in error["cause"]
     assert contents(export.parent) == before
 
 
@@ -107,7 +112,7 @@ def test_interrupted_run_leaves_the_earlier_export(sent, hybrid, export):
         while not any("distcp" in path for _, path in server.requests):
             assert process.poll() is None
             time.sleep(0.01)
-        with pytest.raises(Refusal, match="Another process"):
+        with raises_refusal("output_locked"):
             convert(hybrid, export, overwrite=True)
         process.send_signal(sent)
         printed = process.communicate(timeout=30)[1]
@@ -124,6 +129,27 @@ def test_export_stranded_between_the_two_renames_comes_back(hybrid, export):
     before = contents(export)
     (work := export.with_name(".export.olmo-hybrid-partial")).mkdir()
     export.rename(work / "old")
-    with pytest.raises(Refusal, match="--overwrite"):
+    with raises_refusal("output_exists"):
         convert(hybrid, export)
     assert contents(export) == before and not work.exists()
+
+
+@pytest.mark.parametrize(
+    ("files", "code"),
+    [("config.json", "damaged_record"), ([1], "damaged_record"), (["../a"], "unsafe_path")],
+)
+def test_damaged_manifest_deletes_nothing(files, code, hybrid, export):
+    with editing(export / "olmo_hybrid_manifest.json") as manifest:
+        manifest["files"] = files
+    before = contents(export)
+    with raises_refusal(code):
+        convert(hybrid, export, overwrite=True)
+    assert contents(export) == before
+
+
+def test_converting_into_a_new_folder_does_not_import_pydantic(hybrid, out):
+    program = (
+        "import sys; from olmo_hybrid.convert import convert; convert(*sys.argv[1:]); "
+        "sys.exit('pydantic' in sys.modules)"
+    )
+    subprocess.run([sys.executable, "-c", program, hybrid, out], check=True)

@@ -1,3 +1,5 @@
+"""Checkpoints behind http(s):// and hf:// URLs: retries, redirects, proxies and secrets."""
+
 import base64
 import traceback
 from collections import Counter
@@ -12,7 +14,7 @@ from olmo_hybrid.checkpoint.storage.locations import ParsedLocation
 from olmo_hybrid.convert import convert
 from tests.servers.files import FileServer, Resolver
 from tests.servers.hub import TOKEN
-from tests.support import assert_same_tensors, cli, contents, weights
+from tests.support import assert_same_tensors, cli, contents, refused, weights
 
 SIGNATURE = "X-Signature=hush%2Fhush&Expires=1"
 
@@ -45,7 +47,7 @@ def test_inspect_and_parity_with_spaces_in_the_url(step, export, tmp_path):
 
 
 @pytest.mark.parametrize("fault", [500, 503, 429, "drop", "cut"])
-def test_passing_faults_are_retried(fault, hybrid, verified, out):
+def test_temporary_faults_are_retried(fault, hybrid, verified, out):
     with FileServer(hybrid.parent) as server:
         server.fail("distcp", *[fault] * 5)
         convert(f"{server.url}/step300", out)
@@ -56,17 +58,21 @@ def test_passing_faults_are_retried(fault, hybrid, verified, out):
 def test_retries_are_bounded(hybrid, out):
     with FileServer(hybrid.parent) as server:
         server.fail(".", *[503] * 100)
-        assert "HTTP 503" in cli("convert", f"{server.url}/step300", out, status=2)
+        error = refused("convert", f"{server.url}/step300", out)
+    assert error["code"] == "network_error" and "HTTP 503" in error["cause"]
     assert len(server.requests) == remote.ATTEMPTS
 
 
-@pytest.mark.parametrize("damage", ["missing", "truncated", "range requests"])
-def test_remote_damage_is_named(damage, step, out):
+@pytest.mark.parametrize("code", ["not_found", "truncated_file", "no_range_requests"])
+def test_remote_damage_is_named(code, step, out):
     shard = step / "model_and_optim" / "__0_0.distcp"
+    if code == "not_found":
+        shard.unlink()
+    else:
+        shard.write_bytes(shard.read_bytes()[:9000])
     with FileServer(step.parent) as server:
-        server.honours_ranges = damage != "range requests"
-        shard.unlink() if damage == "missing" else shard.write_bytes(shard.read_bytes()[:9000])
-        assert damage in cli("convert", f"{server.url}/step300", out, status=2)
+        server.honours_ranges = code != "no_range_requests"
+        assert refused("convert", f"{server.url}/step300", out)["code"] == code
     assert not out.exists()
 
 
@@ -112,7 +118,8 @@ def test_urls_are_shown_without_secrets(url, shown):
 
 
 def test_unknown_scheme(out):
-    assert "ftp://" in cli("convert", "ftp://127.0.0.1/step1", out, status=2)
+    error = refused("convert", "ftp://127.0.0.1/step1", out)
+    assert error["code"] == "invalid_location" and "ftp://" in error["cause"]
 
 
 @pytest.mark.parametrize("spelling", ["hf://buckets/lab/runs", "{}/buckets/lab/runs/resolve"])
@@ -131,7 +138,7 @@ def test_bucket_is_asked_once_for_each_file_and_alone_gets_the_token(
 @pytest.mark.parametrize(
     ("written", "sent"), [("v1%2Fa", "v1%2Fa"), ("refs/pr/12", "refs%2Fpr%2F12")]
 )
-def test_hub_repo_as_a_place(written, sent, hybrid, verified, out, monkeypatch):
+def test_checkpoint_in_a_hub_repo(written, sent, hybrid, verified, out, monkeypatch):
     with Resolver(hybrid.parent, f"/lab/runs/resolve/{sent}") as hub:
         monkeypatch.setenv("HF_ENDPOINT", hub.url)
         convert(f"hf://lab/runs@{written}/step300", out)
@@ -155,22 +162,22 @@ def test_all_threads_wait_out_a_limit_together(hybrid, verified, out):
     assert_same_export(out, verified)
 
 
-def test_gate_holds_threads_that_were_not_refused(monkeypatch):
+def test_rate_limiter_also_pauses_other_threads(monkeypatch):
     clock = SimpleNamespace(now=0.0, monotonic=lambda: clock.now)
     monkeypatch.setattr(retries, "time", clock)
     monkeypatch.setattr(retries, "pause", lambda s: setattr(clock, "now", clock.now + s))
-    gate = retries.RateLimiter("server")
-    assert gate.close(25) and gate.close(5)
-    assert retries.retried(lambda: clock.now, (), None, 1, 0, gate) == 25
-    closed = [gate.wait() or gate.close(1) for _ in range(retries.MAX_FAILED_WAITS + 1)]
+    limiter = retries.RateLimiter("server")
+    assert limiter.close(25) and limiter.close(5)
+    assert retries.retried(lambda: clock.now, (), None, 1, 0, limiter) == 25
+    closed = [limiter.wait() or limiter.close(1) for _ in range(retries.MAX_FAILED_WAITS + 1)]
     assert closed == [True] * retries.MAX_FAILED_WAITS + [False]
 
 
 def test_small_files_need_no_range(hybrid, verified, out):
     with FileServer(hybrid.parent) as server:
         server.honours_ranges = False
-        places = {"config": "step300/config.json", "tokenizer": "tokenizer"}
-        convert(hybrid, out, **{key: f"{server.url}/{path}" for key, path in places.items()})
+        paths = {"config": "step300/config.json", "tokenizer": "tokenizer"}
+        convert(hybrid, out, **{key: f"{server.url}/{path}" for key, path in paths.items()})
     assert_same_tensors(weights(out), weights(verified))
     assert contents(out)["tokenizer.json"] == contents(verified)["tokenizer.json"]
 

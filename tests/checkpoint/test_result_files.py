@@ -5,11 +5,10 @@ import subprocess
 
 import pytest
 
-from olmo_hybrid.checkpoint.errors import Refusal
 from olmo_hybrid.checkpoint.storage.result_files import check_result_path
 from olmo_hybrid.convert.hf.files import MODEL_PATTERNS
 from olmo_hybrid.parity import parity, record
-from tests.support import CLI, ROOT, cli, contents, read_json
+from tests.support import CLI, ROOT, cli, contents, raises_refusal, read_json
 
 RELEASED = ROOT / "tests" / "released" / "0.1.0"
 
@@ -29,11 +28,11 @@ RELEASED = ROOT / "tests" / "released" / "0.1.0"
 )
 def test_only_results_are_replaced(data, hybrid, verified, tmp_path):
     (file := tmp_path / "file").write_bytes(data)
-    assert "not an earlier result" in cli("inspect", hybrid, "--json", file, status=2)
+    assert str(file) in cli("inspect", hybrid, "--json", file, status=2)
     cli("inspect", "absent", "--json", file, status=2)
     cli("inspect", "--json", file, status=2)
     for option in ("json", "html"):
-        with pytest.raises(Refusal, match="not an earlier result"):
+        with raises_refusal("output_exists"):
             parity(hybrid, verified, **{option: file})
     assert file.read_bytes() == data
 
@@ -62,14 +61,18 @@ def test_each_result_replaces_the_one_before(hybrid, export, tmp_path, hub):
 @pytest.mark.parametrize("pattern", [*MODEL_PATTERNS, "model_and_optim/a", ".series/step1.json"])
 def test_new_file_does_not_join_a_model(pattern, hybrid, out):
     file = out / pattern.replace("*", "1")
-    assert "own files" in cli("convert", hybrid, out, "--json", file, status=2)
+    assert str(file) in cli("convert", hybrid, out, "--json", file, status=2)
+    with raises_refusal("reserved_name"):
+        check_result_path(file)
     assert not out.exists()
 
 
 def test_result_shares_no_path_with_another_argument(hybrid, verified, out, tmp_path):
     (steps := tmp_path / "steps.txt").touch()
     (link := tmp_path / "link").symlink_to(steps)
-    assert "also another" in cli("series", steps, out, "--json", link, status=2)
+    assert str(steps) in cli("series", steps, out, "--json", link, status=2)
+    with raises_refusal("output_is_input"):
+        check_result_path(link, [steps])
     cli("series", steps, "--json", steps, status=2)
     cli("convert", hybrid, out, "--json", out, status=2)
     cli("parity", hybrid, verified, "--json", out, "--html", out, status=2)
@@ -92,6 +95,6 @@ def test_pipes_and_redirected_output(hybrid, tmp_path):
 def test_trace_does_not_join_a_model(step, export):
     before = contents(step), contents(export)
     for trace in (step / "model.safetensors", export / "trace.safetensors"):
-        with pytest.raises(Refusal, match="another"):
+        with raises_refusal("reserved_name"):
             record(step, trace, overwrite=True)
     assert (contents(step), contents(export)) == before

@@ -1,4 +1,4 @@
-"""What only large runs take: patterns in the index, masks made in rows, and oneDNN."""
+"""Code paths that only large runs take: the index's fast path, lazy masks and oneDNN."""
 
 import pickle
 import random
@@ -6,7 +6,7 @@ import random
 import pytest
 import torch
 from olmo_core.distributed.checkpoint.filesystem import _StorageInfo
-from torch.distributed.checkpoint import metadata as m
+from torch.distributed.checkpoint import metadata
 
 from olmo_hybrid.checkpoint import Refusal
 from olmo_hybrid.checkpoint.formats import dcp, index_runs
@@ -14,7 +14,7 @@ from olmo_hybrid.checkpoint.storage.folders import LocalFolder
 from olmo_hybrid.convert import convert
 from olmo_hybrid.parity import parity
 from olmo_hybrid_ref import masks
-from tests import architectures as a
+from tests import architectures
 from tests.support import RECORDED, editing, fixture
 
 
@@ -23,24 +23,26 @@ def index_of(ranks, draw):
     for number in range(12):
         key, tail = f"model.w{number}" + "x" * draw.choice([0, 300]), (2,) * (number % 5)
         chunks = [
-            m.ChunkStorageMetadata(
+            metadata.ChunkStorageMetadata(
                 torch.Size([r * 99, *(0 for _ in tail)]), torch.Size([99, *tail])
             )
             for r in range(ranks)
         ]
-        properties = m.TensorProperties(torch.float32)
-        tensors[key] = m.TensorStorageMetadata(properties, torch.Size([99 * ranks, *tail]), chunks)
+        properties = metadata.TensorProperties(torch.float32)
+        tensors[key] = metadata.TensorStorageMetadata(
+            properties, torch.Size([99 * ranks, *tail]), chunks
+        )
         for rank, chunk in enumerate(chunks):
             file, length = (
                 f"__{rank}_{draw.choice('0é')}.distcp",
                 draw.choice([7000, 1 << 20, 1 << 33]),
             )
-            place = m.MetadataIndex(
+            index = metadata.MetadataIndex(
                 draw.choice([key, key[:1] + key[1:]]), chunk.offsets, draw.choice([None, rank])
             )
-            storage[place] = _StorageInfo(file, start := ends.get(file, 0), length)
+            storage[index] = _StorageInfo(file, start := ends.get(file, 0), length)
             ends[file] = start + length
-    return pickle.dumps(m.Metadata(tensors, storage_data=storage))
+    return pickle.dumps(metadata.Metadata(tensors, storage_data=storage))
 
 
 def outcome(data):
@@ -53,36 +55,42 @@ def outcome(data):
 
 def both_outcomes(data, monkeypatch):
     with monkeypatch.context() as patched:
-        patched.setattr(dcp, "Runs", lambda *_: None)
+        patched.setattr(dcp, "IndexFastPath", lambda *_: None)
         plain = outcome(data)
     return outcome(data), plain
 
 
 @pytest.mark.parametrize("ranks", [1, 3, 200])
-def test_patterns_read_an_index_as_opcodes_do(ranks, monkeypatch):
-    taken, of = [], index_runs.Places.of
-    monkeypatch.setattr(index_runs.Places, "of", lambda rows: taken.extend(rows) or of(rows))
-    quick, plain = both_outcomes(index_of(ranks, random.Random(ranks)), monkeypatch)
-    assert quick == plain and plain and len(taken) >= ranks // 2
+def test_fast_path_reads_an_index_like_the_general_reader(ranks, monkeypatch):
+    taken, of = [], index_runs.StorageTable.from_rows
+    monkeypatch.setattr(
+        index_runs.StorageTable, "from_rows", lambda rows: taken.extend(rows) or of(rows)
+    )
+    fast, plain = both_outcomes(index_of(ranks, random.Random(ranks)), monkeypatch)
+    assert fast == plain and plain and len(taken) >= ranks // 2
 
 
-def test_patterns_never_read_a_damaged_index_otherwise(monkeypatch):
+def test_fast_path_never_misreads_a_damaged_index(monkeypatch):
     draw = random.Random(0)
-    sound = index_of(3, draw)
+    intact = index_of(3, draw)
     for _ in range(1500):
-        data = bytearray(sound)
+        data = bytearray(intact)
         data[draw.randrange(len(data))] ^= 1 << draw.randrange(8)
-        quick, plain = both_outcomes(bytes(data), monkeypatch)
-        assert quick in (plain, None)
+        fast, plain = both_outcomes(bytes(data), monkeypatch)
+        assert fast in (plain, None)
 
 
 @pytest.mark.parametrize(
     "name", ["olmo3", "olmo_hybrid_custom", "gemma3_text", "qwen3_moe", "olmo3moe/no-kda"]
 )
 def test_no_whole_mask_is_made_for_a_long_input(name, tmp_path, out, monkeypatch):
-    convert(step := a.save(a.PLAIN[name], tmp_path / "run"), out, custom_code=True)
-    monkeypatch.setattr(masks, "MOST_ENTRIES", 1000)
-    monkeypatch.setattr(masks, "_FEWEST_ROWS", 16)
+    convert(
+        step := architectures.save(architectures.PLAIN[name], tmp_path / "run"),
+        out,
+        custom_code=True,
+    )
+    monkeypatch.setattr(masks, "MAX_FULL_MASK_SIZE", 1000)
+    monkeypatch.setattr(masks, "_MIN_ROWS", 16)
     heights, attend = [], torch.nn.functional.scaled_dot_product_attention
 
     class Watch(torch.overrides.TorchFunctionMode):

@@ -1,3 +1,5 @@
+"""Every form in which OLMo-core or torch stores a checkpoint gives the same export."""
+
 import shutil
 
 import pytest
@@ -52,7 +54,7 @@ def test_uneven_empty_and_strided_chunks_cut_on_any_axis(seed, step, verified, o
     if seed % 2:
         monkeypatch.setattr(Folder, "piece_bytes", 2000)
         monkeypatch.setattr("olmo_hybrid.checkpoint.formats.blobs._MAX_READ", 700)
-        monkeypatch.setattr("olmo_hybrid.checkpoint.formats.tensors._STRIDED_BAND_BYTES", 5000)
+        monkeypatch.setattr("olmo_hybrid.checkpoint.formats.tensors._STRIDED_READ_BYTES", 5000)
     assert_converts(step, verified, out)
 
 

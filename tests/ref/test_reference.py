@@ -1,3 +1,5 @@
+"""The reference runs OLMo-core's own model, and leaves no patch behind."""
+
 import json
 import os
 import subprocess
@@ -10,13 +12,12 @@ import torch
 from olmo_core.distributed.checkpoint import load_model_and_optim_state
 from olmo_core.nn.attention import flash_linear_attn_api, recurrent
 
-from olmo_hybrid.checkpoint import Refusal
 from olmo_hybrid.checkpoint.native.step import open_checkpoint
 from olmo_hybrid_ref import load_model, torch_kernels
-from olmo_hybrid_ref.kernels import using_kernels
 from olmo_hybrid_ref.model import build_model
-from tests import architectures as a
-from tests.support import ROOT, assert_same_tensors, fixture, token_ids
+from olmo_hybrid_ref.patches import using_kernels
+from tests import architectures
+from tests.support import ROOT, assert_same_tensors, fixture, raises_refusal, token_ids
 
 
 def test_no_patch_is_left_behind_even_by_an_error(hybrid):
@@ -45,7 +46,9 @@ def test_reads_the_weights_that_olmo_core_reads():
 
 @pytest.mark.parametrize("kind", ["dropless", "default"])
 def test_routing_gives_every_token_its_experts(kind, tmp_path):
-    block = load_model(a.save(a.model(a.experts(kind), name="moe"), tmp_path)).blocks["0"]
+    block = load_model(
+        architectures.save(architectures.model(architectures.experts(kind), name="moe"), tmp_path)
+    ).blocks["0"]
     moe = block.feed_forward_moe
     # Alike tokens all want the same experts, far past any capacity.
     x = torch.randn(1, 1, 64) + 0.01 * torch.randn(1, 50, 64)
@@ -87,8 +90,9 @@ def test_fla_is_switched_to_ieee_wherever_a_release_keeps_the_switch(version, mo
 @pytest.mark.parametrize(("version", "module"), [("0.7.0", "chunk_fwd"), ("0.6.9", None)])
 def test_unknown_fla_is_refused(version, module, monkeypatch):
     fake_fla(monkeypatch, version, module)
-    with pytest.raises(Refusal, match=version), using_kernels("fla", fused=False):
+    with raises_refusal("unsupported_version") as raised, using_kernels("fla", fused=False):
         pass
+    assert version in raised.value.cause
 
 
 @pytest.mark.skipif(not find_spec("fla"), reason="needs flash-linear-attention")
