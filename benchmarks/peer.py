@@ -12,7 +12,7 @@ from olmo_core.config import DType
 from olmo_core.nn.hf import convert, convert_checkpoint_to_hf, save_hf_model
 
 from olmo_hybrid_ref import load_model, torch_kernels
-from olmo_hybrid_ref.kernels import fla_stand_ins
+from olmo_hybrid_ref.patches import fla_fallback_modules
 
 # The peer writes these two tensors under names that transformers does not load.
 _CORRECTED_NAMES = {
@@ -51,7 +51,7 @@ def run_peer(step: Path, out: Path, *, check: bool = False, fix_names: bool = Tr
 def run_peer_on_loaded_model(step: Path, out: Path) -> None:
     """Load an OLMo 3.5 step, which the peer cannot open, and let the peer save it."""
     model = load_model(step)
-    with fla_stand_ins():
+    with fla_fallback_modules():
         save_hf_model(out, model.state_dict(), model, dtype=DType.bfloat16)
 
 

@@ -56,7 +56,7 @@ def read_export_metadata(export: Folder) -> ExportMetadata | None:
         record = read_object(export, RECEIPT).get(KEY)
     else:
         where = f"{export}/{MANIFEST}"
-        record = read_manifest(export).get(KEY)
+        record = read_manifest(export).told
     if record is None:
         return None
 

@@ -154,7 +154,7 @@ def _base_of_average(step: Folder, experiment: dict[str, Any]) -> Base | None:
         has_run_arguments = bool(nested_value(experiment, "training", "max_seq_length"))
         if not has_only_borrowed_keys and not has_run_arguments:
             return None
-        if read_manifest(step).get("kind") != "average":
+        if read_manifest(step).kind != "average":
             return None
     preset = nested_value(record, "preset")
     note = "The architecture of the averaged steps was borrowed. Only their shapes confirm it."

@@ -22,8 +22,8 @@ from olmo_hybrid.convert.families.support import assess_support
 from olmo_hybrid.hub import series
 from olmo_hybrid.parity import parity, record
 from olmo_hybrid_ref import load_model
-from olmo_hybrid_ref.kernels import fla_stand_ins
 from olmo_hybrid_ref.model import build_model
+from olmo_hybrid_ref.patches import fla_fallback_modules
 from tests import architectures as a
 from tests.handmade import editing_index, write_chunks
 from tests.support import (
@@ -42,11 +42,11 @@ THEIR_EXPORT = """
 import sys
 from olmo_core.nn.hf import save_hf_model
 from transformers import AutoTokenizer
-from olmo_hybrid_ref import kernels, load_model
+from olmo_hybrid_ref import load_model, patches
 
 step, ours, out = sys.argv[1:]
 model, tokenizer = load_model(step), AutoTokenizer.from_pretrained(ours, trust_remote_code=False)
-with kernels.fla_stand_ins():
+with patches.fla_fallback_modules():
     save_hf_model(out, model.state_dict(), model, tokenizer)
 tokenizer.save_pretrained(out)
 """
@@ -69,7 +69,7 @@ def loaded(export, **options):
 
 @torch.no_grad()
 def their_logits(export, ids):
-    with fla_stand_ins():
+    with fla_fallback_modules():
         model, info = Olmo3MoeForCausalLM.from_pretrained(export, output_loading_info=True)
         assert not any(info.values())
         # Where RoPE differs by type of layer, its `from_pretrained` leaves the frequencies unset.

@@ -20,7 +20,7 @@ from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
 
 from olmo_hybrid.convert.families.modules import ModuleSpec
 from olmo_hybrid_ref import masks
-from olmo_hybrid_ref.kernels import fla_stand_ins
+from olmo_hybrid_ref.patches import fla_fallback_modules
 
 Patch = AbstractContextManager[Any]
 """A change that lasts for the length of a `with` block."""
@@ -145,7 +145,7 @@ def lazy_masks() -> Patch:
         make = partial(
             make_mask, q_length=q_length, kv_length=kv_length, q_offset=q_offset, **kwargs
         )
-        if q_length * kv_length <= masks.MOST_ENTRIES:
+        if q_length * kv_length <= masks.MAX_FULL_MASK_SIZE:
             return make()
         # A constant mask function costs no memory, and shows whether a mask is needed at all.
         if make(mask_function=lambda batch, *_: batch >= 0, use_vmap=False) is None:
@@ -195,7 +195,10 @@ def upstream_on_cpu() -> Iterator[None]:
     """Let OLMo-core's own `olmo3moe` class run without GPU kernels, and one expert at a time."""
     from olmo_core.nn.moe.v2.hf.modeling_olmo3moe import Olmo3MoeExperts
 
-    with fla_stand_ins(), patch.object(Olmo3MoeExperts, "_can_use_grouped_mm", lambda *_: False):
+    with (
+        fla_fallback_modules(),
+        patch.object(Olmo3MoeExperts, "_can_use_grouped_mm", lambda *_: False),
+    ):
         yield
 
 
