@@ -14,7 +14,7 @@ from olmo_hybrid.checkpoint.options import keyword_options
 from olmo_hybrid.checkpoint.storage.documents import to_json
 from olmo_hybrid.checkpoint.storage.locations import Location
 from olmo_hybrid.checkpoint.storage.staging import AtomicOutputDir, write_documents
-from olmo_hybrid.convert.architecture.writer import arranged
+from olmo_hybrid.convert.architecture.writer import block_pattern_fields
 from olmo_hybrid.convert.average_checks import export_mappings, require_same_model
 from olmo_hybrid.convert.hf.files import GENERATION
 from olmo_hybrid.convert.metadata.export_metadata import ExportMetadata
@@ -220,8 +220,8 @@ def _documents(first: NativeSource, notes: list[str]) -> dict[str, bytes]:
 
     model = dict(checkpoint.model)
     blocks = model.pop("blocks")
-    block_names = [layer.mixer.nickname for layer in architecture.layers]
-    model |= arranged(list(zip(block_names, blocks, strict=True)))
+    block_names = [layer.block_name for layer in architecture.layers]
+    model |= block_pattern_fields(list(zip(block_names, blocks, strict=True)))
     experiment = checkpoint.experiment | {"model": model}
     if origin:
         experiment[IMPORT_KEY] = origin.to_record()

@@ -18,6 +18,8 @@ from olmo_hybrid.convert.hf.model import layer_of
 from olmo_hybrid.convert.hf.runtime_files import ADAPTER_WEIGHTS, content_digest, runtime_files
 from olmo_hybrid.convert.metadata.provenance import ID_KEYS
 from olmo_hybrid.convert.options import DiffOptions
+from olmo_hybrid.convert.parts import DeltaNet
+from olmo_hybrid.convert.settings.setting import keys_with_a_default
 from olmo_hybrid.convert.source import HfSource, ModelSource, NativeSource, open_model
 from olmo_hybrid.convert.weights.changes import Change, measure_changes
 
@@ -26,9 +28,7 @@ _BOOKKEEPING_KEYS = {"_name_or_path", "transformers_version", "_commit_hash", "_
 # These keys have several spellings. Comparing the architectures covers all of them.
 _COMPARED_BY_MEANING = (
     "hidden_act",
-    "linear_allow_neg_eigval",
-    "linear_conv_kernel_dim",
-    "linear_norm_eps",
+    *keys_with_a_default(DeltaNet),
     "max_position_embeddings",
     "num_local_experts",
     "rope_parameters",

@@ -11,7 +11,7 @@ from dataclasses import replace
 from olmo_hybrid.checkpoint.errors import Refusal, join_names
 from olmo_hybrid.checkpoint.formats.tensors import Shape, StoredTensor
 from olmo_hybrid.convert.architecture import architecture_mismatches, summarize_mismatches
-from olmo_hybrid.convert.families.family import HEAD, Family
+from olmo_hybrid.convert.families.family import HEAD, Family, weight_mappings
 from olmo_hybrid.convert.native.base_model import NATIVE_HEAD
 from olmo_hybrid.convert.source import HfSource, ModelSource, NativeSource
 from olmo_hybrid.convert.weights.changes import ParamPairs, ParamSlice
@@ -76,7 +76,7 @@ def pair_weights(a: ModelSource, b: ModelSource) -> tuple[ParamPairs, list[str]]
 def _shapes_without_vocab(model: ModelSource, family: Family) -> dict[str, Shape]:
     """Return the shapes of an untied export, as if the vocabulary had one token."""
     architecture = replace(model.architecture, vocab_size=1, tie_word_embeddings=False)
-    return target_shapes(family.mappings(architecture, 1))
+    return target_shapes(weight_mappings(family, architecture, 1))
 
 
 def _slices_by_target(
@@ -84,7 +84,7 @@ def _slices_by_target(
 ) -> dict[TensorSlice, ParamSlice]:
     """Return a model's stored weights, by their slices in an untied export of `family`."""
     untied = replace(model.architecture, tie_word_embeddings=False)
-    mappings = family.mappings(untied, vocab_size)
+    mappings = weight_mappings(family, untied, vocab_size)
     if isinstance(model, HfSource):
         mappings = _from_hf_tensors(model, mappings)
     elif model.architecture.tie_word_embeddings:
@@ -106,7 +106,7 @@ def _from_hf_tensors(model: HfSource, mappings: list[WeightMapping]) -> list[Wei
         # The number of rows is left out, since the vocabularies may differ.
         return mapping.source.name, mapping.role, mapping.source.start
 
-    own_mappings = model.family.mappings(model.architecture, model.architecture.vocab_size)
+    own_mappings = weight_mappings(model.family, model.architecture, model.architecture.vocab_size)
     stored_slices = {native_weight(mapping): mapping.target for mapping in own_mappings}
     result = []
     for mapping in mappings:

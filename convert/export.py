@@ -11,6 +11,7 @@ from olmo_hybrid.checkpoint.native.step import Checkpoint
 from olmo_hybrid.checkpoint.storage.documents import to_json
 from olmo_hybrid.checkpoint.storage.locations import Location, ParsedLocation
 from olmo_hybrid.checkpoint.storage.staging import AtomicOutputDir
+from olmo_hybrid.convert.families.family import weight_mappings
 from olmo_hybrid.convert.hf.files import GENERATION, belongs_to_model
 from olmo_hybrid.convert.metadata.export_metadata import KEY, ExportMetadata, read_options
 from olmo_hybrid.convert.metadata.generation_settings import (
@@ -68,7 +69,7 @@ def plan_export(source: NativeSource | Checkpoint, options: ExportOptions) -> Pl
         tokenizer = tokenizer.with_template(metadata.chat_template)
     vocab_size = _exported_vocab_size(source, tokenizer, trim=options.trim_vocab)
     if vocab_size != architecture.vocab_size:
-        mappings = family.mappings(architecture, vocab_size)
+        mappings = weight_mappings(family, architecture, vocab_size)
     # A tied head need not be stored.
     mappings = [mapping for mapping in mappings if mapping.source.name in source.tensors]
     settings = plan_generation_settings(checkpoint, vocab_size, tokenizer, metadata)

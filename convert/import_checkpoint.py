@@ -21,7 +21,7 @@ from olmo_hybrid.checkpoint.storage.folders import Folder
 from olmo_hybrid.checkpoint.storage.locations import Location
 from olmo_hybrid.checkpoint.storage.staging import AtomicOutputDir
 from olmo_hybrid.convert.architecture.writer import checked_native
-from olmo_hybrid.convert.families.family import HEAD, Family
+from olmo_hybrid.convert.families.family import HEAD, Family, weight_mappings
 from olmo_hybrid.convert.families.router_losses import notes_on_missing_weights
 from olmo_hybrid.convert.hf.files import GENERATION, PROCESSOR_TEMPLATE
 from olmo_hybrid.convert.hf.model import stored_tensors
@@ -58,12 +58,12 @@ def import_model(model: Location, out: Location, options: ImportOptions) -> Plan
 def _plan_import(source: HfSource, options: ImportOptions) -> Plan:
     family = source.family
     rope_theta = None if options.rope_theta is None else str(options.rope_theta)
-    config, notes = family.as_meant(source.model.config, rope_theta)
+    config, notes = family.resolve_config(source.model.config, rope_theta)
     architecture = family.read(config)
     vocab_size = architecture.vocab_size
     padded_vocab_size = math.ceil(vocab_size / options.pad_vocab) * options.pad_vocab
     model_config, architecture = checked_native(replace(architecture, vocab_size=padded_vocab_size))
-    mappings = [mapping.reversed() for mapping in family.mappings(architecture, vocab_size)]
+    mappings = [mapping.reversed() for mapping in weight_mappings(family, architecture, vocab_size)]
     embeddings_mapping = mappings[0]
     head_mapping = mappings[-1]
     if architecture.parts(Experts):
@@ -162,7 +162,7 @@ def _notes_on_wrong_names(stored: dict[str, StoredTensor], family: Family) -> li
     wrong_names = sorted(
         tensor.name
         for tensor in stored.values()
-        if any(re.search(pattern, tensor.name) for pattern in family.misnamed)
+        if any(re.search(pattern, tensor.name) for pattern in family.loading.misnamed)
     )
     if not wrong_names:
         return []
@@ -198,7 +198,7 @@ def _notes_on_weights(
             "Norm weights are stored minus one in this family. Adding it back rounds once, "
             f"to {dtype.name}."
         )
-    if family.unused_tensors:
-        patterns = " or ".join(f"{prefix}*" for prefix in family.unused_tensors)
+    if family.loading.unused_tensors:
+        patterns = " or ".join(f"{prefix}*" for prefix in family.loading.unused_tensors)
         notes.append(f"Only the language model is imported, without any {patterns}.")
     return notes

@@ -69,7 +69,7 @@ def inspect(source: Location, *, config: Location | None = None) -> Inspection:
     if architecture.tie_word_embeddings and NATIVE_HEAD in model.tensors:
         parameters -= math.prod(model.tensors[NATIVE_HEAD].shape)
     idle_parameters = sum(
-        part.idle_parameters(architecture.hidden_size) for part in architecture.every_part
+        part.inactive_parameters(architecture.hidden_size) for part in architecture.every_part
     )
     return replace(
         result,

@@ -16,7 +16,7 @@ from olmo_hybrid.checkpoint.storage.folders import Folder, LocalFolder
 from olmo_hybrid.checkpoint.storage.locations import Location, ParsedLocation
 from olmo_hybrid.checkpoint.storage.opening import open_folder
 from olmo_hybrid.convert.architecture import Architecture, Mismatch
-from olmo_hybrid.convert.families.family import EMBEDDINGS, HEAD, Family
+from olmo_hybrid.convert.families.family import EMBEDDINGS, HEAD, Family, weight_mappings
 from olmo_hybrid.convert.families.support import Support, assess_support
 from olmo_hybrid.convert.hf.files import ADAPTER, GENERATION, read_optional_object
 from olmo_hybrid.convert.hf.fusion import Fusion
@@ -156,7 +156,7 @@ class NativeSource(ModelSource):
         return self.checkpoint.config_notes
 
     def mappings(self, family: Family) -> list[WeightMapping]:
-        return family.mappings(self.architecture, self.architecture.vocab_size)
+        return weight_mappings(family, self.architecture, self.architecture.vocab_size)
 
     def check_unchanged(self) -> None:
         self.checkpoint.check_files()
@@ -201,7 +201,7 @@ class HfSource(ModelSource):
     def tensors(self) -> dict[str, StoredTensor]:
         """The weights in the released layout, however transformers fused or named them."""
         architecture = self.architecture
-        shapes = target_shapes(self.family.mappings(architecture, architecture.vocab_size))
+        shapes = target_shapes(weight_mappings(self.family, architecture, architecture.vocab_size))
         self.download_weights()
         stored = stored_tensors(self.folder, self.family)
         return released_layout(stored, self.family, architecture, shapes)
@@ -221,11 +221,11 @@ class HfSource(ModelSource):
     def mappings(self, family: Family) -> list[WeightMapping]:
         # The native tensors connect the two families, since both map from them.
         architecture = self.architecture
-        own_mappings = self.family.mappings(architecture, architecture.vocab_size)
+        own_mappings = weight_mappings(self.family, architecture, architecture.vocab_size)
         stored_slices = {mapping.source: mapping.target for mapping in own_mappings}
         return [
             replace(mapping, source=stored_slices[mapping.source], transform=Chain())
-            for mapping in family.mappings(architecture, architecture.vocab_size)
+            for mapping in weight_mappings(family, architecture, architecture.vocab_size)
             if mapping.source in stored_slices
         ]
 

@@ -6,7 +6,7 @@ They were read in transformers 5.24, vLLM 0.32 and mlx-lm 0.32.
 from typing import Any
 
 from olmo_hybrid.convert.families.family import Family
-from olmo_hybrid.convert.families.keys import Config
+from olmo_hybrid.convert.families.hf_config import Config
 
 INERT = {
     "training": "attention_dropout gradient_checkpointing init_std initializer_factor "

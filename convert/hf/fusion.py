@@ -25,7 +25,7 @@ class Fusion:
         """Return the fusion for a model whose released layout has the tensors in `shapes`."""
         groups = {}
         for layer in range(num_layers):
-            for module in family.modules.values():
+            for module in family.weights.modules.values():
                 prefix = f"model.layers.{layer}.{module.path}."
                 for fused_name, members in module.fused.items():
                     patterns = tuple(prefix + member for member in members)

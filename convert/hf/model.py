@@ -26,6 +26,7 @@ from olmo_hybrid.checkpoint.storage.locations import Location
 from olmo_hybrid.convert.custom_code import Upstream, digest
 from olmo_hybrid.convert.families import family_named, is_known_type
 from olmo_hybrid.convert.families.family import Family
+from olmo_hybrid.convert.families.hf_config import HfConfig
 from olmo_hybrid.convert.hf.files import (
     ADAPTER,
     CARD,
@@ -144,9 +145,9 @@ def stored_tensors(
         )
     stored = read_model_files(folder)
     refuse_other_layouts(folder, stored)
-    renames = _WITHOUT_PREFIX | family.renamed
+    renames = _WITHOUT_PREFIX | family.loading.renamed
     if fix_names:
-        renames |= family.misnamed
+        renames |= family.loading.misnamed
 
     tensors: dict[str, StoredTensor] = {}
     for name, tensor in stored.items():
@@ -155,7 +156,7 @@ def stored_tensors(
         if name in tensors:
             raise Refusal("tensor_mismatch", f"{folder} holds {name} under two names.", "Keep one.")
         # Older Llama files store this buffer, which transformers ignores.
-        if name.endswith(".rotary_emb.inv_freq") or name.startswith(family.unused_tensors):
+        if name.endswith(".rotary_emb.inv_freq") or name.startswith(family.loading.unused_tensors):
             continue
         tensors[name] = tensor
     return tensors
@@ -256,8 +257,8 @@ def _read_model_type(folder: LocalFolder, config: dict[str, Any]) -> HfFolder:
 def text_model(config: dict[str, Any]) -> tuple[dict[str, Any], Family, dict[str, Any] | None]:
     """Return the language model's config, its family, and any multimodal config that wraps it."""
     family = family_named(config.get("model_type"))
-    if config["model_type"] != family.wrapper_type:
+    if config["model_type"] != family.loading.wrapper_type:
         return config, family, None
-    text_config = family.view(config).get("text_config", OBJECT)
+    text_config = HfConfig(config, family.defaults).get("text_config", OBJECT)
     overrides = {key: config[key] for key in _SET_BY_WRAPPER if config.get(key) is not None}
     return text_config | overrides | {"model_type": family.model_type}, family, config

@@ -27,6 +27,7 @@ from olmo_hybrid.checkpoint.storage.folders import Folder, LocalFolder
 from olmo_hybrid.checkpoint.storage.locations import ParsedLocation, local_path
 from olmo_hybrid.checkpoint.storage.staging import read_manifest
 from olmo_hybrid.convert.families.family import Family
+from olmo_hybrid.convert.families.hf_config import HfConfig
 from olmo_hybrid.convert.hf.files import (
     CARD,
     GENERATION,
@@ -107,7 +108,7 @@ def provenance_of(
         repo: Its Hub id, if it is from the Hub.
     """
     ids = {key: config.get(key) for key in ID_KEYS}
-    length = family.view(config).get("max_position_embeddings", LENGTH)
+    length = HfConfig(config, family.defaults).get("max_position_embeddings", LENGTH)
     if folder is None:
         return Provenance(length, vocab_size, token_ids=ids, generation=ids, has_tokenizer=False)
 

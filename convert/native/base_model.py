@@ -19,6 +19,7 @@ from olmo_hybrid.convert.architecture import (
 )
 from olmo_hybrid.convert.architecture.reader import read_native
 from olmo_hybrid.convert.architecture.writer import checked_native
+from olmo_hybrid.convert.families.hf_config import HfConfig
 from olmo_hybrid.convert.hf.model import text_model
 from olmo_hybrid.convert.metadata.generation_settings import trained_length
 from olmo_hybrid.convert.metadata.provenance import IMPORT_KEY, Provenance, provenance_of
@@ -129,7 +130,7 @@ def _read_architecture(source: ConfigSource, *, is_open_instruct: bool) -> Archi
         return architecture
     config, family, _ = text_model(source.config)
     try:
-        config, _ = family.as_meant(config, None)
+        config, _ = family.resolve_config(config, None)
     except Refusal:
         if not is_open_instruct:
             raise Refusal(
@@ -139,13 +140,13 @@ def _read_architecture(source: ConfigSource, *, is_open_instruct: bool) -> Archi
                 "or with the theta.",
             ) from None
         # open-instruct builds every hybrid without RoPE.
-        config, _ = family.as_meant(config, "none")
+        config, _ = family.resolve_config(config, "none")
     return family.read(config)
 
 
 def _provenance(base: ConfigSource) -> Provenance:
     config, family, _ = text_model(base.config)
-    vocab_size = family.view(config).get("vocab_size", SIZE)
+    vocab_size = HfConfig(config, family.defaults).get("vocab_size", SIZE)
     return provenance_of(base.folder, config, family, vocab_size, base.repo)
 
 
@@ -178,7 +179,7 @@ def _embedding_settings(tensors: Tensors, *, tied: bool) -> dict[str, Any]:
 
 def _moe_type(architecture: Architecture, tensors: Tensors) -> str:
     """Return "dropless" or "default". Each stores `w1` as the transpose of the other's."""
-    if architecture.parts(Experts)[0].width == architecture.hidden_size:
+    if architecture.parts(Experts)[0].intermediate_size == architecture.hidden_size:
         raise Refusal(
             "ambiguous_config",
             "The experts are as wide as the model, so their shapes do not show which way round "

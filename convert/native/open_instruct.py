@@ -14,7 +14,7 @@ from olmo_hybrid.checkpoint.native.schema import current_model_config
 from olmo_hybrid.checkpoint.native.step import nested_value
 from olmo_hybrid.checkpoint.storage.documents import whole_floats_as_ints
 from olmo_hybrid.convert.architecture.reader import read_native
-from olmo_hybrid.convert.architecture.writer import arranged
+from olmo_hybrid.convert.architecture.writer import block_pattern_fields
 from olmo_hybrid.convert.parts import Attention
 from olmo_hybrid.convert.settings.fields import Section, section
 from olmo_hybrid.convert.settings.values import LENGTH
@@ -96,10 +96,10 @@ def with_yarn(model: Section, yarn: Section | None) -> Section:
     blocks = []
     for layer, block in zip(architecture.layers, model.pop("blocks"), strict=True):
         rope = block["sequence_mixer"].get("rope")
-        if rope and isinstance(layer.mixer, Attention):
+        if rope and layer.parts(Attention):
             if nested_value(rope, "scaling", CLASS) == CLASSES["YaRNRoPEScaling"]:
                 del rope["scaling"]
-            if yarn and layer.mixer.window is None:
+            if yarn and layer.parts(Attention)[0].sliding_window is None:
                 rope["scaling"] = yarn
-        blocks.append((layer.mixer.nickname, block))
-    return model | arranged(blocks)
+        blocks.append((layer.block_name, block))
+    return model | block_pattern_fields(blocks)

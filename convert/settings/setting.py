@@ -91,3 +91,12 @@ def field_tables(part_class: type, other_fields: FieldTables) -> FieldTables:
                 table[declared.field] = Read(value_type, declared.defaults[config_class])
         tables[config_class] = table
     return tables
+
+
+def keys_with_a_default(part_class: type) -> list[str]:
+    """Return the Hugging Face keys of a part that a config may leave out."""
+    return [
+        declared.hf_key
+        for declared in declared_settings(part_class).values()
+        if declared.hf_key and declared.hf_default is not REQUIRED
+    ]

@@ -14,7 +14,8 @@ from olmo_hybrid.convert.architecture import (
     architecture_mismatches,
     summarize_mismatches,
 )
-from olmo_hybrid.convert.families.keys import Config
+from olmo_hybrid.convert.families.family import missing_parts
+from olmo_hybrid.convert.families.hf_config import Config
 from olmo_hybrid.convert.hf.config_keys import INERT, neutral_values
 from olmo_hybrid.convert.hf.model import HfModel
 from olmo_hybrid.parity.results import CheckResult
@@ -49,7 +50,7 @@ def check_config(export: HfModel, source: Architecture | None) -> CheckResult:
         result.fail(CONFIG, message)
     if source and built.tie_word_embeddings and not source.tie_word_embeddings:
         result.fail(CONFIG, "tie_word_embeddings is true, but the source has a head of its own")
-    if result.findings or export.family.misfits(built):
+    if result.findings or missing_parts(export.family, built):
         return result
 
     expected = export.family.write(built)

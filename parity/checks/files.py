@@ -78,7 +78,7 @@ def _check_weight_files(export: HfFolder, files: list[str], result: CheckResult)
             result.fail(file, f"transformers ignores {file}, but other runtimes load it")
 
     if isinstance(export, HfModel):
-        prefixes = export.family.unused_tensors
+        prefixes = export.family.loading.unused_tensors
         unused = [name for name in read_model_files(export.folder) if name.startswith(prefixes)]
         if unused or export.wrapper:
             skipped = join_names(unused, 2) or "the multimodal wrapper"

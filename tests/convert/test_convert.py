@@ -14,6 +14,7 @@ from olmo_hybrid.checkpoint.native.schema import current_model_config
 from olmo_hybrid.checkpoint.storage.folders import Folder
 from olmo_hybrid.configs import example_config
 from olmo_hybrid.convert import convert
+from olmo_hybrid.convert.families.family import weight_mappings
 from olmo_hybrid.convert.families.support import assess_support
 from olmo_hybrid.convert.weights.mapping import source_shapes, target_shapes
 from olmo_hybrid.parity import parity
@@ -26,7 +27,7 @@ from tests.support import assert_same_tensors, cli, contents, editing, read_json
 def test_7b_recipe_plans_the_released_layout():
     model = current_model_config(example_config("hybrid-7b")["model"])
     support = assess_support(model)
-    mappings = support.family(custom_code=False).mappings(support.architecture, 100_352)
+    mappings = weight_mappings(support.family(custom_code=False), support.architecture, 100_352)
     shapes = target_shapes(mappings)
     assert len(shapes) == 523
     assert sum(np.prod(shape) for shape in shapes.values()) == 7_430_870_688

@@ -13,6 +13,7 @@ from olmo_hybrid.checkpoint.storage.folders import Folder, LocalFolder
 from olmo_hybrid.convert import convert
 from olmo_hybrid.convert.architecture.reader import read_native
 from olmo_hybrid.convert.families import FAMILIES
+from olmo_hybrid.convert.families.family import family_mismatches
 from olmo_hybrid.convert.weights.mapping import TensorSlice, WeightMapping
 from olmo_hybrid.convert.weights.stream import stream
 from olmo_hybrid.convert.weights.transforms import Chain, Permute, Shift, Transform, Transpose
@@ -22,7 +23,7 @@ from tests import architectures as a
 @pytest.mark.parametrize("name", a.PLAIN)
 def test_exactly_one_stock_family_fits_each_architecture(name):
     arch, _ = read_native(current_model_config(a.PLAIN[name].as_config_dict()))
-    willing = [f.model_type for f in FAMILIES if not (f.bundle or f.mismatches(arch))]
+    willing = [f.model_type for f in FAMILIES if not (f.bundle or family_mismatches(f, arch))]
     family = next(f for f in FAMILIES if f.model_type == name.split("/")[0])
     assert willing == ([] if family.bundle else [family.model_type])
 

@@ -81,13 +81,14 @@ class TransformersLayer(LayerRunner):
         family = export.family
         children = dict(self._layer.named_children())
         self._sublayers: dict[str, _Sublayer] = {}
-        for part_class, spec in family.modules.items():
+        for part_class, spec in family.weights.modules.items():
             if type(children.get(spec.path)).__name__.endswith(spec.class_suffix):
                 self._sublayers[ROLES[part_class]] = _Sublayer(spec, children[spec.path])
         # One norm order may use a subset of another's norms, so take the one that uses the most.
-        possible = [order for order, norms in family.norms.items() if set(norms) <= children.keys()]
-        self._norm_order = max(possible, key=lambda order: len(family.norms[order]))
-        self._norm_names = family.norms[self._norm_order]
+        norms = family.weights.layer_norms()
+        possible = [order for order, names in norms.items() if set(names) <= children.keys()]
+        self._norm_order = max(possible, key=lambda order: len(norms[order]))
+        self._norm_names = norms[self._norm_order]
 
     def run(self, hidden: Tensor, routing_override: RoutingOverride | None = None) -> LayerOutput:
         modules = {role: sublayer.module for role, sublayer in self._sublayers.items()}
@@ -178,7 +179,7 @@ class TransformersLayer(LayerRunner):
         if key.endswith("_eps"):
             # The paths of an epsilon name the norms that have it.
             family = self._export.family
-            attribute = family.eps_attributes.get(key, "variance_epsilon")
+            attribute = family.loading.eps_attributes.get(key, "variance_epsilon")
             paths = tuple(f"{path}.{attribute}" for path in paths)
         override_class = SETTING_OVERRIDES.get(key, SettingOverride)
         return override_class(module, paths, self._call, self._config)
@@ -212,8 +213,8 @@ class TransformersLayer(LayerRunner):
         with ExitStack() as stack:
             for spec, module in self._sublayers.values():
                 stack.enter_context(patches.use_torch_kernels(module, spec.kernels))
-                if spec.narrowing:
-                    stack.enter_context(patches.lazy_window_mask(module, spec.narrowing))
+                if spec.window_method:
+                    stack.enter_context(patches.lazy_window_mask(module, spec.window_method))
                 if spec.router:
                     router = module.get_submodule(spec.router)
                     stack.enter_context(override_routing(router, recorder))

@@ -42,12 +42,14 @@ def load_export(
     family = export.family
     left_out: dict[str, Shape] = {}
     model, loading_info = _from_pretrained(export, stored, fusion, left_out)
-    patches.restore_exact_buffers(model, family.exact_buffers)
+    patches.restore_exact_buffers(model, family.loading.exact_buffers)
     model = model.eval().requires_grad_(False)
     weights = ExportWeights(model, family, stored, fusion, left_out, device)
 
     loading_info = _with_experts(loading_info, model, export, weights)
-    result = check_loading_info(loading_info, family.unused_tensors if export.wrapper else ())
+    result = check_loading_info(
+        loading_info, family.loading.unused_tensors if export.wrapper else ()
+    )
     if export.upstream:
         result.notes.append(
             "The export carries OLMo-core's modeling code. It ran here with PyTorch in place "
@@ -81,7 +83,7 @@ def _from_pretrained(
         else:
             config = model_class.config_class.from_pretrained(export.folder.path)
         stack.enter_context(
-            patches.leave_out_experts(model_class, family.modules.values(), left_out)
+            patches.leave_out_experts(model_class, family.weights.modules.values(), left_out)
         )
         stack.enter_context(patches.before_loading_weights(model_class, require_plausible_size))
         try:
@@ -93,7 +95,7 @@ def _from_pretrained(
                 local_files_only=True,
                 ignore_mismatched_sizes=True,
                 output_loading_info=True,
-                key_mapping=family.renamed if export.wrapper else None,
+                key_mapping=family.loading.renamed if export.wrapper else None,
                 # A config may name kernels on the Hub, which loading would fetch and run.
                 attn_implementation="sdpa",
                 experts_implementation="eager",
@@ -140,7 +142,7 @@ def _with_experts(
 ) -> dict[str, Any]:
     """Return the loading info as it would be if the experts had not been left out."""
     family = export.family
-    specs = family.modules.values()
+    specs = family.weights.modules.values()
     suffixes = tuple(f".{spec.path}.{spec.experts}" for spec in specs if spec.experts)
     prefixes = tuple(f"{path}." for path, _ in model.named_modules() if path.endswith(suffixes))
     needed = weights.expert_shapes

@@ -97,7 +97,7 @@ class TransformersRunner(ModelRunner):
     def _embedding_norm_path(self) -> str | None:
         """Return the path of the norm that follows the embeddings, if the model has one."""
         family = self._export.family
-        path = family.embed_norm
+        path = family.weights.embed_norm
         return path if path and attrgetter(path)(self.model) else None
 
     def _mask_and_positions(self, batch: Batch) -> dict[str, Tensor]:

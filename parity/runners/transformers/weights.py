@@ -161,7 +161,7 @@ class ExportWeights:
 
 def _stored_expert_names(family: Family, parameter: str, num_experts: int) -> list[list[str]]:
     """Return, for each expert, the stored tensors that make up its part of a fused parameter."""
-    for spec in family.modules.values():
+    for spec in family.weights.modules.values():
         for suffix, patterns in spec.fused.items():
             if parameter.endswith(f".{spec.path}.{suffix}"):
                 prefix = parameter.removesuffix(suffix)
