@@ -12,7 +12,7 @@ from olmo_hybrid.checkpoint.storage.downloads import is_hub_id, local_or_hub
 from olmo_hybrid.checkpoint.storage.locations import Location
 from olmo_hybrid.convert.architecture import architecture_mismatches, summarize_mismatches
 from olmo_hybrid.convert.diff_pairs import pair_weights
-from olmo_hybrid.convert.hf.config_keys import INERT, neutral_values
+from olmo_hybrid.convert.hf.config_keys import INERT_KEYS, neutral_values
 from olmo_hybrid.convert.hf.files import ADAPTER
 from olmo_hybrid.convert.hf.model import layer_of
 from olmo_hybrid.convert.hf.runtime_files import ADAPTER_WEIGHTS, content_digest, runtime_files
@@ -226,7 +226,7 @@ def _extra_keys_with_effect(source: HfSource, other: ModelSource) -> dict[str, A
     neutral["torch_dtype"] = stored_dtypes
 
     ignored = {*_BOOKKEEPING_KEYS, *_COMPARED_BY_MEANING, *family.free_keys}
-    ignored.update(set(" ".join(INERT.values()).split()) - neutral.keys())
+    ignored.update(INERT_KEYS - neutral.keys())
     if isinstance(other, HfSource):
         ignored.update(other.model.config)
     if isinstance(other, NativeSource) or (source.generation_config and other.generation_config):

@@ -16,7 +16,7 @@ from olmo_hybrid.convert.architecture import (
 )
 from olmo_hybrid.convert.families.family import missing_parts
 from olmo_hybrid.convert.families.hf_config import Config
-from olmo_hybrid.convert.hf.config_keys import INERT, neutral_values
+from olmo_hybrid.convert.hf.config_keys import INERT_KEYS, neutral_values
 from olmo_hybrid.convert.hf.model import HfModel
 from olmo_hybrid.parity.results import CheckResult
 
@@ -63,8 +63,7 @@ def check_config(export: HfModel, source: Architecture | None) -> CheckResult:
 
 def _check_values(export: HfModel, expected: Config, result: CheckResult) -> None:
     """Check that each key has the value that convert writes, or one with the same effect."""
-    inert_keys = " ".join(INERT.values()).split()
-    skipped = {*inert_keys, *_COMPARED_BY_MEANING, *export.family.free_keys}
+    skipped = {*INERT_KEYS, *_COMPARED_BY_MEANING, *export.family.free_keys}
     allowed_values = neutral_values(export.config, expected, export.family)
     for key, value in export.config.items():
         if key in skipped or key not in allowed_values:

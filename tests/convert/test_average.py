@@ -1,3 +1,5 @@
+"""`average` writes the mean of steps of one model, and refuses any others."""
+
 import json
 import shutil
 
@@ -9,7 +11,15 @@ from olmo_hybrid.hub import push
 from olmo_hybrid_ref import load_model
 from tests import architectures as a
 from tests.servers.files import FileServer
-from tests.support import cli, contents, editing, editing_weights, fixture, read_json
+from tests.support import (
+    cli,
+    contents,
+    editing,
+    editing_weights,
+    fixture,
+    read_json,
+    refused,
+)
 from tests.training import weights_at_start
 
 
@@ -33,7 +43,9 @@ def test_mean_in_any_number_of_passes(name, at_once, tmp_path, out, monkeypatch)
     assert_mean(out, steps, [1, 0, 2.5, 4])
 
 
-def test_soup_of_two_schemas_and_places_reaches_the_trainer_and_the_hub(step, tmp_path, out, hub):
+def test_soup_of_two_schemas_and_locations_reaches_the_trainer_and_the_hub(
+    step, tmp_path, out, hub
+):
     with editing_weights(step) as state:
         for value in state.values():
             value *= 1.01
@@ -91,29 +103,31 @@ def _nan(step):
 
 
 @pytest.mark.parametrize(
-    ("change", "words"),
+    ("change", "code", "named"),
     [
-        (_rope, "rope"),
-        (_pairing, "lay out blocks.3.attention"),
-        (_tokenizer, "normalizer"),
-        (_end_of_text, "eos_token_id"),
-        (_nan, "NaN"),
+        (_rope, "architecture_mismatch", "rope"),
+        (_pairing, "architecture_mismatch", "blocks.3.attention"),
+        (_tokenizer, "tokenizer_mismatch", "normalizer"),
+        (_end_of_text, "tokenizer_mismatch", "eos_token_id"),
+        (_nan, "non_finite_weights", "NaN"),
     ],
 )
-def test_unlike_steps_are_refused_by_name(change, words, hybrid, step, out):
+def test_steps_of_different_models_are_refused_by_name(change, code, named, hybrid, step, out):
     change(step)
-    said = cli("average", hybrid, hybrid, step, out, status=2)
-    assert words in said and str(step) in said and not out.exists()
+    error = refused("average", hybrid, hybrid, step, out)
+    assert error["code"] == code
+    assert named in error["cause"] and str(step) in error["cause"] and not out.exists()
 
 
 @pytest.mark.parametrize("weights", ["1", "1,-1", "0,0", "1,nan", "a,b", "0,5,0,5"])
 def test_bad_weights(weights, hybrid, out):
-    assert "Give 2 numbers" in cli("average", hybrid, hybrid, out, "--weights", weights, status=2)
+    error = refused("average", hybrid, hybrid, out, "--weights", weights)
+    assert error["code"] == "invalid_option" and "2 numbers" in error["next_step"]
 
 
 def test_forgotten_output_replaces_no_step(hybrid, step):
     before = contents(step)
-    cli("average", hybrid, step, "--overwrite", status=2)
+    assert refused("average", hybrid, step, "--overwrite")["code"] == "missing_option"
     cli("average", hybrid, hybrid, step, "--overwrite", status=2)
     assert contents(step) == before
 

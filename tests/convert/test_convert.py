@@ -1,3 +1,5 @@
+"""`convert` and `inspect`: the files, tensors and options of an export."""
+
 import codecs
 import json
 import shutil
@@ -8,7 +10,6 @@ import numpy as np
 import pytest
 import torch
 
-from olmo_hybrid.checkpoint import Refusal
 from olmo_hybrid.checkpoint.formats.dtypes import DTYPES, checked_cast
 from olmo_hybrid.checkpoint.native.schema import current_model_config
 from olmo_hybrid.checkpoint.storage.folders import Folder
@@ -21,7 +22,16 @@ from olmo_hybrid.parity import parity
 from olmo_hybrid_ref import load_model
 from olmo_hybrid_ref.model import build_model
 from tests import architectures as a
-from tests.support import assert_same_tensors, cli, contents, editing, read_json, weights
+from tests.support import (
+    assert_same_tensors,
+    cli,
+    contents,
+    editing,
+    raises_refusal,
+    read_json,
+    refused,
+    weights,
+)
 
 
 def test_7b_recipe_plans_the_released_layout():
@@ -120,8 +130,9 @@ def test_sequence_length_comes_from_the_option_the_train_module_or_the_dataset(s
     assert length() == 48
     with editing(step / "config.json") as config:
         del config["dataset"]
-    with pytest.raises(Refusal, match="--max-sequence-length"):
+    with raises_refusal("missing_option") as raised:
         length()
+    assert "--max-sequence-length" in raised.value.next_step
 
 
 def test_dry_run_is_the_real_plan_from_metadata_alone(step, export, out):
@@ -155,7 +166,8 @@ def test_files_and_paths_as_users_have_them(encoding, step, export, tmp_path):
 def test_config_option_takes_a_bare_model_config(step, export, out, tmp_path):
     (tmp_path / "model.json").write_text(json.dumps(read_json(step / "config.json")["model"]))
     (step / "config.json").unlink()
-    assert "--config" in cli("convert", step, out, status=2)
+    error = refused("convert", step, out)
+    assert error["code"] == "missing_config" and "--config" in error["error"]
     cli(
         "convert",
         step,
@@ -179,7 +191,8 @@ def test_config_option_takes_a_bare_model_config(step, export, out, tmp_path):
     ],
 )
 def test_bad_option_is_refused(words, hybrid, out):
-    assert words[1] in cli("convert", hybrid, out, *words, status=2)
+    error = refused("convert", hybrid, out, *words)
+    assert error["code"] == "invalid_option" and words[1] in error["cause"]
 
 
 def test_light_commands_do_not_import_torch(hybrid, export, out):
@@ -197,6 +210,14 @@ def test_light_commands_do_not_import_torch(hybrid, export, out):
         f"push|{export}|a/b|--dry-run",
     ]
     subprocess.run([sys.executable, "-c", code, *commands], check=True)
+
+
+def test_plain_convert_imports_neither_parity_nor_pydantic(hybrid, out):
+    code = (
+        "import sys; from olmo_hybrid.convert import convert; convert(*sys.argv[1:])\n"
+        "assert not {'olmo_hybrid.parity', 'olmo_hybrid.hub', 'pydantic'} & sys.modules.keys()"
+    )
+    subprocess.run([sys.executable, "-c", code, hybrid, out], check=True)
 
 
 def test_inspect_shows_architecture_size_and_verdict(hybrid):

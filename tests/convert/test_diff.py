@@ -78,7 +78,7 @@ def test_key_that_only_one_has(key, value, matters, hybrid, verified, export):
     with editing(export / "config.json") as config:
         config[key] = value
     for pair in ((verified, export), (export, verified), (hybrid, export)):
-        assert [key in line for line in diff(*pair).config] == [True] * matters
+        assert [key in line for line in diff(*pair).config] == ([True] if matters else [])
 
 
 @pytest.mark.parametrize("name", EVERY)

@@ -1,3 +1,5 @@
+"""`import` writes a checkpoint that OLMo-core loads, and that computes the same function."""
+
 import json
 import os
 import subprocess
@@ -15,7 +17,6 @@ from transformers import (
     Qwen3_5ForConditionalGeneration,
 )
 
-from olmo_hybrid.checkpoint import Refusal
 from olmo_hybrid.convert import convert, import_model
 from olmo_hybrid.parity import parity
 from olmo_hybrid_ref import load_model, torch_kernels
@@ -27,7 +28,9 @@ from tests.support import (
     contents,
     editing,
     logit_error,
+    raises_refusal,
     read_json,
+    refused,
     weights,
 )
 from tests.training import on_ranks, weights_at_start
@@ -140,7 +143,8 @@ def test_gemma_with_another_score_scale_is_refused_and_diagnosed(tmp_path, out):
     convert(step := a.save(a.PLAIN["gemma3_text"], tmp_path), out)
     with editing(out / "config.json") as config:
         config["query_pre_attn_scalar"] = 12
-    assert "query_pre_attn_scalar" in cli("import", out, tmp_path / "native", status=2)
+    error = refused("import", out, tmp_path / "native")
+    assert error["code"] == "unsupported_model" and "query_pre_attn_scalar" in error["cause"]
     found = {(d.cause, d.restores_agreement) for d in parity(step, out).diagnoses}
     assert found == {("attention scale", True)}
 
@@ -166,7 +170,7 @@ def test_builds_what_transformers_computes_from_a_sparse_config(export, out, tmp
         ):
             del config[key]
         config["rope_parameters"] = None
-    assert "ambiguous" in cli("import", export, out, status=2)
+    assert refused("import", export, out)["code"] == "missing_option"
     cli("import", export, tmp_path / "nope", "--rope-theta", "none")
     assert load_model(tmp_path / "nope").blocks["3"].attention.rope is None
     import_model(export, out, rope_theta=10_000)
@@ -202,8 +206,12 @@ YARN = {
 def test_what_olmo_core_cannot_express_is_refused_by_name(setting, named, export, out):
     with editing(export / "config.json") as config:
         config.update(setting)
-    with pytest.raises(Refusal, match=named):
+    code = (
+        "tensor_mismatch" if named in ("gate_proj", "tie_word_embeddings") else "unsupported_model"
+    )
+    with raises_refusal(code) as raised:
         import_model(export, out)
+    assert named in raised.value.cause
     assert not out.exists()
 
 

@@ -7,14 +7,21 @@ import pytest
 import torch
 from transformers import AutoModel, AutoModelForCausalLM
 
-from olmo_hybrid.checkpoint import Refusal
 from olmo_hybrid.convert import convert, diff, import_model
 from olmo_hybrid.hub import push
 from olmo_hybrid.parity import parity
 from tests import architectures as a
 from tests.convert.test_round_trip import later_step
 from tests.servers.hub import Commit
-from tests.support import assert_same_tensors, cli, contents, editing, weights
+from tests.support import (
+    assert_same_tensors,
+    cli,
+    contents,
+    editing,
+    raises_refusal,
+    refused,
+    weights,
+)
 
 
 def save_as_bin(folder, state, shards=1):
@@ -69,7 +76,8 @@ def test_bin_that_would_run_code_is_refused(hybrid, export, out):
             return os.mkdir, (str(export / "ran"),)
 
     save_as_bin(export, weights(export) | {"extra": Payload()})
-    assert "mkdir" in cli("import", export, out, status=2)
+    error = refused("import", export, out)
+    assert error["code"] == "unsafe_pickle" and "mkdir" in error["cause"]
     cli("parity", hybrid, export, status=1)
     assert not (export / "ran").exists() and not out.exists()
 
@@ -79,8 +87,9 @@ def test_fused_tensor_that_is_not_contiguous_is_refused(tmp_path, out):
     state = AutoModelForCausalLM.from_pretrained(model).state_dict()
     name = "model.layers.0.mlp.experts.gate_up_proj"
     save_as_bin(model, state | {name: state[name].mT.contiguous().mT})
-    with pytest.raises(Refusal, match="not contiguous"):
+    with raises_refusal("unsupported_format") as raised:
         import_model(model, out)
+    assert name in raised.value.cause
 
 
 def test_tensor_names_without_the_model_prefix(tmp_path, out):
@@ -106,26 +115,30 @@ def test_folder_in_a_pull_request(export, hub, tmp_path, out):
     step = later_step(native, tmp_path / "run" / "step1", keeps_record=True, load_path="gone")
     convert(step, out)
     assert (out / "tokenizer.json").read_bytes() == files["sft/tokenizer.json"]
-    assert "--revision" in cli("import", url, tmp_path / "other", "--revision", "main", status=2)
+    error = refused("import", url, tmp_path / "other", "--revision", "main")
+    assert error["code"] == "conflicting_options" and "--revision" in error["error"]
 
 
 @pytest.mark.parametrize(
-    ("setting", "named"),
+    ("setting", "code", "named"),
     [
-        ({"model_type": "gpt2"}, "gpt2"),
-        ({"hidden_act": "relu"}, "hidden_act"),
-        ({"hidden_act": "gelu_pytorch_tanh"}, "convolution activation"),
-        ({"rope_parameters": None}, "ambiguous"),
-        ({"quantization_config": {"bits": 4}}, "quantization_config"),
-        ({"quantization": {"bits": 4, "group_size": 64}}, "mlx-lm"),
+        ({"model_type": "gpt2"}, "unsupported_model", "gpt2"),
+        ({"hidden_act": "relu"}, "unsupported_model", "hidden_act"),
+        ({"hidden_act": "gelu_pytorch_tanh"}, "unsupported_model", "convolution activation"),
+        ({"rope_parameters": None}, "missing_option", "--rope-theta"),
+        ({"quantization_config": {"bits": 4}}, "unsupported_model", "quantization_config"),
+        ({"quantization": {"bits": 4, "group_size": 64}}, "mlx_layout", "mlx-lm"),
     ],
 )
-def test_hub_model_is_refused_before_its_weights_are_fetched(setting, named, export, hub, out):
+def test_hub_model_is_refused_before_its_weights_are_fetched(
+    setting, code, named, export, hub, out
+):
     with editing(export / "config.json") as config:
         config.update(setting)
     hub.put("lab/unsupported", contents(export))
-    with pytest.raises(Refusal, match=named):
+    with raises_refusal(code) as raised:
         import_model("lab/unsupported", out)
+    assert named in str(raised.value)
     assert "config.json" in downloaded(hub) and "model.safetensors" not in downloaded(hub)
 
 
@@ -146,10 +159,10 @@ def test_lora_folder_is_named(export, hub, tmp_path, out):
     (lora / "adapter_config.json").write_text('{"peft_type": "LORA"}')
     hub.put("lab/lora", contents(lora))
     for words in (("import", lora, out), ("import", "lab/lora", out), ("diff", export, lora)):
-        assert "LoRA" in cli(*words, status=2)
+        assert refused(*words)["code"] == "unmerged_adapter"
     with editing(export / "model.safetensors") as tensors:
         tensors["model.layers.0.mlp.up_proj.lora_A.default.weight"] = torch.zeros(2, 4)
-    assert "LoRA" in cli("import", export, out, status=2)
+    assert refused("import", export, out)["code"] == "unmerged_adapter"
 
 
 @pytest.mark.parametrize("name", ["qwen3_5_text", "olmoe"])
@@ -163,5 +176,5 @@ def test_mlx_layout_is_named(name, tmp_path, out):
             if ".experts.0." in key:
                 stack = [tensors.pop(key.replace("experts.0", f"experts.{n}")) for n in range(4)]
                 tensors[key.replace("experts.0", "switch_mlp")] = torch.stack(stack)
-    with pytest.raises(Refusal, match="mlx-lm's layout"):
+    with raises_refusal("mlx_layout"):
         import_model(model, out)

@@ -8,13 +8,19 @@ import torch
 from olmo_core.nn.transformer import TransformerConfig
 from transformers import AutoTokenizer
 
-from olmo_hybrid.checkpoint import Refusal
 from olmo_hybrid.convert import convert, diff, import_model
 from olmo_hybrid.parity import parity
 from olmo_hybrid_ref import torch_kernels
 from tests import architectures as a
 from tests.convert.test_round_trip import later_step
-from tests.support import assert_same_tensors, editing, editing_weights, read_json, weights
+from tests.support import (
+    assert_same_tensors,
+    editing,
+    editing_weights,
+    raises_refusal,
+    read_json,
+    weights,
+)
 
 LOSS_KEYS = ("router_aux_loss_coef", "router_z_loss_coef")
 
@@ -143,8 +149,22 @@ def test_second_template_is_reported_and_a_malformed_one_refused(export, out):
     (export / "chat_template.json").write_text('{"chat_template": "{{ messages }}"}')
     assert "another chat template" in str(import_model(export, out, dry_run=True).notes)
     (export / "chat_template.json").write_text('{"chat_template": 3}')
-    with pytest.raises(Refusal, match="is not text"):
+    with raises_refusal("invalid_chat_template") as raised:
         import_model(export, out)
+    assert "chat_template.json" in raised.value.cause
+
+
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [("length", 0), ("vocab", "512"), ("licence_files", [1]), ("generation", None)],
+)
+def test_damaged_import_record_is_refused_by_field(key, value, export, tmp_path, out):
+    import_model(export, tmp_path / "native")
+    with editing(tmp_path / "native" / "config.json") as config:
+        config["olmo_hybrid_import"][key] = value
+    with raises_refusal("damaged_record") as raised:
+        convert(tmp_path / "native", out)
+    assert key in raised.value.cause
 
 
 def respell(folder):

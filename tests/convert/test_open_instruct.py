@@ -11,13 +11,13 @@ from olmo_hybrid.convert import average, convert
 from olmo_hybrid.convert.architecture import architecture_mismatches
 from olmo_hybrid.convert.architecture.reader import read_native
 from olmo_hybrid.convert.native.open_instruct import find_preset, with_yarn
-from olmo_hybrid.convert.native.opening import open_source
+from olmo_hybrid.convert.native.opening import open_native
 from olmo_hybrid.hub import push
 from olmo_hybrid.parity import parity
 from tests import architectures as a
 from tests import presets
 from tests.servers.files import FileServer
-from tests.support import TOKENIZER, cli, contents, logit_error, read_json
+from tests.support import TOKENIZER, cli, contents, logit_error, read_json, refused
 
 PRESET = "olmo3_14M"
 YARN = a.ropes.YaRNRoPEScalingConfig(factor=4.0, old_context_len=64)
@@ -97,7 +97,7 @@ def test_preset_wins_over_the_base(base, saved, tmp_path, out, hub):
 
 
 def test_hub_id_stands_for_a_preset(saved, tmp_path, hub):
-    checkpoint = open_source(fine_tuned(saved / "plain/step1", tmp_path, "Qwen/Qwen3-4B"))
+    checkpoint = open_native(fine_tuned(saved / "plain/step1", tmp_path, "Qwen/Qwen3-4B"))
     assert checkpoint.base.preset == "qwen3_4B" and checkpoint.model["n_layers"] == 36
 
 
@@ -141,14 +141,16 @@ def test_unknown_preset_is_refused_by_name(name, saved, tmp_path, out):
         step = fine_tuned(weights, tmp_path, name)
     else:
         step = fine_tuned(weights, tmp_path, export, config_name=name)
-    assert f"'{name}'" in cli("convert", step, out, status=2) and not out.exists()
+    error = refused("convert", step, out)
+    assert error["code"] == "unknown_preset" and name in error["cause"] and not out.exists()
     convert(step, out, config=export)
     assert_same_model(out, export)
 
 
 def test_preset_needs_no_base(saved, tmp_path, out):
     step = fine_tuned(saved / "plain/step1", tmp_path, "/gone/step9", 256, config_name=PRESET)
-    assert "--tokenizer" in cli("convert", step, out, status=2)
+    error = refused("convert", step, out)
+    assert error["code"] == "tokenizer_not_found" and "--tokenizer" in error["next_step"]
     assert any("/gone/step9" in note for note in convert(step, out, tokenizer=TOKENIZER).notes)
     assert_same_model(out, saved / "plain/export")
 
@@ -162,7 +164,8 @@ def test_local_base_serves_where_no_preset_is_named(hybrid, export, tmp_path, ou
 def test_remote_step_never_reads_this_machine(hybrid, export, tmp_path, out):
     step = fine_tuned(hybrid, tmp_path, export, config_name=str(hybrid / "config.json"))
     with FileServer(step.parent) as server:
-        assert "--config" in cli("convert", f"{server.url}/step20", out, status=2)
+        error = refused("convert", f"{server.url}/step20", out)
+        assert error["code"] == "unknown_preset" and "--config" in error["next_step"]
         cli("convert", f"{server.url}/step20", out, "--config", export)
 
 

@@ -19,6 +19,7 @@ from tests.support import (
     editing,
     editing_weights,
     fixture,
+    refused,
     weights,
 )
 
@@ -77,9 +78,10 @@ def test_config_may_be_a_hugging_face_one(name, given, tmp_path, out):
 def test_borrowed_experts_are_never_taken_the_wrong_way_round(width, tmp_path, out):
     step = a.save(a.model(a.experts("default", width)), tmp_path / "step1")
     convert(step, base := tmp_path / "base")
-    said = cli("convert", step, out, "--config", base, status=2 * (width == 64))
-    assert ("which way round" in said) == (width == 64)
-    if width != 64:
+    if width == 64:
+        assert refused("convert", step, out, "--config", base)["code"] == "ambiguous_config"
+    else:
+        cli("convert", step, out, "--config", base)
         assert_same_tensors(weights(out), weights(base))
 
 
@@ -90,12 +92,12 @@ def test_borrowed_model_may_have_been_padded_and_untied(tmp_path, out):
     assert weights(out)["lm_head.weight"].shape[0] == 512
 
 
-def test_import_mends_the_names_of_olmo_core_3(export, verified, tmp_path, out):
+def test_import_fixes_the_names_of_olmo_core_3(export, verified, tmp_path, out):
     with editing(export / "model.safetensors") as tensors:
         for name in list(tensors):
             wrong = name.replace("r_attn.o_proj", "r_attn.out_proj").replace(".o_norm", ".norm")
             tensors[wrong] = tensors.pop(name)
-    assert "Mended 6 names" in import_model(export, tmp_path / "native").notes[0]
+    assert "Fixed 6 names" in import_model(export, tmp_path / "native").notes[0]
     convert(tmp_path / "native", out)
     assert_same_tensors(weights(out), weights(verified))
 
@@ -150,7 +152,8 @@ def test_unsupported_architecture_gets_a_verdict(change, named, step, out):
         change(config["model"])
     found = inspect(step)
     assert found.verdict == "refused" and named in found.reasons[0] and found.parameters
-    assert "Mend" not in cli("inspect", step) + cli("convert", step, out, status=2)
+    assert "Verdict: refused" in cli("inspect", step)
+    assert refused("convert", step, out)["code"] == "unsupported_model"
 
 
 def test_windows_is_sent_to_wsl(hybrid, export, out, monkeypatch):
@@ -158,6 +161,7 @@ def test_windows_is_sent_to_wsl(hybrid, export, out, monkeypatch):
         "olmo_hybrid.checkpoint.native.platforms.sys", type("", (), {"platform": "win32"})
     )
     for words in (("parity", hybrid, export), ("convert", hybrid, out, "--parity"), ("demo",)):
-        assert "WSL" in cli(*words, status=2)
+        error = refused(*words)
+        assert error["code"] == "unsupported_platform" and "WSL" in error["next_step"]
     assert not out.exists()
     cli("convert", hybrid, out)

@@ -15,7 +15,7 @@ from olmo_hybrid.hub import push
 from olmo_hybrid.parity import parity
 from olmo_hybrid_ref import load_model
 from tests import architectures as a
-from tests.support import ROOT, cli, contents, editing, read_json, weights
+from tests.support import ROOT, cli, contents, editing, read_json, refused, weights
 
 SAME = ("config.json", "generation_config.json", "tokenizer.json", "chat_template.jinja", "LICENSE")
 
@@ -29,7 +29,7 @@ def blocks(page, language):
 
 @pytest.fixture
 def model(hybrid, tmp_path):
-    """As published: a long context, sampling defaults, a licence and no pad token."""
+    """As published: a long context, sampling defaults, a license and no pad token."""
     convert(hybrid, folder := tmp_path / "model", trim_vocab=True, max_sequence_length=8192)
     (folder / "olmo_hybrid_manifest.json").unlink()
     with editing(folder / "tokenizer_config.json") as config:
@@ -101,7 +101,9 @@ def test_tokenizer_comes_from_the_imported_revision(model, hub, tmp_path, out):
 def test_a_config_sends_no_request_elsewhere(model, hub, tmp_path, out):
     import_model(model, native := tmp_path / "native")
     step = later_step(native, tmp_path / "run" / "step1", keeps_record=True, load_path=hub.url)
-    assert "load_path" in cli("convert", step, out, status=2) and not hub.requests
+    error = refused("convert", step, out)
+    assert error["code"] == "tokenizer_not_found" and "load_path" in error["cause"]
+    assert not hub.requests
     assert "LICENSE could not be found" in convert(step, out, no_tokenizer=True).notes[-1]
 
 
@@ -112,7 +114,7 @@ def test_olmo_core_finds_the_ends_of_documents(export, out):
     assert len(get_document_lengths(packed, ids["eos_token_id"], ids.get("bos_token_id"))) == 100
 
 
-def test_eos_that_stood_in_for_padding_is_not_exported_as_it(step, out):
+def test_eos_used_for_padding_is_not_exported_as_the_pad_token(step, out):
     with editing(step.parent / "tokenizer" / "tokenizer_config.json") as config:
         del config["pad_token"]
     with editing(step / "config.json") as config:

@@ -1,14 +1,15 @@
+"""An export has the right tokenizer, chat template and stop tokens."""
+
 import shutil
 
 import pytest
 from tokenizers import Tokenizer
 from transformers import AutoTokenizer
 
-from olmo_hybrid.checkpoint import Refusal
 from olmo_hybrid.convert import convert
 from olmo_hybrid.parity import parity
 from tests import architectures as a
-from tests.support import TOKENIZER, cli, contents, editing, read_json
+from tests.support import TOKENIZER, cli, contents, editing, raises_refusal, read_json, refused
 
 TEXT = "It's 1234567 (so).\n\n  def the_end():\r\n\treturn<|im_end|>"
 
@@ -82,8 +83,10 @@ def test_option_then_inside_then_beside_then_hub(step, hub, out, tmp_path):
     assert chosen() == "beside"
     assert not hub.requests
     shutil.rmtree(beside)
-    with pytest.raises(Refusal, match=r"example/tiny-tokenizer.*--no-tokenizer"):
+    with raises_refusal("tokenizer_not_found") as raised:
         chosen()
+    assert "example/tiny-tokenizer" in raised.value.cause
+    assert "--no-tokenizer" in raised.value.next_step
     hub.put("example/tiny-tokenizer", contents(TOKENIZER) | {"chat_template.jinja": b"hub"})
     assert chosen() == "hub"
 
@@ -127,32 +130,44 @@ def test_generation_stops_where_the_template_ends_an_answer(turn, expected, hybr
 )
 def test_template_that_cannot_render_is_refused(body, hybrid, out, tmp_path):
     (tmp_path / "chat.jinja").write_text("{{ messages }}" + body)
-    assert "--eos-token" in cli(
-        "convert", hybrid, out, "--chat-template", tmp_path / "chat.jinja", status=2
-    )
+    error = refused("convert", hybrid, out, "--chat-template", tmp_path / "chat.jinja")
+    assert error["code"] == "invalid_chat_template" and "--eos-token" in error["next_step"]
 
 
 def test_eos_tokens_add_to_the_stops(hybrid, out):
-    assert "<|nope|>" in cli("convert", hybrid, out, "--eos-token", "<|nope|>", status=2)
+    error = refused("convert", hybrid, out, "--eos-token", "<|nope|>")
+    assert error["code"] == "invalid_option" and "<|nope|>" in error["cause"]
     cli("convert", hybrid, out, "--eos-token", "<|pad|>", "--eos-token", "7")
     assert stops(out) == [496, 498, 499, 7]
 
 
 @pytest.mark.parametrize(
-    ("file", "change", "words"),
+    ("file", "change", "code", "named"),
     [
-        ("tokenizer.json", lambda t: t["model"]["vocab"].update(big=600), "only 512 embeddings"),
-        ("tokenizer.json", lambda t: t.pop("model"), "is not a tokenizer"),
-        ("tokenizer_config.json", lambda c: c.update(pad_token="[PAD]"), r"\[PAD\]"),
+        (
+            "tokenizer.json",
+            lambda t: t["model"]["vocab"].update(big=600),
+            "tokenizer_mismatch",
+            "512",
+        ),
+        ("tokenizer.json", lambda t: t.pop("model"), "invalid_tokenizer", "tokenizer.json"),
+        (
+            "tokenizer_config.json",
+            lambda c: c.update(pad_token="[PAD]"),
+            "invalid_tokenizer",
+            "[PAD]",
+        ),
         (
             "../step300/config.json",
             lambda c: c["dataset"]["tokenizer"].update(eos_token_id=5, vocab_size=510),
+            "tokenizer_mismatch",
             "id 5",
         ),
     ],
 )
-def test_tokenizer_that_does_not_fit_is_refused(file, change, words, step, out):
+def test_tokenizer_that_does_not_fit_is_refused(file, change, code, named, step, out):
     with editing(step.parent / "tokenizer" / file) as document:
         change(document)
-    with pytest.raises(Refusal, match=words):
+    with raises_refusal(code) as raised:
         convert(step, out)
+    assert named in raised.value.cause

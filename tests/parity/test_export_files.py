@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from olmo_hybrid.convert import convert
 from olmo_hybrid.convert.families import FAMILIES
-from olmo_hybrid.convert.hf.config_keys import INERT, NEUTRAL
+from olmo_hybrid.convert.hf.config_keys import INERT_KEYS, NEUTRAL
 from olmo_hybrid.hub import push
 from olmo_hybrid.parity import parity, record
 from tests import architectures as a
@@ -28,7 +28,6 @@ from tests.support import (
     refused,
 )
 
-INERT_KEYS = set(" ".join(INERT.values()).split())
 # Where transformers reads the config of any model.
 GENERIC = [
     "cache_utils",
