@@ -62,7 +62,9 @@ class HfConfig:
     def num_layers(self) -> int:
         return self.get("num_hidden_layers", values.whole(MAX_LAYERS))
 
-    def per_layer(self, key: str, item_type: values.ValueType, fallback: Any = REQUIRED) -> list:
+    def per_layer(
+        self, key: str, item_type: values.ValueType, fallback: Any = REQUIRED
+    ) -> list[Any]:
         """Return a list that has one item for each layer."""
         items = self.get(key, values.list_of(item_type), fallback)
         if len(items) != self.num_layers:

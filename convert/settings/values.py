@@ -3,9 +3,6 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from olmo_hybrid.checkpoint.errors import Refusal
-from olmo_hybrid.checkpoint.storage.documents import whole_floats_as_ints
-
 
 class ValueType(NamedTuple):
     """The values that a config field may have."""
@@ -46,21 +43,6 @@ def any_number_of(kind: ValueType) -> ValueType:
 def optional(kind: ValueType) -> ValueType:
     """Return a type that also accepts `None`."""
     return ValueType(f"{kind.wanted} or null", lambda value: value is None or kind.accepts(value))
-
-
-def checked_record(record: Any, kinds: dict[str, ValueType], name: str) -> dict[str, Any]:
-    """The fields of one of our own records."""
-    fields = {}
-    for key, kind in kinds.items():
-        value = record.get(key) if isinstance(record, dict) else None
-        fields[key] = value if kind.accepts(value) else whole_floats_as_ints(value)
-        if not (isinstance(record, dict) and kind.accepts(fields[key])):
-            raise Refusal(
-                "damaged_record",
-                f"{name} is damaged: {key} should be {kind.wanted}.",
-                "Restore it.",
-            )
-    return fields
 
 
 def one_of(*names: str) -> ValueType:
