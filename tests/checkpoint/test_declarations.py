@@ -13,6 +13,8 @@ from olmo_hybrid.checkpoint.storage.remote import RemoteFolder
 from tests.servers.files import FileServer
 from tests.support import raises_refusal
 
+pytestmark = pytest.mark.quick
+
 
 @dataclass(frozen=True, kw_only=True)
 class CopyOptions:

@@ -10,6 +10,8 @@ from olmo_hybrid.parity import parity
 from tests.servers.files import FileServer
 from tests.support import contents, editing, refused
 
+pytestmark = pytest.mark.quick
+
 
 def merged(step, name):
     shutil.copytree(step / "model_and_optim", step.parent / name / "model_and_optim")

@@ -3,10 +3,13 @@
 import json
 import subprocess
 
+import pytest
+
 from olmo_hybrid.cli.main import COMMANDS
 from tests.support import CLI, cli, cli_json, editing, fixture, read_json
 
 
+@pytest.mark.quick
 def test_every_command_prints_only_json(hybrid, export, tmp_path, hub):
     results = {
         "convert": cli_json("convert", hybrid, tmp_path / "a", "--parity")["report"]["passed"],

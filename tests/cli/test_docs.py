@@ -9,6 +9,8 @@ import pytest
 from olmo_hybrid.cli.docs_command import manual_pages
 from tests.support import ROOT, cli, cli_json, refused
 
+pytestmark = pytest.mark.quick
+
 PAGES = sorted(path.stem for path in ROOT.glob("docs/*.md"))
 
 

@@ -5,6 +5,8 @@ import pytest
 from olmo_hybrid.cli.main import COMMANDS
 from tests.support import cli, read_json, refused
 
+pytestmark = pytest.mark.quick
+
 
 def assert_has_every_field(error, code):
     assert error["code"] == code and error["passed"] is False

@@ -15,6 +15,8 @@ from olmo_hybrid.cli.flags import flags_from
 from olmo_hybrid.cli.main import COMMANDS
 from tests.support import cli, fixture
 
+pytestmark = pytest.mark.quick
+
 
 @dataclass(frozen=True, kw_only=True)
 class ExampleOptions:

@@ -163,6 +163,8 @@ NEW_FAMILY = """
 from olmo_hybrid.convert.families.llama import Llama
 from olmo_hybrid.convert.families.registry import register
 
+pytestmark = pytest.mark.quick
+
 @register
 class Alpaca(Llama):
     model_type = "alpaca"

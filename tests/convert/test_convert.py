@@ -50,6 +50,7 @@ def test_7b_recipe_plans_the_released_layout():
     }
 
 
+@pytest.mark.quick
 def test_writes_the_released_files_and_keys(hybrid, out):
     cli("convert", hybrid, out)
     assert {
@@ -80,6 +81,7 @@ def test_writes_the_released_files_and_keys(hybrid, out):
 
 @pytest.mark.parametrize("source", DTYPES)
 @pytest.mark.parametrize("target", DTYPES)
+@pytest.mark.quick
 def test_casts_equal_torchs_bit_for_bit(source, target):
     bits = np.random.default_rng(0).integers(0, 1 << 32, 400_000, dtype=np.uint32)
     halfway = np.concatenate([bits & 0xFFFF0000 | 0x8000, bits & 0xFFFFE000 | 0x1000])
@@ -101,6 +103,7 @@ def test_bytes_do_not_depend_on_pieces_or_threads(name, tmp_path, monkeypatch):
     assert contents(tmp_path / "first") == contents(tmp_path / "second")
 
 
+@pytest.mark.quick
 def test_shards_get_an_index(hybrid, export, out):
     cli("convert", hybrid, out, "--max-shard-size", "150KB", "--parity")
     index = read_json(out / "model.safetensors.index.json")
@@ -135,6 +138,7 @@ def test_sequence_length_comes_from_the_option_the_train_module_or_the_dataset(s
     assert "--max-sequence-length" in raised.value.next_step
 
 
+@pytest.mark.quick
 def test_dry_run_is_the_real_plan_from_metadata_alone(step, export, out):
     for shard in step.glob("*/*.distcp"):
         shard.unlink()

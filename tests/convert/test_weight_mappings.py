@@ -19,6 +19,8 @@ from olmo_hybrid.convert.weights.stream import stream
 from olmo_hybrid.convert.weights.transforms import Chain, Permute, Shift, Transform, Transpose
 from tests import architectures as a
 
+pytestmark = pytest.mark.quick
+
 
 @pytest.mark.parametrize("name", a.PLAIN)
 def test_exactly_one_stock_family_fits_each_architecture(name):

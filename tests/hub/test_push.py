@@ -26,6 +26,7 @@ def commits(hub, branch="main"):
     return hub.repos[REPO].branches[branch].history()
 
 
+@pytest.mark.quick
 def test_one_private_commit_with_only_the_model(hybrid, export, hub):
     (export / "train.log").write_text("private")
     printed = cli("push", export, REPO)
@@ -90,6 +91,7 @@ UNVERIFIED = {
 
 
 @pytest.mark.parametrize("reason", UNVERIFIED)
+@pytest.mark.quick
 def test_unverified_export_is_refused_before_any_request(reason, hybrid, export, hub):
     UNVERIFIED[reason](hybrid, export)
     error = refused("push", export, REPO)
@@ -193,6 +195,7 @@ def test_shards_of_any_name_are_verified_and_pushed(hybrid, hub, out):
     assert "first.safetensors" in push(out, REPO).files
 
 
+@pytest.mark.quick
 def test_remote_hashes_are_compared(export, hub):
     hub.fail("/commit/", "corrupt")
     error = refused("push", export, REPO)

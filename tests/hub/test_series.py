@@ -44,6 +44,7 @@ def statuses(result):
     return {step.name: step.status for step in result.steps}
 
 
+@pytest.mark.quick
 def test_bad_step_stops_nothing_and_a_rerun_does_only_what_is_left(run, out):
     shard = next((run / "step1000").glob("*/*.distcp"))
     shard.rename(run / "aside")

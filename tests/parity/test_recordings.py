@@ -8,6 +8,8 @@ from olmo_hybrid.parity import parity, record
 from olmo_hybrid_ref import load_model
 from tests.support import RECORDED, hf_logits
 
+pytestmark = pytest.mark.quick
+
 pytestmark = pytest.mark.parametrize("folder", RECORDED, ids=[folder.name for folder in RECORDED])
 
 

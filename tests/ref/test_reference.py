@@ -20,6 +20,7 @@ from tests import architectures
 from tests.support import ROOT, assert_same_tensors, fixture, raises_refusal, token_ids
 
 
+@pytest.mark.quick
 def test_no_patch_is_left_behind_even_by_an_error(hybrid):
     load_model(hybrid)(token_ids(8))
     with pytest.raises(KeyError), torch_kernels():
@@ -37,6 +38,7 @@ def test_reference_does_not_import_the_converter():
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 
 
+@pytest.mark.quick
 def test_reads_the_weights_that_olmo_core_reads():
     step = fixture("hybrid-grouped")
     theirs = build_model(open_checkpoint(step).model, "cpu")
@@ -45,6 +47,7 @@ def test_reads_the_weights_that_olmo_core_reads():
 
 
 @pytest.mark.parametrize("kind", ["dropless", "default"])
+@pytest.mark.quick
 def test_routing_gives_every_token_its_experts(kind, tmp_path):
     block = load_model(
         architectures.save(architectures.model(architectures.experts(kind), name="moe"), tmp_path)
