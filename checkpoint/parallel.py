@@ -90,49 +90,6 @@ def run_tasks(
             stopped.set()
 
 
-class Turn:
-    """One task's way through stages that each take one task at a time, and so keep their order."""
-
-    def __init__(self, stages: list[threading.Lock]) -> None:
-        self._stages, self._at = stages, -1
-
-    def advance(self, to: int) -> None:
-        while self._at < min(to, len(self._stages) - 1):
-            _acquire(self._stages[self._at + 1])
-            self.leave()
-            self._at += 1
-
-    def wait_for_those_ahead(self) -> None:
-        for stage in self._stages[self._at + 1 :]:
-            _acquire(stage)
-            stage.release()
-
-    def leave(self) -> None:
-        if self._at >= 0:
-            self._stages[self._at].release()
-
-
-def _acquire(lock: threading.Lock) -> None:
-    while not lock.acquire(timeout=_POLL_SECONDS):
-        pause(0)
-
-
-def delegated(pool: ThreadPoolExecutor, call: Callable[[], T]) -> T:
-    """Run a call on another thread. If this one is stopped, so is that, before this returns."""
-    stopped = threading.Event()
-
-    def run() -> T:
-        _worker.stopped = stopped
-        return call()
-
-    future = pool.submit(run)
-    try:
-        return _result(future)
-    finally:
-        stopped.set()
-        wait([future])
-
-
 def _result(future: Future[T], seconds: float = math.inf) -> T:
     """Return a future's result. Stop waiting if this thread's tasks are stopped."""
     deadline = time.monotonic() + seconds
