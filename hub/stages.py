@@ -22,8 +22,8 @@ from olmo_hybrid.hub.run.branches import MAIN
 from olmo_hybrid.hub.run.state import file_stats, load_state, published_hashes
 from olmo_hybrid.hub.run.steps import is_finished
 from olmo_hybrid.hub.step_task import StepTask
-from olmo_hybrid.parity.checking import check_converted
 from olmo_hybrid.parity.hashing import file_states
+from olmo_hybrid.parity.parity import check_converted
 
 
 def convert_step(task: StepTask, wait_for_earlier_steps: Callable[[], None]) -> None:

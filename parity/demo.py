@@ -1,4 +1,4 @@
-"""`demo`: build, convert and check a small hybrid."""
+"""The `demo` command: build, convert and check a small hybrid."""
 
 import os
 from pathlib import Path
@@ -10,7 +10,10 @@ from olmo_hybrid.checkpoint.parallel import Progress
 from olmo_hybrid.checkpoint.storage.locations import Location
 from olmo_hybrid.checkpoint.storage.staging import local_output
 from olmo_hybrid.configs import example_names
-from olmo_hybrid.convert import convert
+from olmo_hybrid.convert.export import export_destination, plan_export
+from olmo_hybrid.convert.options import ExportOptions
+from olmo_hybrid.convert.source import open_model
+from olmo_hybrid.parity.parity import check_converted
 from olmo_hybrid.parity.report.report import Report
 
 
@@ -19,7 +22,10 @@ def demo(
 ) -> Report:
     """Build a small hybrid checkpoint through OLMo-core, convert it and check it, all offline.
 
-    The checkpoint and its export are kept in `out`, if that is given.
+    Args:
+        out: A new or empty folder in which to keep the checkpoint and its export.
+        model: Which of the tiny example configs to build.
+        progress: Called as the work advances.
     """
     require_olmo_core()
     tiny = [name for name in example_names() if name.endswith("-tiny")]
@@ -36,10 +42,10 @@ def demo(
                 "output_exists", f"{folder} is not empty.", "Choose a new folder for the demo."
             )
 
+        # This imports torch, so it waits until the arguments are known to be good.
         from olmo_hybrid.parity.example import write_example
 
-        report = convert(
-            write_example(folder, model), folder / "export", parity=True, progress=progress
-        ).report
-        assert report is not None
-        return report
+        checkpoint = open_model(write_example(folder, model), only="native").checkpoint
+        destination = export_destination(folder / "export", checkpoint, overwrite=False)
+        plan_export(checkpoint, ExportOptions()).write(destination, progress)
+        return check_converted(checkpoint, destination.path, progress)

@@ -10,6 +10,9 @@ from olmo_hybrid.checkpoint.storage.staging import write_file, writing
 from olmo_hybrid.configs import example_config
 from olmo_hybrid_ref import save_random_checkpoint
 
+# The 256 bytes and two special tokens.
+_MIN_TOKENS = 258
+
 
 def write_example(folder: Path, name: str) -> Path:
     """Write `step0` and `tokenizer` into a folder, and return the step."""
@@ -19,11 +22,14 @@ def write_example(folder: Path, name: str) -> Path:
     return folder / "step0"
 
 
-def write_tokenizer(folder: Path, size: int = 258) -> None:
-    """A token for each byte, merges of those to fill `size`, then end of text and padding."""
+def write_tokenizer(folder: Path, size: int = _MIN_TOKENS) -> None:
+    """Write a BPE tokenizer of `size` tokens: the bytes, some merges, end of text and padding."""
     letters = sorted(pre_tokenizers.ByteLevel.alphabet())
-    tokens, merges = list(letters), []
-    for first, second in islice(((a, b) for a in tokens for b in letters), size - 258):
+    tokens = list(letters)
+    merges = []
+    # `tokens` grows in the loop, so merged tokens are merged again when the pairs run out.
+    pairs = ((token, letter) for token in tokens for letter in letters)
+    for first, second in islice(pairs, size - _MIN_TOKENS):
         merges.append((first, second))
         tokens.append(first + second)
     tokenizer = Tokenizer(models.BPE({token: index for index, token in enumerate(tokens)}, merges))

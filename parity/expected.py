@@ -50,8 +50,6 @@ class Expected:
     ids_are_known: bool
     """False if the source's tokenizer is missing, since it might explain other special ids."""
 
-    told = property(lambda self: self.metadata)  # TEMPORARY
-
 
 def expect(
     checkpoint: Checkpoint, vocab_size: int, export: HfFolder, options: ExportOptions

@@ -1,4 +1,4 @@
-"""Decide whether an error is the checked model's fault (FAIL) or the machine's (no verdict)."""
+"""Decide whether an error is the checked model's fault, or the machine's."""
 
 import errno
 import re
@@ -9,7 +9,7 @@ from traceback import extract_tb
 
 from olmo_hybrid.checkpoint.errors import Refusal, UnavailableError, exception_chain, shorten
 
-# torch, safetensors and tokenizers report these as plain errors, so only the message shows what they are.
+# torch, safetensors and tokenizers report these as plain errors, which only their text identifies.
 _NO_MEMORY = re.compile(
     r"(can't|cannot|unable to|failed to) (allocate|mmap|map segment)|out of memory|bad_alloc"
     r"|not enough memory|can't start new thread",

@@ -1,4 +1,4 @@
-"""`record`: save the original's activations as a trace."""
+"""The `record` command: save the original's activations as a trace."""
 
 from pathlib import Path
 
@@ -10,56 +10,70 @@ from olmo_hybrid.checkpoint.options import keyword_options
 from olmo_hybrid.checkpoint.storage.locations import Location
 from olmo_hybrid.checkpoint.storage.result_files import check_not_model_file
 from olmo_hybrid.checkpoint.storage.staging import local_output, write_file
-from olmo_hybrid.convert.families.support import assess_support
-from olmo_hybrid.convert.kinds import is_native
-from olmo_hybrid.convert.native.opening import open_source
+from olmo_hybrid.convert.source import NativeSource, is_native, open_model
 from olmo_hybrid.parity.failures import errors_blame_machine
+from olmo_hybrid.parity.models import Source, read_checkpoint
 from olmo_hybrid.parity.options import RecordOptions
-from olmo_hybrid.parity.source import NativeSource
 
 
 @keyword_options(RecordOptions)
 def record(source: Location, trace: Location, options: RecordOptions) -> Path:
-    """Save the original's activations, once for each export dtype that the trace should serve."""
-    path, dtypes, config, device = (
-        local_output(trace),
-        options.dtypes,
-        options.config,
-        options.device,
-    )
-    progress, overwrite = options.progress, options.overwrite
-    wanted = list(dict.fromkeys(map(dtype_named, dtypes)))
-    if not wanted:
-        raise Refusal("No dtype to record. Name at least one.")
+    """Save a checkpoint's activations, so that `parity` can check exports without the checkpoint.
+
+    Args:
+        source: A native checkpoint, as a path or a URL.
+        trace: The file to write. Its path is returned.
+    """
+    path = local_output(trace)
+    dtypes = list(dict.fromkeys(dtype_named(name) for name in options.dtypes))
+    if not dtypes:
+        raise Refusal("invalid_option", "There is no dtype to record.", "Name at least one.")
     check_not_model_file(trace)
     if path.suffix == ".safetensors" and not is_native(path.parent, otherwise=True):
         raise Refusal(
+            "unwritable_output",
             f"{path.parent} holds a Hugging Face model, and some runtimes load every safetensors "
-            "file there as weights. Write the trace to another folder."
+            "file there as weights.",
+            "Write the trace to another folder.",
         )
-    checkpoint = open_source(source, config)
-    native = NativeSource(checkpoint, options)
+    checkpoint = open_model(source, only="native", config=options.config)
+    original = read_checkpoint(checkpoint, options, None)
 
+    # From here on torch is needed, which is slow to import.
+    from olmo_hybrid.parity.runners.trace import is_trace
+
+    if path.exists() and not (options.overwrite and is_trace(path)):
+        raise Refusal(
+            "output_exists",
+            f"{path} exists.",
+            "Choose another name. --overwrite replaces only an earlier trace.",
+        )
+    data = _record_trace(checkpoint, original, dtypes, options)
+    checkpoint.check_unchanged()
+    write_file(path, data)
+    return path
+
+
+def _record_trace(
+    checkpoint: NativeSource, original: Source, dtypes: list[np.dtype], options: RecordOptions
+) -> bytes:
+    """Run the checkpoint once for each dtype, with its weights rounded to it."""
     import torch
 
     from olmo_hybrid.parity.arithmetic import exact_arithmetic
-    from olmo_hybrid.parity.pairings.original import source_side
-    from olmo_hybrid.parity.runners.recording import Recording
-    from olmo_hybrid.parity.runners.trace import is_trace, trace_bytes
+    from olmo_hybrid.parity.opening import open_source
+    from olmo_hybrid.parity.runners.base import Batch
+    from olmo_hybrid.parity.runners.recording import record_pass
+    from olmo_hybrid.parity.runners.trace import trace_bytes, trace_tensors
+    from olmo_hybrid.parity.runners.weights import Precision
 
-    if path.exists() and not (overwrite and is_trace(path)):
-        raise Refusal(
-            f"{path} exists. Choose another name; --overwrite replaces only an earlier trace."
-        )
-    arch, ids = native.architecture, torch.tensor([native.input_ids])
-    mappings = assess_support(checkpoint.model).stock.mappings(arch, arch.vocab_size)
-
-    def run(dtype: np.dtype) -> tuple[str, Recording]:
-        side = source_side(native, mappings, {}, dtype, options)
-        return dtype.name, Recording.of(side, ids, progress, f"Recording {dtype.name}")
-
-    with errors_blame_machine(), exact_arithmetic(device):
-        data = trace_bytes(checkpoint.experiment["model"], map(run, wanted), ids)
-    checkpoint.check_files()
-    write_file(path, data)
-    return path
+    batch = Batch.from_ids(torch.tensor([original.input_ids]))
+    mappings = checkpoint.mappings(checkpoint.support.stock)
+    tensors = {"input_ids": batch.input_ids}
+    with errors_blame_machine(), exact_arithmetic(options.device):
+        for dtype in dtypes:
+            runner = open_source(original, Precision(dtype, {}).rounding(mappings), options)
+            recording = record_pass(runner, batch, options.progress, f"Recording {dtype.name}")
+            tensors |= trace_tensors(recording, dtype.name)
+        model_config = checkpoint.checkpoint.experiment["model"]
+        return trace_bytes(tensors, list(recording.settings), model_config)

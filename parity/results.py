@@ -1,6 +1,5 @@
 """The typed results that checks return. A report is made from these and nothing else."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -101,15 +100,6 @@ class CheckResult:
         """Add a finding of this check about the output, tensor or file `name`."""
         self.findings.append(Finding(self.check, layer, name, message))
 
-    def __iter__(self) -> Iterator[Any]:  # TEMPORARY
-        from olmo_hybrid.parity.findings import Measured, Note, Ran, Unchecked
-
-        if self.ran:
-            yield Ran(self.check)
-        yield from (*self.findings, *self.diagnoses)
-        yield from (*map(Unchecked, self.unchecked), *map(Note, self.notes))
-        yield from (Measured("inside", point) for point in getattr(self, "inside", ()))
-
 
 @dataclass
 class OutputsResult(CheckResult):
@@ -126,3 +116,52 @@ class DiagnosisResult(CheckResult):
 
     inside: list[OutputComparison] = field(default_factory=list)
     """The layer's projections, convolutions, norms and gates, compared one by one."""
+
+
+@dataclass
+class GenerationResult(CheckResult):
+    """The logits of each way of generating, compared with the original's."""
+
+    outputs: list[OutputComparison] = field(default_factory=list)
+    past_tolerance: list[tuple[Finding, Measure]] = field(default_factory=list)
+    """Errors that become findings unless float32 noise explains them."""
+
+
+@dataclass(kw_only=True)
+class NoiseResult(CheckResult):
+    """Some outputs are past a tolerance, but float32 noise explains all of them."""
+
+    noise: dict[str, Any]
+    """The last such output's `name` and `error`, the original's `drift`, and the `multiple`."""
+
+
+@dataclass(kw_only=True)
+class RoundingResult(CheckResult):
+    """What rounding the weights to the export's dtype cost."""
+
+    mean_kl: float
+    max_kl: float
+    top1_agreement: float
+
+
+@dataclass(kw_only=True)
+class CapacityResult(CheckResult):
+    """How many of the routed (token, expert) pairs a capacity limit would have dropped."""
+
+    dropped: int
+    routed: int
+
+
+@dataclass
+class RunResults:
+    """Every result of one run, and what it ran on. The `Report` explains the fields."""
+
+    results: list[CheckResult] = field(default_factory=list)
+    length: int = 0
+    dtype: str = ""
+    code: dict[str, Any] | None = None
+    runtime: dict[str, Any] | None = None
+
+    @property
+    def findings(self) -> list[Finding]:
+        return [finding for result in self.results for finding in result.findings]

@@ -15,7 +15,7 @@ from safetensors.torch import load_file
 from triton.runtime.interpreter import InterpreterBuilder
 
 from olmo_hybrid.checkpoint.native.step import open_checkpoint
-from olmo_hybrid.parity.runners.base import run_layers
+from olmo_hybrid.parity.runners.base import Batch, run_layers
 from olmo_hybrid.parity.runners.olmo_core import OlmoCoreRunner
 from olmo_hybrid_ref import Reference
 
@@ -53,8 +53,8 @@ recorded = load_file(step.parent / "activations.safetensors")
 ids = recorded["input_ids"][:, :LENGTH]
 with torch.no_grad():
     side = OlmoCoreRunner(Reference(open_checkpoint(step), kernels="fla"), ids)
-    *_, (_, last) = run_layers(side, ids)
-    normed = side.final_norm(last.values["layer"])
+    *_, (_, last) = run_layers(side, Batch.from_ids(ids))
+    normed = side.final_norm(last.hidden)
     logits = side.head(range(side.vocab_size)).logits(normed)
 error = (logits - recorded["logits"][:, :LENGTH]).abs().max().item()
 print(json.dumps({"error": error, "precisions": sorted(precisions)}))

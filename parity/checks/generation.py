@@ -1,71 +1,139 @@
-"""Run the export the ways that generation does, against the original's one full forward pass."""
+"""Run the candidate in the ways that generation does, and compare with the original's full pass."""
 
-from typing import NamedTuple
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
+from olmo_hybrid.parity.checks.base import Check, Comparison, HeadPair, LayerPair
 from olmo_hybrid.parity.checks.outputs import Difference
-from olmo_hybrid.parity.checks.routing import following
-from olmo_hybrid.parity.runners.base import NO_OUTPUT, Batch, LayerOutput, Routing
+from olmo_hybrid.parity.failures import ModelRunError
+from olmo_hybrid.parity.results import CheckResult, Finding, GenerationResult
+from olmo_hybrid.parity.runners.base import DECODED_TOKENS, NO_OUTPUT, Batch, LayerOutput
+from olmo_hybrid.parity.runners.routing import Routing, replay_routing
 from olmo_hybrid.parity.runners.transformers.runner import TransformersRunner
 
-DECODED_TOKENS = 4
 CACHED = "cached decoding"
+_PADDING = -1
 
 
-class Run(NamedTuple):
-    """Some positions of the input, as one way of running gives them."""
+@dataclass
+class _Decoding:
+    """What one way of generating computed."""
 
     positions: Tensor
-    normed: Tensor
-    layers: list[Difference]
+    """The positions in the input that it has outputs for."""
+    layers: list[Difference] = field(default_factory=list)
+    normed: Tensor = NO_OUTPUT
+    """The input of the head."""
     logits: Tensor | None = None
-    """From a side that gives them itself, in place of `normed`."""
+    """In place of `normed`, from a model that ran its own decoding loop."""
+
+    def __post_init__(self) -> None:
+        self.logits_difference = Difference(len(self.positions))
 
 
-def generation_runs(
-    export: TransformersRunner, input_ids: Tensor, expected: list[LayerOutput]
-) -> dict[str, Run]:
-    """`expected` is the original's output of each layer. The caller compares the logits."""
-    length = input_ids.numel()
-    every, prefill = torch.arange(length)[None], length - DECODED_TOKENS
-    # A third is off the 64-token chunk edges; -1 marks padding.
-    cut = length // 3
-    padded = torch.cat([every, (every - cut).clamp(min=-1)])
-    modes = {
-        CACHED: every.split([prefill] + [1] * (length - prefill), dim=1),
-        "prefill in two parts": every.split([cut, length - cut], dim=1),
-        "left-padded batch": padded.split([length - 1, 1], dim=1),
+class GenerationCheck(Check):
+    """Checks cached decoding and, for an export, a prefill in two parts and left padding."""
+
+    def __init__(self) -> None:
+        self._expected: list[LayerOutput] = []
+        self._decodings: dict[str, _Decoding] = {}
+
+    def after_layer(self, comparison: Comparison, pair: LayerPair) -> None:
+        routing = None
+        if pair.expected.routing:
+            routing = Routing(pair.expected.routing.chosen, scores=None)
+        self._expected.append(LayerOutput(pair.expected.hidden, routing=routing))
+
+    def before_head(self, comparison: Comparison, normed: Tensor) -> CheckResult | None:
+        if comparison.has_failed("function"):
+            # A model that is already wrong would fail here for the same reason.
+            return None
+        result = CheckResult("generation")
+        try:
+            self._decodings = self._generate(comparison)
+        except ModelRunError as error:
+            result.fail("the export", str(error), error.layer)
+        return result
+
+    def see_head(self, pair: HeadPair) -> None:
+        for decoding in self._decodings.values():
+            if decoding.logits is None:
+                actual = pair.candidate.logits(decoding.normed)
+            else:
+                actual = decoding.logits[:, pair.tokens.start : pair.tokens.stop]
+            decoding.logits_difference.add(pair.expected[decoding.positions], actual)
+
+    def finish(self, comparison: Comparison) -> GenerationResult:
+        # `before_head` has already said whether the check ran.
+        result = GenerationResult("generation", ran=False)
+        tolerances = comparison.tolerances
+        for mode, decoding in self._decodings.items():
+            for index, difference in enumerate(decoding.layers):
+                name = f"blocks.{index}"
+                error = tolerances.measure(name, difference)
+                if not error.passed:
+                    finding = Finding("generation", index, name, f"with {mode}, {name} is {error}")
+                    result.past_tolerance.append((finding, error))
+        for mode, decoding in self._decodings.items():
+            logits = tolerances.compare("logits", None, decoding.logits_difference)
+            logits.name = mode
+            result.outputs.append(logits)
+            if not logits.passed:
+                message = f"with {mode}, the logits are off by {logits.max_abs:.1e}"
+                finding = Finding("generation", None, "logits", message)
+                result.past_tolerance.append((finding, logits))
+        return result
+
+    def _generate(self, comparison: Comparison) -> dict[str, _Decoding]:
+        candidate = comparison.candidate
+        ids = comparison.batch.input_ids[0]
+        if isinstance(candidate, TransformersRunner):
+            return {
+                mode: _run_steps(candidate, ids, self._expected, steps)
+                for mode, steps in _steps_by_mode(len(ids)).items()
+            }
+        logits = candidate.decode()
+        return {CACHED: _Decoding(torch.arange(len(ids) - len(logits), len(ids)), logits=logits)}
+
+
+def _steps_by_mode(length: int) -> dict[str, tuple[Tensor, ...]]:
+    """Return, for each way of generating, the positions that each forward call gets."""
+    positions = torch.arange(length)[None]
+    # A third of the usual length is not a multiple of the kernels' 64-token chunks.
+    split = length // 3
+    with_padded_row = torch.cat([positions, (positions - split).clamp(min=_PADDING)])
+    return {
+        CACHED: positions.split([length - DECODED_TOKENS] + [1] * DECODED_TOKENS, dim=1),
+        "prefill in two parts": positions.split([split, length - split], dim=1),
+        "left-padded batch": with_padded_row.split([length - 1, 1], dim=1),
     }
-    return {mode: _run(export, input_ids[0], expected, steps) for mode, steps in modes.items()}
 
 
-def decoded_run(logits: Tensor, length: int) -> dict[str, Run]:
-    """Of a side that decoded the input's last tokens by itself."""
-    return {CACHED: Run(torch.arange(length - len(logits), length), NO_OUTPUT, [], logits)}
-
-
-def _run(
+def _run_steps(
     export: TransformersRunner, ids: Tensor, expected: list[LayerOutput], steps: tuple[Tensor, ...]
-) -> Run:
-    outputs: list[list[Tensor]] = [[] for _ in expected]
+) -> _Decoding:
+    """Run an export with its cache, one step at a time. `expected` has the original's layers."""
+    layer_outputs: list[list[Tensor]] = [[] for _ in expected]
     normed = []
-    for count, positions in enumerate(steps, 1):
-        real, places = positions >= 0, positions.clamp(min=0)
-        hidden = export.embed_next(
-            Batch(ids[places], torch.cat(steps[:count], dim=1) >= 0, places)
-        ).hidden
+    for count, step in enumerate(steps, 1):
+        is_token = step != _PADDING
+        position_ids = step.clamp(min=0)
+        attention_mask = torch.cat(steps[:count], dim=1) != _PADDING
+        hidden = export.embed_next(Batch(ids[position_ids], attention_mask, position_ids)).hidden
         assert hidden is not None
         for index, output in enumerate(expected):
-            routing = output.routing and Routing(output.routing.chosen[places.flatten()], None)
+            routing = None
+            if output.routing:
+                routing = Routing(output.routing.chosen[position_ids.flatten()], scores=None)
             with export.layer(index) as layer:
-                hidden = layer.run(hidden, following(routing)).values["layer"]
-            outputs[index].append(hidden[real])
-        normed.append(export.final_norm(hidden)[real])
-    positions = torch.cat([step[step >= 0] for step in steps])
+                hidden = layer.run(hidden, replay_routing(routing)).hidden
+            layer_outputs[index].append(hidden[is_token])
+        normed.append(export.final_norm(hidden)[is_token])
+    positions = torch.cat([step[step != _PADDING] for step in steps])
     layers = [
-        Difference.of(output.values["layer"][0, positions], torch.cat(parts))
-        for output, parts in zip(expected, outputs, strict=True)
+        Difference.of(output.hidden[0, positions], torch.cat(pieces))
+        for output, pieces in zip(expected, layer_outputs, strict=True)
     ]
-    return Run(positions, torch.cat(normed), layers)
+    return _Decoding(positions, layers, torch.cat(normed))

@@ -1,81 +1,92 @@
-"""Judge a runtime that gives nothing but the log-probabilities of some tokens."""
-
-from collections.abc import Iterator
+"""Check a runtime that shows nothing but the log-probabilities of some tokens."""
 
 import torch
 from torch import Tensor
 
 from olmo_hybrid.checkpoint.parallel import Progress
 from olmo_hybrid.parity.checks.outputs import Difference, Tolerances
-from olmo_hybrid.parity.findings import Finding, Measured, Note, Outcome, Ran
-from olmo_hybrid.parity.runners.base import Batch, ModelRunner
+from olmo_hybrid.parity.results import CheckResult, GenerationResult, OutputsResult
+from olmo_hybrid.parity.runners.base import Batch, ModelRunner, first_input
+from olmo_hybrid.parity.runners.runtime import LogProbabilities
 
 PRECISION_MULTIPLE = 4
-"""How many times the original's own error in a narrow dtype a runtime in that dtype may be off."""
+"""A runtime in 16 bits may be off by this many times the original's own error in that dtype."""
 
 
 def check_log_probabilities(
     original: ModelRunner,
-    trace: dict[str, Tensor],
-    prompt: int,
-    dtype: str,
-    judge: Tolerances,
+    actual: LogProbabilities,
+    prompt_length: int,
+    tolerances: Tolerances,
     progress: Progress | None,
-) -> Iterator[Outcome]:
-    """The trace has a row of `tokens` and of their `log_probabilities` for each position."""
-    expected, actual = _run(original, trace, torch.float32, progress), trace["log_probabilities"]
-    allowed = None
-    if dtype != "float32":
-        own = _run(original, trace, getattr(torch, dtype), progress) - expected
-        allowed = [PRECISION_MULTIPLE * figure for figure in _sizes(own)]
-        yield Note(
-            f"Its kernels cannot compute in float32. In {dtype} the original itself is off by up "
-            f"to {_sizes(own)[0]:.1e}, and by {_sizes(own)[1]:.1e} typically. Up to "
+) -> list[CheckResult]:
+    """Compare the log-probabilities of the prompt, and those of the tokens decoded after it."""
+    prompt = OutputsResult("function")
+    decoded = GenerationResult("generation")
+    expected = _run_original(original, actual, torch.float32, progress)
+    if actual.dtype == "float32":
+        allowed_max = tolerances.atol
+        allowed_rms = None
+    else:
+        in_16_bits = _run_original(original, actual, getattr(torch, actual.dtype), progress)
+        own_error = in_16_bits - expected
+        own_max = float(own_error.abs().max())
+        allowed_max = PRECISION_MULTIPLE * own_max
+        allowed_rms = PRECISION_MULTIPLE * _rms(own_error)
+        prompt.notes.append(
+            f"Its kernels cannot compute in float32. In {actual.dtype} the original itself is off "
+            f"by up to {own_max:.1e}, and by {_rms(own_error):.1e} typically. Up to "
             f"{PRECISION_MULTIPLE} times that passes."
         )
-    stages = (
-        ("function", "points", "prompt log-probabilities", slice(prompt)),
-        ("generation", "generation", "decoded log-probabilities", slice(prompt, None)),
-    )
-    for check, field, name, rows in stages:
-        point = judge.point("logits", None, Difference.of(expected[rows], actual[rows]))
-        point.name = name
-        if allowed:
-            largest, typical = _sizes(actual[rows] - expected[rows])
-            # A few decoded tokens are too few for a typical figure.
-            point.passed = largest <= allowed[0] and (check != "function" or typical <= allowed[1])
-        else:
-            # A likely token's is near zero, where a relative error means nothing.
-            point.passed = point.max_abs <= judge.atol
-        yield from (Ran(check), Measured(field, point))
-        if not point.passed:
-            yield Finding(check, None, name, f"they are {point}")
+
+    stages: list[tuple[OutputsResult | GenerationResult, str, slice]] = [
+        (prompt, "prompt log-probabilities", slice(prompt_length)),
+        (decoded, "decoded log-probabilities", slice(prompt_length, None)),
+    ]
+    for result, name, rows in stages:
+        difference = Difference.of(expected[rows], actual.values[rows])
+        output = tolerances.compare("logits", None, difference)
+        output.name = name
+        # A likely token's log-probability is near zero, where a relative error means nothing.
+        output.passed = output.max_abs <= allowed_max
+        # The decoded tokens are too few for a typical error.
+        if allowed_rms is not None and result is prompt:
+            rms = _rms(actual.values[rows] - expected[rows])
+            output.passed = output.passed and rms <= allowed_rms
+        result.outputs.append(output)
+        if not output.passed:
+            result.fail(name, f"they are {output}")
+    return [prompt, decoded]
 
 
-def _sizes(error: Tensor) -> tuple[float, float]:
-    return float(error.abs().max()), float(error.square().mean().sqrt())
+def _rms(error: Tensor) -> float:
+    return float(error.square().mean().sqrt())
 
 
-def _run(
-    side: ModelRunner, trace: dict[str, Tensor], dtype: torch.dtype, progress: Progress | None
+def _run_original(
+    original: ModelRunner, actual: LogProbabilities, dtype: torch.dtype, progress: Progress | None
 ) -> Tensor:
-    """With products and hidden states in `dtype`."""
-    ids, tokens = trace["input_ids"], trace["tokens"]
-    hidden = side.embed(Batch.from_ids(ids)).hidden
-    assert hidden is not None
+    """Return the original's log-probabilities of the same tokens, computed in `dtype`."""
+    batch = Batch.from_ids(actual.input_ids)
+    hidden = first_input(original, batch)
     with torch.autocast(hidden.device.type, dtype, enabled=dtype != torch.float32):
-        for index in range(side.num_layers):
-            with side.layer(index) as layer:
-                hidden = layer.run(hidden.to(dtype).float()).values["layer"]
+        for index in range(original.num_layers):
+            with original.layer(index) as layer:
+                hidden = layer.run(hidden.to(dtype).float()).hidden
             if progress:
-                progress("Running the original", index + 1, side.num_layers)
-        normed, totals = side.final_norm(hidden.float()), []
-        logits = torch.full(tokens.shape, torch.nan)
-        for band in side.row_chunks(ids.numel()):
+                progress("Running the original", index + 1, original.num_layers)
+        normed = original.final_norm(hidden.float())
+
+        logits = torch.full(actual.tokens.shape, torch.nan)
+        log_sums = []
+        for chunk in original.row_chunks(batch.num_tokens):
             # The export may have dropped the padding.
-            if (kept := min(band.stop, int(trace["vocab"])) - band.start) > 0:
-                own = side.head(band).logits(normed)[0, :, :kept].float().cpu()
-                here = (tokens >= band.start) & (tokens < band.start + kept)
-                logits[here] = own.gather(1, (tokens - band.start).clamp(0, kept - 1))[here]
-                totals.append(own.logsumexp(-1))
-    return logits - torch.stack(totals).logsumexp(0)[:, None]
+            num_kept = min(chunk.stop, actual.vocab_size) - chunk.start
+            if num_kept <= 0:
+                continue
+            chunk_logits = original.head(chunk).logits(normed)[0, :, :num_kept].float().cpu()
+            offsets = actual.tokens - chunk.start
+            in_chunk = (offsets >= 0) & (offsets < num_kept)
+            logits[in_chunk] = chunk_logits.gather(1, offsets.clamp(0, num_kept - 1))[in_chunk]
+            log_sums.append(chunk_logits.logsumexp(-1))
+    return logits - torch.stack(log_sums).logsumexp(0)[:, None]

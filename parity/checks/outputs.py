@@ -1,84 +1,92 @@
-"""Compare two outputs token by token."""
+"""Compare two outputs token by token, and apply the tolerances."""
+
+import math
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from olmo_hybrid.parity.findings import Finding, Measure, OutputComparison
-from olmo_hybrid.parity.options import ParityOptions
+from olmo_hybrid.parity.results import Finding, Measure, OutputComparison
 
-_MAX_POSITIONS = 160
-NOISE_MULTIPLE = 8
-"""How many times the original's own drift an export may be off, once that is past a tolerance."""
+_MAX_REPORTED_POSITIONS = 160
 
 
 class Difference:
-    """Sums for each token, to which channels can be added a band at a time."""
+    """The error of each token. Channels can be added in chunks, which keeps the logits small."""
 
-    def __init__(self, tokens: int) -> None:
-        self._largest, self._error, self._size = torch.zeros(3, tokens, dtype=torch.float64)
-        self._channels = 0
+    def __init__(self, num_tokens: int) -> None:
+        self._max_abs = torch.zeros(num_tokens, dtype=torch.float64)
+        self._squared_error = torch.zeros(num_tokens, dtype=torch.float64)
+        self._squared_norm = torch.zeros(num_tokens, dtype=torch.float64)
+        self._num_channels = 0
 
     @classmethod
     def of(cls, expected: Tensor, actual: Tensor) -> "Difference":
+        """Return the difference of two whole outputs, whose last dimension is the channels."""
         difference = cls(expected.shape[:-1].numel())
         difference.add(expected, actual)
         return difference
 
     def add(self, expected: Tensor, actual: Tensor) -> None:
-        expected = expected.reshape(len(self._size), -1)
+        """Add more channels of the same tokens."""
+        expected = expected.reshape(len(self._max_abs), -1)
         error = actual.reshape(expected.shape) - expected.to(actual.device)
-        self._largest = torch.maximum(self._largest, error.abs().amax(-1).cpu())
-        self._error += error.norm(dim=-1).cpu().double().square()
-        self._size += expected.norm(dim=-1).cpu().double().square()
-        self._channels += expected.shape[-1]
+        self._max_abs = torch.maximum(self._max_abs, error.abs().amax(-1).cpu())
+        self._squared_error += error.norm(dim=-1).cpu().double().square()
+        self._squared_norm += expected.norm(dim=-1).cpu().double().square()
+        self._num_channels += expected.shape[-1]
 
     def measure(self, atol: float, rtol: float, *, hidden: bool) -> Measure:
-        """Hidden states can be huge, so their `atol` grows with each token's RMS above 1."""
-        relative = torch.where(self._error == 0, 0, self._error / self._size).sqrt()
-        scale = (self._size / self._channels).sqrt().clamp(min=1) if hidden else 1
-        scaled = self._largest / scale
+        """Test every token against both tolerances.
+
+        Hidden states can be huge. So with `hidden`, a token's `atol` is multiplied by its RMS
+        where that is above 1.
+        """
+        ratio = self._squared_error / self._squared_norm
+        relative = torch.where(self._squared_error == 0, 0, ratio).sqrt()
+        absolute = self._max_abs
+        if hidden:
+            rms = (self._squared_norm / self._num_channels).sqrt()
+            absolute = absolute / rms.clamp(min=1)
         # Written so that NaN fails.
-        failing = (~((scaled <= atol) & (relative < rtol))).nonzero()
-        stretches = relative.split(-(-len(relative) // _MAX_POSITIONS))
+        failing = (~((absolute <= atol) & (relative < rtol))).nonzero()
+        groups = relative.split(math.ceil(len(relative) / _MAX_REPORTED_POSITIONS))
         return Measure(
-            max_abs=float(self._largest.max()),
+            max_abs=float(self._max_abs.max()),
             relative=float(relative.max()),
-            passed=not len(failing),
-            smallest_atol=float(scaled.max()),
+            passed=len(failing) == 0,
+            smallest_atol=float(absolute.max()),
             first_position=int(failing[0]) if len(failing) else None,
-            by_position=[float(f"{stretch.max().item():.2g}") for stretch in stretches],
+            by_position=[float(f"{group.max().item():.2g}") for group in groups],
         )
 
 
+@dataclass(frozen=True)
 class Tolerances:
-    """Holds differences to a run's tolerances."""
+    """The options `--atol`, `--rtol` and `--isolated-rtol`."""
 
-    def __init__(self, options: ParityOptions) -> None:
-        self._options, self.atol = options, options.atol
+    atol: float
+    rtol: float
+    isolated_rtol: float
 
     def measure(self, name: str, difference: Difference, *, isolated: bool = False) -> Measure:
-        options = self._options
-        is_layer = name.startswith("blocks.") and name.count(".") == 1
-        rtol = options.isolated_rtol if isolated and is_layer else options.rtol
-        return difference.measure(options.atol, rtol, hidden=name not in ("embeddings", "logits"))
+        """Test the output `name`. If `isolated`, it was computed from the original's input."""
+        is_whole_layer = name.startswith("blocks.") and name.count(".") == 1
+        rtol = self.isolated_rtol if isolated and is_whole_layer else self.rtol
+        return difference.measure(self.atol, rtol, hidden=name not in ("embeddings", "logits"))
 
-    def is_noise(self, error: Measure, drift: Measure) -> bool:
-        """Whether each figure is within its tolerance, or else a small multiple of the drift."""
-        return error.smallest_atol <= max(
-            self._options.atol, NOISE_MULTIPLE * drift.smallest_atol
-        ) and error.relative <= max(self._options.rtol, NOISE_MULTIPLE * drift.relative)
-
-    def point(
-        self, name: str, layer: int | None, whole: Difference, alone: Difference | None = None
+    def compare(
+        self, name: str, layer: int | None, full: Difference, isolated: Difference | None = None
     ) -> OutputComparison:
-        isolated = self.measure(name, alone, isolated=True) if alone else None
-        point = OutputComparison(
-            **vars(self.measure(name, whole)), name=name, layer=layer, isolated=isolated
-        )
-        point.passed &= point.own.passed
-        return point
+        """Test an output of the full forward pass, and the same output of an isolated run."""
+        output = OutputComparison(**vars(self.measure(name, full)), name=name, layer=layer)
+        if isolated is not None:
+            output.isolated = self.measure(name, isolated, isolated=True)
+            output.passed = output.passed and output.isolated.passed
+        return output
 
 
-def output_finding(point: OutputComparison, measure: Measure) -> Finding:
-    message = f"{point.name} is {measure} from token {measure.first_position}"
-    return Finding("function", point.layer, point.name, message)
+def output_finding(output: OutputComparison, measure: Measure) -> Finding:
+    """Return the finding for an output that is wrong by `measure`."""
+    message = f"{output.name} is {measure} from token {measure.first_position}"
+    return Finding("function", output.layer, output.name, message)

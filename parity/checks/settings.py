@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from olmo_hybrid.parity.checks.base import Check, Comparison, LayerPair
 from olmo_hybrid.parity.results import CheckResult
 
 Settings = dict[str, Any]
@@ -88,6 +89,13 @@ LIVE_SETTINGS = {
         "scalable softmax", "scalable softmax", "Set scalable_softmax to {}."
     ),
 }
+
+
+class SettingsCheck(Check):
+    """Compares the settings of each layer, where both models show theirs."""
+
+    def after_layer(self, comparison: Comparison, pair: LayerPair) -> CheckResult:
+        return check_settings(pair.index, pair.original.settings, pair.candidate.settings)
 
 
 def check_settings(index: int, expected: Settings | None, loaded: Settings | None) -> CheckResult:

@@ -3,12 +3,11 @@
 from dataclasses import replace
 from typing import Any
 
-from olmo_hybrid.convert.weights.mapping import WeightMapping
+from olmo_hybrid.parity.checks.base import Comparison, LayerPair
 from olmo_hybrid.parity.checks.outputs import Difference, Tolerances
 from olmo_hybrid.parity.checks.settings import Settings, differing_settings
-from olmo_hybrid.parity.comparison import Pair
 from olmo_hybrid.parity.diagnosis.failing_layer import FailingLayer, limit_experts
-from olmo_hybrid.parity.diagnosis.inside import Examiner
+from olmo_hybrid.parity.diagnosis.inside import SubmoduleCheck
 from olmo_hybrid.parity.diagnosis.repairs import possible_repairs
 from olmo_hybrid.parity.diagnosis.setting_causes import explain_setting, guess_settings
 from olmo_hybrid.parity.diagnosis.weight_causes import explain_wrong_weights, missing_tensor
@@ -21,10 +20,10 @@ from olmo_hybrid.parity.results import (
     DiagnosisResult,
 )
 from olmo_hybrid.parity.runners.base import Weights
-from olmo_hybrid.parity.runners.lazy import LazyWeights
 from olmo_hybrid.parity.runners.routing import replay_ties
 from olmo_hybrid.parity.runners.transformers.overrides import BUILT_IN
 from olmo_hybrid.parity.runners.transformers.runner import TransformersRunner
+from olmo_hybrid.parity.runners.weights import LazyWeights
 
 # Once the search has found nothing in this many layers, later layers are not searched.
 _MAX_FAILED_SEARCHES = 3
@@ -32,7 +31,7 @@ _MAX_FAILED_SEARCHES = 3
 _MIN_IMPROVEMENT = 3
 
 
-class Diagnoser(Examiner):
+class Diagnoser(SubmoduleCheck):
     """Names the causes of an export's failing layers.
 
     If the source's weights and settings are known, their differences are the suspects. A trace has
@@ -43,28 +42,35 @@ class Diagnoser(Examiner):
         self, export: TransformersRunner, config: dict[str, Any], tolerances: Tolerances
     ) -> None:
         """`config` is the export's config.json, as it is stored."""
-        super().__init__(tolerances)
+        super().__init__()
+        self._tolerances = tolerances
         self._export = export
         self._config = config
         self._num_failed_searches = 0
         self._num_unexplained_layers = 0
         self._num_wrong_matrices = 0
 
-    def diagnose(
-        self, pair: Pair, mappings: list[WeightMapping], wrong_weights: list[str]
-    ) -> DiagnosisResult:
-        """Return the causes of one layer's failure, with a comparison of its submodules."""
-        result = super().diagnose(pair, mappings, wrong_weights)
-        layer = FailingLayer(self._export, pair, mappings)
+    def after_layer(self, comparison: Comparison, pair: LayerPair) -> DiagnosisResult:
+        """Return the causes of a layer's failure, with a comparison of its submodules."""
+        result = super().after_layer(comparison, pair)
+        if not any(finding.layer == pair.index for finding in comparison.findings):
+            return result
+        # With --no-weights, only the weights of a layer whose output is wrong are compared.
+        wrong_weights = []
+        if not pair.agrees or comparison.has_failed("weights"):
+            wrong_weights = pair.wrong_weights
+        layer = FailingLayer(self._export, pair, pair.mappings)
         result.diagnoses = self._find_causes(layer, wrong_weights)
         if any(diagnosis.cause == UNKNOWN for diagnosis in result.diagnoses):
             self._num_unexplained_layers += 1
         self._num_wrong_matrices += sum(self._is_matrix(name) for name in wrong_weights)
         return result
 
-    def other_weights(self) -> CheckResult:
+    def finish(self, comparison: Comparison) -> CheckResult:
         """Say so if most weights differ in no known way, as another training step's do."""
         result = CheckResult("diagnosis")
+        if comparison.has_failed("load", "settings"):
+            return result
         in_layers = [name for name in self._export.weights.fusion.shapes if ".layers." in name]
         num_matrices = sum(self._is_matrix(name) for name in in_layers)
         most_are_wrong = self._num_wrong_matrices > num_matrices / 2
@@ -120,7 +126,7 @@ class Diagnoser(Examiner):
         """Try each known fault in turn, and return the first whose undoing restores agreement."""
         loaded = layer.runner.settings
         if layer.pair.original.settings is None:
-            first_bad_position = layer.pair.points["mixer"].own.first_position
+            first_bad_position = layer.pair.outputs["mixer"].own.first_position
             for guess in guess_settings(loaded, first_bad_position, layer.runner.head_dim):
                 changes = differing_settings(guess, loaded)
                 if changes and self._agrees_with(layer, {}, changes):
@@ -146,7 +152,7 @@ class Diagnoser(Examiner):
 
         expected = pair.expected.by_role()
         actual = output.by_role()
-        for role, comparison in pair.points.items():
+        for role, comparison in pair.outputs.items():
             difference = Difference.of(expected[role], actual[role])
             before = comparison.own
             after = self._tolerances.measure(comparison.name, difference, isolated=True)

@@ -10,12 +10,11 @@ from torch import Tensor
 
 from olmo_hybrid.checkpoint.formats.tensors import Shape
 from olmo_hybrid.convert.weights.mapping import WeightMapping
-from olmo_hybrid.parity.checks.weights import expected_weight
-from olmo_hybrid.parity.comparison import Pair
+from olmo_hybrid.parity.checks.base import LayerPair
 from olmo_hybrid.parity.runners.base import Weights
-from olmo_hybrid.parity.runners.lazy import LazyWeights
 from olmo_hybrid.parity.runners.transformers.layer import TransformersLayer
 from olmo_hybrid.parity.runners.transformers.runner import TransformersRunner
+from olmo_hybrid.parity.runners.weights import LazyWeights, expected_weight
 
 _MAX_EXPERTS_EXAMINED = 4
 _EXPERT = re.compile(r"\.experts\.\d+\.")
@@ -29,12 +28,12 @@ class FailingLayer:
     """
 
     export: TransformersRunner
-    pair: Pair
+    pair: LayerPair
     mappings: list[WeightMapping]
 
     @property
     def runner(self) -> TransformersLayer:
-        return cast(TransformersLayer, self.pair.other)
+        return cast(TransformersLayer, self.pair.candidate)
 
     @property
     def prefix(self) -> str:

@@ -5,41 +5,32 @@ from collections import defaultdict
 import torch
 from torch import Tensor
 
-from olmo_hybrid.convert.weights.mapping import TensorSlice, WeightMapping
+from olmo_hybrid.convert.weights.mapping import TensorSlice
 from olmo_hybrid.convert.weights.transforms import Chain
+from olmo_hybrid.parity.checks.base import Check, Comparison, LayerPair
 from olmo_hybrid.parity.checks.outputs import Difference, Tolerances
-from olmo_hybrid.parity.checks.weights import transformed
-from olmo_hybrid.parity.comparison import Pair
-from olmo_hybrid.parity.results import CheckResult, DiagnosisResult, OutputComparison
+from olmo_hybrid.parity.results import DiagnosisResult, OutputComparison
 from olmo_hybrid.parity.runners.routing import replay_ties
+from olmo_hybrid.parity.runners.weights import transformed
 
 _MAX_LAYERS_COMPARED = 4
 
 
-class Examiner:
+class SubmoduleCheck(Check):
     """Shows which submodules go wrong in the first failing layers. It names no causes."""
 
-    def __init__(self, tolerances: Tolerances) -> None:
-        self._tolerances = tolerances
+    def __init__(self) -> None:
         self._num_layers_compared = 0
 
-    def diagnose(
-        self, pair: Pair, mappings: list[WeightMapping], wrong_weights: list[str]
-    ) -> DiagnosisResult:
-        """Return a comparison of the layer's submodules, if its output is wrong."""
+    def after_layer(self, comparison: Comparison, pair: LayerPair) -> DiagnosisResult:
         result = DiagnosisResult("diagnosis")
         if not pair.agrees and self._num_layers_compared < _MAX_LAYERS_COMPARED:
             self._num_layers_compared += 1
-            result.inside = compare_submodules(pair, mappings, self._tolerances)
+            result.inside = compare_submodules(pair, comparison.tolerances)
         return result
 
-    def other_weights(self) -> CheckResult:
-        return CheckResult("diagnosis")
 
-
-def compare_submodules(
-    pair: Pair, mappings: list[WeightMapping], tolerances: Tolerances
-) -> list[OutputComparison]:
+def compare_submodules(pair: LayerPair, tolerances: Tolerances) -> list[OutputComparison]:
     """Compare the output of each submodule, in the order in which the original runs them.
 
     A module's output channels are its weight's rows, so the mappings of the weights also say which
@@ -47,18 +38,17 @@ def compare_submodules(
 
     Args:
         pair: The layer in both models.
-        mappings: The mappings of the layer's weights.
         tolerances: What counts as agreement.
     """
     original_outputs = pair.original.parts(pair.hidden)
     if not original_outputs:
         return []
-    candidate_outputs = pair.other.parts(pair.hidden, replay_ties(pair.expected.routing))
+    candidate_outputs = pair.candidate.parts(pair.hidden, replay_ties(pair.expected.routing))
     num_tokens = pair.hidden.shape[1]
 
     expected_pieces: dict[str, list[Tensor]] = defaultdict(list)
     actual_pieces: dict[str, list[Tensor]] = defaultdict(list)
-    for mapping in mappings:
+    for mapping in pair.mappings:
         name = mapping.source.name.removesuffix(".weight")
         hf_name = mapping.target.name.removesuffix(".weight")
         if not isinstance(original_outputs.get(name), Tensor) or hf_name not in candidate_outputs:
@@ -77,7 +67,9 @@ def compare_submodules(
         if name in expected_pieces:
             expected = torch.cat(expected_pieces[name], dim=-1)
             actual = torch.cat(actual_pieces[name], dim=-1)
-            comparisons.append(tolerances.point(name, pair.number, Difference.of(expected, actual)))
+            comparisons.append(
+                tolerances.compare(name, pair.index, Difference.of(expected, actual))
+            )
     return comparisons
 
 

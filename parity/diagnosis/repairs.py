@@ -10,10 +10,10 @@ from torch import Tensor
 from olmo_hybrid.convert.families.family import NORM_GAIN
 from olmo_hybrid.convert.parts.attention import TURNED_BY_ROPE
 from olmo_hybrid.convert.weights.transforms import Permute
-from olmo_hybrid.parity.checks.weights import transformed
 from olmo_hybrid.parity.diagnosis.failing_layer import FailingLayer
 from olmo_hybrid.parity.results import Diagnosis
 from olmo_hybrid.parity.runners.base import Weights
+from olmo_hybrid.parity.runners.weights import transformed
 
 DECAY = "A_log or dt_bias mishandled"
 SWAPPED = "swapped tensors"
@@ -67,7 +67,7 @@ def possible_repairs(layer: FailingLayer, suspects: list[str]) -> Iterator[Repai
 
 
 def _undo_renaming(layer: FailingLayer, unloaded: dict[str, Tensor]) -> Iterator[Repair]:
-    """Pair each missing weight with a stored tensor that has its shape and an unknown name."""
+    """LayerPair each missing weight with a stored tensor that has its shape and an unknown name."""
     single_renames = []
     all_renames: dict[str, str] = {}
     for name in layer.missing_weights():

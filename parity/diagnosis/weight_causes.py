@@ -14,7 +14,7 @@ from olmo_hybrid.parity.diagnosis.repairs import (
 )
 from olmo_hybrid.parity.results import CONVERT_AGAIN, UNKNOWN, Diagnosis
 from olmo_hybrid.parity.runners.base import Weights
-from olmo_hybrid.parity.runners.lazy import LazyWeights
+from olmo_hybrid.parity.runners.weights import LazyWeights
 
 _MAX_UNEXPLAINED_LISTED = 3
 

@@ -1,25 +1,27 @@
-"""The outcome of a parity run, as plain data."""
+"""The report of a parity run, as plain data."""
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from importlib.metadata import PackageNotFoundError, version
 from typing import Any
 
 from olmo_hybrid.checkpoint.errors import format_layers, join_names
 from olmo_hybrid.checkpoint.storage.documents import finite
-from olmo_hybrid.parity.findings import (
+from olmo_hybrid.convert.weights.mapping import WeightMapping
+from olmo_hybrid.parity.results import (
     OTHER_WEIGHTS,
     UNKNOWN,
+    CapacityResult,
     Diagnosis,
+    DiagnosisResult,
     Finding,
-    Measured,
-    Note,
-    Outcome,
+    GenerationResult,
+    NoiseResult,
     OutputComparison,
-    Ran,
-    Unchecked,
+    OutputsResult,
+    RoundingResult,
+    RunResults,
 )
 
 REPORT_VERSION = 1
@@ -38,6 +40,8 @@ CHECKS = {
 
 @dataclass
 class Report:
+    """The result of `parity`. The manual's page on formats describes its JSON."""
+
     source: str
     export: str
     tolerances: dict[str, float]
@@ -49,6 +53,7 @@ class Report:
     findings: list[Finding] = field(default_factory=list)
     diagnoses: list[Diagnosis] = field(default_factory=list)
     points: list[OutputComparison] = field(default_factory=list)
+    """The embeddings, each layer and sublayer, the final norm and the logits."""
     inside: list[OutputComparison] = field(default_factory=list)
     """Projections, convolutions, norms and gates of the first failing layers, isolated."""
     generation: list[OutputComparison] = field(default_factory=list)
@@ -63,55 +68,30 @@ class Report:
     unpaired: list[str] = field(default_factory=list)
     """The original's outputs that nothing could be compared with."""
     unchecked: list[str] = field(default_factory=list)
-    """What nothing vouches for. It fails no run, but `push` refuses it."""
+    """What could not be verified. It fails no run, but `push` refuses it."""
     notes: list[str] = field(default_factory=list)
-
-    @classmethod
-    def of(cls, outcomes: Iterable[Outcome], **conditions: Any) -> "Report":
-        report = cls(**conditions)
-        for outcome in outcomes:
-            match outcome:
-                case Finding():
-                    report.findings.append(outcome)
-                case Diagnosis():
-                    report.diagnoses.append(outcome)
-                case Unchecked():
-                    report.unchecked.append(outcome.message)
-                case Note():
-                    report.notes.append(outcome.message)
-                case Ran():
-                    report.ran.add(outcome.check)
-                case Measured(name, OutputComparison() as point):
-                    getattr(report, name).append(point)
-                case Measured(name, value):
-                    setattr(report, name, value)
-        # Every point that was past a tolerance has then been found to be within the noise.
-        for point in (*report.points, *report.generation) if report.noise else ():
-            point.passed = True
-        return report
 
     @property
     def passed(self) -> bool:
+        """Whether the outputs were compared to the end, and no check found anything wrong."""
         return "function" in self.ran and not self.findings
 
     @property
     def checks(self) -> dict[str, str]:
+        """For each check: "passed", "failed" or "not run"."""
         failed = {finding.check for finding in self.findings}
-        return {
-            c: "failed" if c in failed else "passed" if c in self.ran else "not run" for c in CHECKS
-        }
+        states = {}
+        for check in CHECKS:
+            if check in failed:
+                states[check] = "failed"
+            else:
+                states[check] = "passed" if check in self.ran else "not run"
+        return states
 
     @property
     def first_failure(self) -> Finding | None:
-        """The earliest along the forward pass."""
-
-        def place(finding: Finding) -> tuple[float, int]:
-            outside = -1 if "embed" in finding.name else math.inf
-            return outside if finding.layer is None else finding.layer, list(CHECKS).index(
-                finding.check
-            )
-
-        return min(self.findings, key=place, default=None)
+        """The finding that comes earliest in the forward pass."""
+        return min(self.findings, key=_forward_order, default=None)
 
     @property
     def failing_layers(self) -> list[int]:
@@ -119,40 +99,49 @@ class Report:
 
     @property
     def other_weights(self) -> Diagnosis | None:
+        """The diagnosis that the export was made from another step, if there is one."""
         return next((found for found in self.diagnoses if found.cause == OTHER_WEIGHTS), None)
 
     @property
     def verdict(self) -> str:
-        if (first := self.first_failure) is None:
-            caveat = " Not all of it could be checked, so push will refuse it." * bool(
-                self.unchecked
-            )
-            noise = f" {noise_in_words(self.noise)}" if self.noise else ""
-            within = f" in {self.runner}" if self.runtime else ""
-            return f"The export matches its source{within} on {self.length} tokens.{noise}{caveat}"
-        if other := self.other_weights:
-            return f"These are other weights of the same architecture: {other.detail}. {other.fix}"
+        """The result in a few sentences."""
+        first = self.first_failure
+        if first is None:
+            in_runtime = f" in {self.runner}" if self.runtime else ""
+            sentences = [f"The export matches its source{in_runtime} on {self.length} tokens."]
+            if self.noise:
+                sentences.append(noise_in_words(self.noise))
+            if self.unchecked:
+                sentences.append("Not all of it could be checked, so push will refuse it.")
+            return " ".join(sentences)
+        if self.other_weights:
+            detail = self.other_weights.detail
+            fix = self.other_weights.fix
+            return f"These are other weights of the same architecture: {detail}. {fix}"
         where = first.name if first.layer is None else f"layer {first.layer}"
-        blamed = (
-            f" Blamed: {format_layers(self.failing_layers)}."
-            if len(self.failing_layers) > 1
-            else ""
-        )
         if self.runtime:
-            where = f"{self.runner}, {where}" if first.check != "load" else "loading or running"
-        return f"First failure in {where}: {first.message}.{blamed}"
+            where = "loading or running" if first.check == "load" else f"{self.runner}, {where}"
+        verdict = f"First failure in {where}: {first.message}."
+        if len(self.failing_layers) > 1:
+            verdict += f" Blamed: {format_layers(self.failing_layers)}."
+        return verdict
 
     @property
     def runner(self) -> str:
-        return "{name} {version}".format(**self.runtime) if self.runtime else "transformers"
+        """What ran the export."""
+        if self.runtime:
+            return f"{self.runtime['name']} {self.runtime['version']}"
+        return "transformers"
 
     @property
     def check_meanings(self) -> dict[str, str]:
+        """What it means for each check to pass."""
         name = self.runtime["name"] if self.runtime else "transformers"
         return {check: text.replace("transformers", name) for check, text in CHECKS.items()}
 
     @property
     def conditions(self) -> str:
+        """The input, the device and the dtypes of the run, in one line."""
         if self.runtime:
             dtype = f" in {self.runtime['dtype']}" if self.runtime["dtype"] else ""
             return f"{self.length} tokens{dtype} by {self.runner}, {self.dtype} weights"
@@ -162,22 +151,21 @@ class Report:
         )
 
     def grouped_diagnoses(self) -> list[tuple[str, Diagnosis]]:
-        """Each distinct diagnosis once, with where it applies."""
+        """Return each distinct diagnosis once, after the layers that it applies to."""
+        # If the weights are another step's, every other diagnosis only follows from that.
+        diagnoses = [self.other_weights] if self.other_weights else self.diagnoses
         groups = defaultdict(list)
-        for diagnosis in [self.other_weights] if self.other_weights else self.diagnoses:
+        for diagnosis in diagnoses:
             groups[diagnosis.cause, diagnosis.detail, diagnosis.fix].append(diagnosis)
-        return [
-            (
-                format_layers(layers)
-                if (layers := [d.layer for d in group if d.layer is not None])
-                else "model",
-                max(group, key=lambda diagnosis: diagnosis.restores_agreement),
-            )
-            for group in groups.values()
-        ]
+        grouped = []
+        for group in groups.values():
+            layers = [diagnosis.layer for diagnosis in group if diagnosis.layer is not None]
+            most_certain = max(group, key=lambda diagnosis: diagnosis.restores_agreement)
+            grouped.append((format_layers(layers) if layers else "model", most_certain))
+        return grouped
 
     def remarks(self) -> list[str]:
-        """The notes, and the informational figures in words."""
+        """Return the notes, and the figures that are only for information, as sentences."""
         remarks = []
         if self.code:
             files = f", from {join_names(self.code['files'])}" if self.code["files"] else ""
@@ -189,41 +177,113 @@ class Report:
             )
         if self.rounding:
             remarks.append(
-                "Rounding to {dtype} cost a mean KL of {mean_kl:.2e} (at most {max_kl:.2e}); "
-                "the top "
-                "token is the same at {top1_agreement:.1%} of positions.".format(
-                    dtype=self.dtype, **self.rounding
-                )
+                f"Rounding to {self.dtype} cost a mean KL of {self.rounding['mean_kl']:.2e} "
+                f"(at most {self.rounding['max_kl']:.2e}); the top token is the same at "
+                f"{self.rounding['top1_agreement']:.1%} of positions."
             )
         if self.capacity:
             remarks.append(
-                "The capacity limit would have dropped {dropped} of {routed} token-to-expert "
-                "assignments of this input. Neither side dropped any here.".format(**self.capacity)
+                f"The capacity limit would have dropped {self.capacity['dropped']} of "
+                f"{self.capacity['routed']} token-to-expert assignments of this input. "
+                "Neither model dropped any here."
             )
         return remarks + self.unchecked + self.notes
 
     def to_dict(self) -> dict[str, Any]:
-        """What `--json` writes. A figure that is NaN or infinite becomes null."""
+        """Return what `--json` writes. A figure that is NaN or infinite becomes null."""
         first = self.first_failure
         summary = {
             "version": REPORT_VERSION,
             "passed": self.passed,
-            "first_failure": first and asdict(first),
+            "first_failure": asdict(first) if first else None,
             "failing_layers": self.failing_layers,
             "checks": self.checks,
             "versions": library_versions(),
         }
-        return finite(summary | {key: value for key, value in asdict(self).items() if key != "ran"})
+        details = asdict(self)
+        del details["ran"]
+        return finite(summary | details)
+
+
+def build_report(
+    run: RunResults,
+    source: str,
+    export: str,
+    tolerances: dict[str, float],
+    device: str,
+    kernels: str,
+) -> Report:
+    """Collect the results of a finished run. The other arguments are fields of the `Report`."""
+    report = Report(source, export, tolerances, device, kernels, run.length, run.dtype)
+    report.code = run.code
+    report.runtime = run.runtime
+    for result in run.results:
+        if result.ran and result.check in CHECKS:
+            report.ran.add(result.check)
+        report.findings += result.findings
+        report.diagnoses += result.diagnoses
+        report.unchecked += result.unchecked
+        report.notes += result.notes
+        match result:
+            case OutputsResult():
+                report.points += result.outputs
+                report.unpaired += result.unpaired
+            case DiagnosisResult():
+                report.inside += result.inside
+            case GenerationResult():
+                report.generation += result.outputs
+            case NoiseResult():
+                report.noise = result.noise
+            case RoundingResult():
+                report.rounding = {
+                    "mean_kl": result.mean_kl,
+                    "max_kl": result.max_kl,
+                    "top1_agreement": result.top1_agreement,
+                }
+            case CapacityResult():
+                report.capacity = {"dropped": result.dropped, "routed": result.routed}
+    return report
+
+
+def add_native_names(findings: list[Finding], mappings: list[WeightMapping]) -> list[Finding]:
+    """Return the findings with OLMo-core's name of each tensor beside Hugging Face's."""
+    native_names: dict[str, list[str]] = defaultdict(list)
+    for mapping in mappings:
+        native_names[mapping.target.name].append(mapping.source.name)
+    named = []
+    for finding in findings:
+        if finding.name in native_names:
+            native = " and ".join(dict.fromkeys(native_names[finding.name]))
+            message = finding.message
+            if message.startswith(finding.name):
+                rest = message.removeprefix(finding.name)
+                message = f"{finding.name} (OLMo-core's {native}){rest}"
+            finding = replace(finding, message=message, native_name=native)
+        named.append(finding)
+    return named
+
+
+def _forward_order(finding: Finding) -> tuple[float, int]:
+    """Sort by layer, and within a layer by the order of `CHECKS`."""
+    position: float
+    if finding.layer is not None:
+        position = finding.layer
+    else:
+        position = -1 if "embed" in finding.name else math.inf
+    return position, list(CHECKS).index(finding.check)
 
 
 def noise_in_words(noise: dict[str, Any]) -> str:
+    """Explain the `noise` field of a report or of a receipt."""
     return (
-        "Every layer agrees alone, but float32 noise builds up: {name} is off by {error:.1e}, "
-        "where the original drifts {drift:.1e} from itself. Up to {multiple:g} times that passes."
-    ).format(**noise)
+        f"Every layer agrees alone, but float32 noise builds up: {noise['name']} is off by "
+        f"{noise['error']:.1e}, where the original drifts {noise['drift']:.1e} from itself. "
+        f"Up to {noise['multiple']:g} times that passes."
+    )
 
 
 def library_versions() -> dict[str, str]:
+    """Return the installed version of each library that a verdict depends on."""
     versions = {}
     for name in ("olmo-hybrid", "ai2-olmo-core", "transformers", "torch"):
         try:

@@ -1,9 +1,9 @@
-"""One interface for all that can be compared: a model that is run, or a record of one."""
+"""The interface of everything that can be compared: a model that runs, or a recording of one."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
@@ -13,18 +13,21 @@ from olmo_hybrid.parity.runners.routing import Routing
 from olmo_hybrid_ref.router_replay import RoutingOverride
 
 Settings = dict[str, Any]
-"""With the keys that `olmo_hybrid_ref.settings.block_settings` gives."""
+"""A layer's settings, with the keys that `olmo_hybrid_ref.settings.block_settings` gives."""
 Weights = Mapping[str, Tensor]
-"""In float32, by the side's own names."""
+"""Float32 weights, by the runner's own tensor names."""
 
 NO_OUTPUT = Tensor()
-"""An output that a side cannot give."""
-
-_BAND_BYTES = 32 << 20
-
-
+"""Stands for an output that a runner cannot give."""
 DECODED_TOKENS = 4
 """How many of the input's last tokens a generation check decodes one by one."""
+
+# Reports and traces call outputs by OLMo-core's module names.
+FIRST_INPUT = "embeddings.scaled"
+NORMED = "lm_head.norm"
+USUAL_SUBLAYERS = {"mixer": "attention", "mlp": "feed_forward"}
+
+_ROW_CHUNK_BYTES = 32 << 20
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,113 +56,158 @@ class Batch:
         return bool(self.attention_mask.all() and in_order.all())
 
 
-class LayerOutput(NamedTuple):
-    values: dict[str, Tensor]
-    """Of the `mixer`, the `mlp` and the `layer`, as far as the side knows them."""
+class SublayerOutput(NamedTuple):
+    """The output of a mixer or an MLP."""
+
+    role: str
+    """Either "mixer" or "mlp". Two models' sublayers are paired by their role."""
+    module: str
+    """OLMo-core's name for it within the block, such as "feed_forward_moe"."""
+    hidden: Tensor
+
+
+@dataclass(frozen=True, eq=False)
+class LayerOutput:
+    """The result of running one layer."""
+
+    hidden: Tensor
+    sublayers: list[SublayerOutput] = field(default_factory=list)
+    """In the order in which they run, and only those that the runner can see."""
     routing: Routing | None = None
-    mlp_name: str = "feed_forward"
     capacity: int | None = None
+    """How many tokens an expert could take in training, if that was limited."""
 
     @classmethod
     def from_roles(
-        cls, outputs: dict[str, Tensor], routing: Routing | None = None
+        cls,
+        outputs: Mapping[str, Tensor],
+        routing: Routing | None = None,
+        modules: Mapping[str, str] = USUAL_SUBLAYERS,
     ) -> "LayerOutput":
-        return cls(outputs, routing)
+        """Build one from outputs by role. The role of the whole layer's output is "layer"."""
+        sublayers = [
+            SublayerOutput(role, module, outputs[role])
+            for role, module in modules.items()
+            if role in outputs
+        ]
+        return cls(outputs.get("layer", NO_OUTPUT), sublayers, routing)
 
     def by_role(self) -> dict[str, Tensor]:
-        return self.values
+        """Return the output of each sublayer, and then that of the layer."""
+        outputs = {sublayer.role: sublayer.hidden for sublayer in self.sublayers}
+        return outputs | {"layer": self.hidden}
 
     def names(self, index: int) -> dict[str, str]:
-        """OLMo-core's, which reports and traces use."""
-        path = f"blocks.{index}"
-        return {"mixer": f"{path}.attention", "mlp": f"{path}.{self.mlp_name}", "layer": path}
+        """Return the name that reports use for each output of `by_role`."""
+        return output_names(index, {sublayer.role: sublayer.module for sublayer in self.sublayers})
 
 
 class Embedded(NamedTuple):
+    """The input after the embedding matrix."""
+
     rows: Tensor
     hidden: Tensor | None
-    """The first layer's input, after any scaling and norm. A bare recording does not have it."""
+    """The first layer's input, after any scaling and norm. Some recordings lack it."""
 
 
 class Head(NamedTuple):
-    """Some tokens of the vocabulary. Valid until the side is asked for more."""
+    """The head's rows for some token ids. It is valid until the runner reads more weights."""
 
     logits: Callable[[Tensor], Tensor]
     weight: Tensor | None = None
 
 
 class LayerRunner(ABC):
+    """One layer, with its weights in memory."""
+
     settings: Settings | None = None
     weights: Weights | None = None
 
     @abstractmethod
-    def run(
-        self, hidden: Tensor, routing_override: RoutingOverride | None = None
-    ) -> LayerOutput: ...
+    def run(self, hidden: Tensor, routing_override: RoutingOverride | None = None) -> LayerOutput:
+        """Run the layer on `hidden`, with the mask and positions of the batch last embedded."""
 
     def parts(
         self, hidden: Tensor, routing_override: RoutingOverride | None = None
     ) -> dict[str, Tensor]:
-        """The output of every module within, by the side's own names."""
+        """Run the layer, and return the output of every module in it by the runner's own names."""
         return {}
 
 
 class ModelRunner(ABC):
-    """`embed` comes first. Only one layer's weights are in memory at a time."""
+    """Runs a model one stage at a time, so that only one layer's weights are in memory.
+
+    Call `embed` first, then `layer` for each layer, then `final_norm` and `head`.
+    """
 
     num_layers: int
     hidden_size: int
     vocab_size: int
     is_tied = False
     recorded_pass: "ModelRunner | None" = None
+    """The model's own full forward pass, if that ran beforehand, as a port's does.
 
-    @property
-    def depth(self) -> int:  # TEMPORARY
-        return self.num_layers
+    The runner itself then gives only each stage's output for the original's input.
+    """
 
     @property
     def live(self) -> "ModelRunner | None":
-        """The side that computes from the input it is given. A recording only repeats itself."""
+        """A runner of this model that computes from any input. A recording only repeats itself."""
         return self
 
     @abstractmethod
-    def embed(self, batch: Batch) -> Embedded: ...
+    def embed(self, batch: Batch) -> Embedded:
+        """Start a forward pass on a batch."""
 
     @abstractmethod
-    def layer(self, index: int) -> AbstractContextManager[LayerRunner]: ...
+    def layer(self, index: int) -> AbstractContextManager[LayerRunner]:
+        """Load one layer for the length of a `with` block."""
 
     @abstractmethod
-    def final_norm(self, hidden: Tensor) -> Tensor: ...
+    def final_norm(self, hidden: Tensor) -> Tensor:
+        """Apply the norm that comes before the head."""
 
     @abstractmethod
-    def head(self, tokens: range) -> Head: ...
+    def head(self, tokens: range) -> Head:
+        """Load the part of the head that scores these token ids."""
+
+    def decode(self) -> Tensor:
+        """Return the logits of the batch's last tokens, from the model's own cached decoding."""
+        raise TypeError(f"{type(self).__name__} has no decoding loop of its own")
 
     def embeddings(self, tokens: range) -> Tensor | None:
-        """Rows of the table, where the side has weights."""
+        """Return rows of the embedding matrix, or None if the runner has no weights."""
         return None
 
     def outer_weights(self) -> Weights | None:
-        """Those outside the layers, but for the embeddings and the head."""
+        """Return the weights outside the layers, other than the embeddings and the head."""
         return None
 
-    def row_chunks(self, length: int = 1) -> Iterator[range]:
-        """The vocabulary, in pieces that keep both weights and `length` tokens' logits small."""
-        size = max(1, _BAND_BYTES // (4 * max(self.hidden_size, length)))
-        return (
-            range(at, min(at + size, self.vocab_size)) for at in range(0, self.vocab_size, size)
-        )
+    def row_chunks(self, num_tokens: int = 1) -> Iterator[range]:
+        """Split the vocabulary so that a chunk's weights and its logits both stay small."""
+        size = max(1, _ROW_CHUNK_BYTES // (4 * max(self.hidden_size, num_tokens)))
+        for start in range(0, self.vocab_size, size):
+            yield range(start, min(start + size, self.vocab_size))
 
 
-def output_names(index: int) -> dict[str, str]:
-    return LayerOutput({}).names(index)
+def output_names(index: int, modules: Mapping[str, str] = USUAL_SUBLAYERS) -> dict[str, str]:
+    """Return the name that reports and traces use for each output of a layer, by role."""
+    names = {role: f"blocks.{index}.{module}" for role, module in modules.items()}
+    return names | {"layer": f"blocks.{index}"}
 
 
-def run_layers(side: ModelRunner, input_ids: Tensor) -> Iterator[tuple[LayerRunner, LayerOutput]]:
-    """The plain forward pass of a live side."""
-    hidden = side.embed(Batch.from_ids(input_ids)).hidden
-    assert hidden is not None
-    for index in range(side.num_layers):
-        with side.layer(index) as layer:
+def first_input(runner: ModelRunner, batch: Batch) -> Tensor:
+    """Start a forward pass of a live runner, and return the first layer's input."""
+    hidden = runner.embed(batch).hidden
+    assert hidden is not None, "only a recording can lack the first layer's input"
+    return hidden
+
+
+def run_layers(runner: ModelRunner, batch: Batch) -> Iterator[tuple[LayerRunner, LayerOutput]]:
+    """Run a live runner's layers in order, and yield each with its output."""
+    hidden = first_input(runner, batch)
+    for index in range(runner.num_layers):
+        with runner.layer(index) as layer:
             output = layer.run(hidden)
             yield layer, output
-        hidden = output.values["layer"]
+        hidden = output.hidden

@@ -1,5 +1,6 @@
-"""A native checkpoint, run by OLMo-core's own modules."""
+"""Run a native checkpoint with OLMo-core's own modules."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -8,6 +9,7 @@ import torch
 from torch import Tensor
 
 from olmo_hybrid.checkpoint.formats.read_ahead import reading_ahead
+from olmo_hybrid.convert.weights.mapping import WeightMapping
 from olmo_hybrid.parity.runners.base import (
     Batch,
     Embedded,
@@ -15,73 +17,87 @@ from olmo_hybrid.parity.runners.base import (
     LayerOutput,
     LayerRunner,
     ModelRunner,
+    SublayerOutput,
     Weights,
 )
 from olmo_hybrid.parity.runners.routing import RoutingRecorder
+from olmo_hybrid.parity.runners.weights import LazyWeights, expected_weight
 from olmo_hybrid_ref import Reference
 from olmo_hybrid_ref.model import EMBEDDINGS, HEAD
 from olmo_hybrid_ref.router_replay import RoutingOverride
 
 
-class _Block(LayerRunner):
+class _OlmoCoreLayer(LayerRunner):
+    weights: Weights
+
     def __init__(self, reference: Reference, index: int, weights: Weights) -> None:
-        self._reference, self._index = reference, index
-        self.settings, self.weights = reference.settings(index), weights
+        self._reference = reference
+        self._index = index
+        self.settings = reference.settings(index)
+        self.weights = weights
 
     def run(self, hidden: Tensor, routing_override: RoutingOverride | None = None) -> LayerOutput:
-        done = self._reference.run_layer(
-            self._index, hidden, watch := RoutingRecorder(routing_override)
-        )
-        output = LayerOutput({}, watch.routing, done.mlp.rpartition(".")[2], done.capacity)
-        names = output.names(self._index)
-        return output._replace(values={role: done.outputs[name] for role, name in names.items()})
+        recorder = RoutingRecorder(routing_override)
+        result = self._reference.run_layer(self._index, hidden, recorder)
+        path = f"blocks.{self._index}"
+        modules = {"mixer": "attention", "mlp": result.mlp.rpartition(".")[2]}
+        sublayers = [
+            SublayerOutput(role, module, result.outputs[f"{path}.{module}"])
+            for role, module in modules.items()
+        ]
+        return LayerOutput(result.outputs[path], sublayers, recorder.routing, result.capacity)
 
     def parts(
         self, hidden: Tensor, routing_override: RoutingOverride | None = None
     ) -> dict[str, Tensor]:
-        return self._reference.run_layer(
-            self._index, hidden, RoutingRecorder(routing_override), inside=True
-        ).outputs
+        recorder = RoutingRecorder(routing_override)
+        return self._reference.run_layer(self._index, hidden, recorder, inside=True).outputs
 
 
 class OlmoCoreRunner(ModelRunner):
+    """A native checkpoint.
+
+    It is given the input ids in advance. It then keeps their embeddings while the weights check
+    reads the embedding matrix, so that the matrix is read only once.
+    """
+
     def __init__(self, reference: Reference, input_ids: Tensor) -> None:
-        """Knowing `input_ids`, it takes their rows as the table is read for any purpose."""
-        self._reference, self._ids, model = reference, input_ids, reference.model
-        self.num_layers, self.hidden_size, self.vocab_size = (
-            model.n_layers,
-            model.d_model,
-            model.vocab_size,
-        )
-        self._taken: dict[range, tuple[Tensor, Tensor]] = {}
+        self._reference = reference
+        self._input_ids = input_ids
+        self.num_layers = reference.model.n_layers
+        self.hidden_size = reference.model.d_model
+        self.vocab_size = reference.model.vocab_size
+        # For each row chunk: which input positions have their id in it, and their embeddings.
+        self._embedded: dict[range, tuple[Tensor, Tensor]] = {}
 
     def embeddings(self, tokens: range) -> Tensor:
         rows = self._reference.rows(EMBEDDINGS, tokens.start, tokens.stop)
-        ids = self._ids.to(rows.device)
-        here = (ids >= tokens.start) & (ids < tokens.stop)
-        self._taken[tokens] = here, rows[ids[here] - tokens.start]
+        ids = self._input_ids.to(rows.device)
+        in_chunk = (ids >= tokens.start) & (ids < tokens.stop)
+        self._embedded[tokens] = (in_chunk, rows[ids[in_chunk] - tokens.start])
         return rows
 
     def embed(self, batch: Batch) -> Embedded:
-        input_ids = batch.input_ids
-        if not torch.equal(input_ids, self._ids):
-            self._ids, self._taken = input_ids, {}
+        if not batch.is_plain:
+            raise ValueError("OLMo-core's blocks take no attention mask or positions")
+        if not torch.equal(batch.input_ids, self._input_ids):
+            self._input_ids = batch.input_ids
+            self._embedded = {}
         for tokens in self.row_chunks():
-            if tokens not in self._taken:
+            if tokens not in self._embedded:
                 self.embeddings(tokens)
-        pieces = list(self._taken.values())
-        embedded = pieces[0][1].new_empty(*input_ids.shape, self.hidden_size)
-        for here, rows in pieces:
-            embedded[here] = rows
+        _, some_rows = next(iter(self._embedded.values()))
+        embedded = some_rows.new_empty(*batch.input_ids.shape, self.hidden_size)
+        for in_chunk, rows in self._embedded.values():
+            embedded[in_chunk] = rows
         return Embedded(embedded, self._reference.first_input(embedded))
 
     @contextmanager
-    def layer(self, index: int) -> Iterator[LayerRunner]:
-        coming = self._reference.stored(
-            f"blocks.{index + 1}" if index + 1 < self.num_layers else "lm_head"
-        )
-        with self._reference.loaded(f"blocks.{index}") as weights, reading_ahead(coming):
-            yield _Block(self._reference, index, weights)
+    def layer(self, index: int) -> Iterator[_OlmoCoreLayer]:
+        next_module = f"blocks.{index + 1}" if index + 1 < self.num_layers else "lm_head"
+        next_tensors = self._reference.stored(next_module)
+        with self._reference.loaded(f"blocks.{index}") as weights, reading_ahead(next_tensors):
+            yield _OlmoCoreLayer(self._reference, index, self._presented(weights))
 
     def final_norm(self, hidden: Tensor) -> Tensor:
         return self._reference.final_norm(hidden)
@@ -91,4 +107,30 @@ class OlmoCoreRunner(ModelRunner):
         return Head(partial(self._reference.logits, rows=rows, start=tokens.start), rows)
 
     def outer_weights(self) -> Weights:
-        return self._reference.outer_weights()
+        return self._presented(self._reference.outer_weights())
+
+    def _presented(self, weights: Weights) -> Weights:
+        """Return the weights in the layout that checks see."""
+        return weights
+
+
+class SecondCheckpointRunner(OlmoCoreRunner):
+    """A native checkpoint as the candidate.
+
+    Two checkpoints of one model may store it in different layouts. So this runner presents its
+    weights as an export would hold them, and they are checked just as an export's are.
+    """
+
+    def __init__(
+        self, reference: Reference, input_ids: Tensor, mappings: list[WeightMapping]
+    ) -> None:
+        super().__init__(reference, input_ids)
+        self._mappings: dict[str, list[WeightMapping]] = defaultdict(list)
+        for mapping in mappings:
+            self._mappings[mapping.target.name].append(mapping)
+
+    def _presented(self, weights: Weights) -> Weights:
+        names = {
+            name for name, mappings in self._mappings.items() if mappings[0].source.name in weights
+        }
+        return LazyWeights(names, lambda name: expected_weight(self._mappings[name], name, weights))

@@ -1,6 +1,6 @@
-"""A side that repeats the outputs of one forward pass, by OLMo-core's module names."""
+"""A runner that repeats the outputs of one earlier forward pass."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 import torch
@@ -8,33 +8,43 @@ from torch import Tensor
 
 from olmo_hybrid.checkpoint.parallel import Progress
 from olmo_hybrid.parity.runners.base import (
+    FIRST_INPUT,
     NO_OUTPUT,
+    NORMED,
+    USUAL_SUBLAYERS,
     Batch,
     Embedded,
     Head,
     LayerOutput,
     LayerRunner,
     ModelRunner,
-    Routing,
     Settings,
+    output_names,
     run_layers,
 )
+from olmo_hybrid.parity.runners.routing import Routing
 from olmo_hybrid_ref.router_replay import RoutingOverride
 
-FIRST_INPUT = "embeddings.scaled"
-NORMED = "lm_head.norm"
+_MOE = "feed_forward_moe"
 
 
-class _Recorded(LayerRunner):
+class _RecordedLayer(LayerRunner):
     def __init__(self, output: LayerOutput, settings: Settings | None) -> None:
-        self._output, self.settings = output, settings
+        self._output = output
+        self.settings = settings
 
     def run(self, hidden: Tensor, routing_override: RoutingOverride | None = None) -> LayerOutput:
         return self._output
 
 
 class Recording(ModelRunner):
-    """Only the logits must be there."""
+    """The outputs of a forward pass. It ignores the inputs that it is given.
+
+    Args:
+        outputs: By OLMo-core's module names. Any but "logits" may be absent.
+        settings: One entry for each layer, or None where they are not known.
+        live: The runner that made the recording, if it can still be run.
+    """
 
     def __init__(
         self,
@@ -42,27 +52,12 @@ class Recording(ModelRunner):
         settings: Sequence[Settings | None],
         live: ModelRunner | None = None,
     ) -> None:
-        self.outputs, self.settings, self._live = outputs, settings, live
-        self.num_layers, self.vocab_size = len(settings), outputs["logits"].shape[-1]
+        self.outputs = outputs
+        self.settings = settings
+        self._live = live
+        self.num_layers = len(settings)
+        self.vocab_size = outputs["logits"].shape[-1]
         self.hidden_size = outputs.get("embeddings", outputs["logits"]).shape[-1]
-
-    @classmethod
-    def of(
-        cls, side: ModelRunner, ids: Tensor, progress: Progress | None, label: str
-    ) -> "Recording":
-        rows, hidden = side.embed(Batch.from_ids(ids))
-        outputs, settings = {"embeddings": rows, FIRST_INPUT: hidden}, []
-        for index, (layer, output) in enumerate(run_layers(side, ids)):
-            outputs |= {name: output.values[role] for role, name in output.names(index).items()}
-            for name, value in zip(router_names(index), output.routing or (), strict=False):
-                outputs[name] = None if value is None else value[None]
-            settings.append(layer.settings)
-            if progress:
-                progress(label, index + 1, side.num_layers)
-        normed = outputs[NORMED] = side.final_norm(output.values["layer"])
-        row_chunks = [side.head(tokens).logits(normed) for tokens in side.row_chunks(ids.numel())]
-        outputs["logits"] = torch.cat(row_chunks, dim=-1)
-        return cls({n: value for n, value in outputs.items() if value is not None}, settings, side)
 
     @property
     def live(self) -> ModelRunner | None:
@@ -73,15 +68,14 @@ class Recording(ModelRunner):
 
     @contextmanager
     def layer(self, index: int) -> Iterator[LayerRunner]:
-        routed = f"blocks.{index}.feed_forward_moe" in self.outputs
-        chosen, scores = (self.outputs.get(name) for name in router_names(index))
-        routing = None
-        if chosen is not None:
-            routing = Routing(chosen[0].long(), None if scores is None else scores[0])
-        output = LayerOutput({}, routing, f"feed_forward{'_moe' * routed}")
-        names = output.names(index).items()
-        values = {role: self.outputs[name] for role, name in names if name in self.outputs}
-        yield _Recorded(output._replace(values=values), self.settings[index])
+        modules = recorded_sublayers(index, self.outputs)
+        outputs = {
+            role: self.outputs[name]
+            for role, name in output_names(index, modules).items()
+            if name in self.outputs
+        }
+        output = LayerOutput.from_roles(outputs, self._routing(index), modules)
+        yield _RecordedLayer(output, self.settings[index])
 
     def final_norm(self, hidden: Tensor) -> Tensor:
         return self.outputs.get(NORMED, NO_OUTPUT)
@@ -89,7 +83,47 @@ class Recording(ModelRunner):
     def head(self, tokens: range) -> Head:
         return Head(lambda normed: self.outputs["logits"][..., tokens.start : tokens.stop])
 
+    def _routing(self, index: int) -> Routing | None:
+        chosen = self.outputs.get(_router_name(index))
+        if chosen is None:
+            return None
+        scores = self.outputs.get(f"{_router_name(index)}.scores")
+        return Routing(chosen[0].long(), None if scores is None else scores[0])
 
-def router_names(index: int) -> tuple[str, str]:
-    router = f"blocks.{index}.feed_forward_moe.router"
-    return router, f"{router}.scores"
+
+def record_pass(
+    runner: ModelRunner, batch: Batch, progress: Progress | None, label: str
+) -> Recording:
+    """Run a model on a batch, and keep every output. `label` names the progress bar."""
+    embedded = runner.embed(batch)
+    outputs = {"embeddings": embedded.rows}
+    if embedded.hidden is not None:
+        outputs[FIRST_INPUT] = embedded.hidden
+    settings = []
+    for index, (layer, output) in enumerate(run_layers(runner, batch)):
+        names = output.names(index)
+        for role, value in output.by_role().items():
+            outputs[names[role]] = value
+        if output.routing:
+            outputs[_router_name(index)] = output.routing.chosen[None]
+            if output.routing.scores is not None:
+                outputs[f"{_router_name(index)}.scores"] = output.routing.scores[None]
+        settings.append(layer.settings)
+        if progress:
+            progress(label, index + 1, runner.num_layers)
+    normed = runner.final_norm(output.hidden)
+    outputs[NORMED] = normed
+    logits = [runner.head(tokens).logits(normed) for tokens in runner.row_chunks(batch.num_tokens)]
+    outputs["logits"] = torch.cat(logits, dim=-1)
+    return Recording(outputs, settings, runner)
+
+
+def recorded_sublayers(index: int, names: Container[str]) -> dict[str, str]:
+    """Return the module name of each sublayer of a layer, given the names in a recording."""
+    if f"blocks.{index}.{_MOE}" in names:
+        return USUAL_SUBLAYERS | {"mlp": _MOE}
+    return USUAL_SUBLAYERS
+
+
+def _router_name(index: int) -> str:
+    return f"blocks.{index}.{_MOE}.router"

@@ -1,7 +1,7 @@
 """Traces: the original's activations in a safetensors file, to check exports without the source."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,26 +14,41 @@ from olmo_hybrid.checkpoint.errors import Refusal
 from olmo_hybrid.checkpoint.native.schema import current_model_config
 from olmo_hybrid.checkpoint.storage.documents import check_version, parse_object
 from olmo_hybrid.checkpoint.storage.locations import Location, ParsedLocation, local_path
-from olmo_hybrid.parity.runners.base import Batch, Embedded, LayerOutput
-from olmo_hybrid.parity.runners.lazy import LazyWeights
-from olmo_hybrid.parity.runners.recording import FIRST_INPUT, NORMED, Recording
+from olmo_hybrid.parity.runners.base import (
+    FIRST_INPUT,
+    NORMED,
+    Batch,
+    Embedded,
+    Settings,
+    output_names,
+)
+from olmo_hybrid.parity.runners.recording import Recording, recorded_sublayers
+from olmo_hybrid.parity.runners.weights import LazyWeights
 
 TRACE_VERSION = 1
 METADATA_KEY = "olmo_hybrid_trace"
 
 
-def trace_bytes(model: dict[str, Any], runs: Iterable[tuple[str, Recording]], ids: Tensor) -> bytes:
-    """`runs` has the original once for each dtype that its weights are rounded to."""
-    tensors = {"input_ids": ids}
-    for dtype, run in runs:
-        for name, value in run.outputs.items():
-            if not (name == FIRST_INPUT and value is run.outputs["embeddings"]):
-                tensors[_prefix(dtype) + name] = value.cpu().contiguous()
-    header = {"version": TRACE_VERSION, "settings": run.settings, "model": model}
+def trace_tensors(recording: Recording, dtype: str) -> dict[str, Tensor]:
+    """Return the tensors that a trace stores for a run with weights rounded to `dtype`."""
+    tensors = {}
+    for name, value in recording.outputs.items():
+        is_duplicate = name == FIRST_INPUT and value is recording.outputs["embeddings"]
+        if not is_duplicate:
+            tensors[_prefix(dtype) + name] = value.cpu().contiguous()
+    return tensors
+
+
+def trace_bytes(
+    tensors: dict[str, Tensor], settings: list[Settings | None], model_config: Mapping[str, Any]
+) -> bytes:
+    """Return the contents of a trace file."""
+    header = {"version": TRACE_VERSION, "settings": settings, "model": model_config}
     return save(tensors, {METADATA_KEY: json.dumps(header)})
 
 
 def is_trace(path: Path) -> bool:
+    """Return whether `record` wrote this file."""
     try:
         with safe_open(path, "pt") as file:
             return METADATA_KEY in (file.metadata() or {})
@@ -42,12 +57,12 @@ def is_trace(path: Path) -> bool:
 
 
 class Trace(Recording):
+    """The run in a trace file whose weights were rounded to `dtype`. Tensors are read on use."""
+
     def __init__(self, location: Location, dtype: str, device: str) -> None:
-        self._name, self._prefix, self._device = (
-            str(ParsedLocation(location)),
-            _prefix(dtype),
-            device,
-        )
+        self._name = str(ParsedLocation(location))
+        self._prefix = _prefix(dtype)
+        self._device = device
         try:
             self._file: Any = safe_open(local_path(location), "pt")
         except (OSError, SafetensorError):
@@ -58,61 +73,71 @@ class Trace(Recording):
             raise self._unusable("it has no input_ids")
         if "logits" not in names:
             raise Refusal(
+                "trace_lacks_dtype",
                 f"{self._name} has no run with weights in {dtype}, as the export stores them, and "
-                f"rounding alone would fail the check. Record with --dtype {dtype}, or convert "
-                "to a dtype that the trace has."
+                "rounding alone would fail the check.",
+                f"Record with --dtype {dtype}, or convert to a dtype that the trace has.",
             )
-        ids = self.input_ids = self._file.get_tensor("input_ids").long().reshape(1, -1)
+        ids = self._file.get_tensor("input_ids").long().reshape(1, -1)
+        self.input_ids = ids
         self.num_layers = 0
         while f"blocks.{self.num_layers}" in names:
             self.num_layers += 1
         self._check_shapes(names)
-        self.model: dict[str, Any] | None = None
-        """The source's model config, where the trace has it."""
-        super().__init__(LazyWeights(names, self._get), self._read_settings())
+        self.model_config: dict[str, Any] | None = None
+        """The source's model config, if the trace has it."""
+        super().__init__(LazyWeights(names, self._read_tensor), self._read_header())
         if ids.numel() < 2 or ids.min() < 0 or ids.max() >= self.vocab_size:
             raise self._unusable("its input_ids do not fit its logits")
 
     def embed(self, batch: Batch) -> Embedded:
-        rows, hidden = super().embed(batch)
-        return Embedded(rows, rows if hidden is None and self.model else hidden)
+        embedded = super().embed(batch)
+        if embedded.hidden is None and self.model_config:
+            # `record` leaves the first layer's input out when it is just the embeddings.
+            return Embedded(embedded.rows, embedded.rows)
+        return embedded
 
-    def _get(self, name: str) -> Tensor:
+    def _read_tensor(self, name: str) -> Tensor:
         return self._file.get_tensor(self._prefix + name).to(self._device, torch.float32)
 
     def _check_shapes(self, names: set[str]) -> None:
-        hidden = ["embeddings", NORMED, *{FIRST_INPUT} & names]
+        hidden_states = ["embeddings", NORMED]
+        if FIRST_INPUT in names:
+            hidden_states.append(FIRST_INPUT)
         for index in range(self.num_layers):
-            routed = f"blocks.{index}.feed_forward_moe" in names
-            hidden += LayerOutput({}, None, f"feed_forward{'_moe' * routed}").names(index).values()
+            hidden_states += output_names(index, recorded_sublayers(index, names)).values()
+        in_layers = [name for name in names if name.startswith("blocks.")]
         shapes = {name: self._file.get_slice(self._prefix + name).get_shape() for name in names}
-        for name in (*hidden, "logits", *(name for name in names if name.startswith("blocks."))):
+        for name in (*hidden_states, "logits", *in_layers):
             shape = shapes.get(name, [])
-            if shape[:-1] != list(self.input_ids.shape) or (
-                name in hidden and shape != shapes["embeddings"]
-            ):
+            covers_input = shape[:-1] == list(self.input_ids.shape)
+            if not covers_input or (name in hidden_states and shape != shapes["embeddings"]):
                 raise self._unusable(f"{name} is missing or misshapen")
 
-    def _read_settings(self) -> list[dict[str, Any] | None]:
+    def _read_header(self) -> list[Settings | None]:
+        """Set `model_config`, and return the settings of each layer."""
         text = (self._file.metadata() or {}).get(METADATA_KEY)
         if text is None:
-            # Bare activations, recorded by other means.
+            # The file has only activations, recorded by another program.
             return [None] * self.num_layers
         header = parse_object(text.encode(), f"The header of {self._name}")
         check_version(header, TRACE_VERSION, self._name)
         settings = header.get("settings")
         if (
             not isinstance(settings, list)
-            or [type(layer) for layer in settings] != [dict] * self.num_layers
+            or len(settings) != self.num_layers
+            or not all(isinstance(layer, dict) for layer in settings)
         ):
             raise self._unusable("its settings do not match its layers")
         if "model" in header:
-            self.model = current_model_config(header["model"])
+            self.model_config = current_model_config(header["model"])
         return settings
 
     def _unusable(self, reason: str) -> Refusal:
         return Refusal(
-            f"{self._name} is not a usable trace: {reason}. Make one with olmo-hybrid record."
+            "invalid_trace",
+            f"{self._name} is not a usable trace: {reason}.",
+            "Make one with olmo-hybrid record.",
         )
 
 

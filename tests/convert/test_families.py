@@ -160,22 +160,22 @@ def test_reports_what_the_capacity_limit_would_drop(tmp_path, out):
     "name", ["flex_olmo", "flex_olmo/capacity", "qwen3_moe", "qwen3_moe/fused", "olmo3moe"]
 )
 def test_neither_side_holds_a_layers_experts(name, tmp_path, out, monkeypatch):
-    from olmo_hybrid.parity.examination import Examination
+    from olmo_hybrid.parity.checks.weights import WeightsCheck
 
-    def counted(self, pair, mappings):
-        original = self.comparison.original._reference.model
+    def counted(self, comparison, pair):
+        original = comparison.original._reference.model
         held.append(
             [
                 key
-                for model in (original, self.comparison.other.model)
+                for model in (original, comparison.candidate.model)
                 for key, weight in model.named_parameters()
                 if re.search(r"\.(routed_)?experts\.", key) and not weight.is_meta
             ]
         )
-        return examine(self, pair, mappings)
+        return examine(self, comparison, pair)
 
-    held, examine = [], Examination._examine_layer
-    monkeypatch.setattr(Examination, "_examine_layer", counted)
+    held, examine = [], WeightsCheck.after_layer
+    monkeypatch.setattr(WeightsCheck, "after_layer", counted)
     convert(step := a.save(EVERY[name], tmp_path), out)
     assert parity(step, out).passed
     assert held == [[]] * EVERY[name].n_layers

@@ -10,6 +10,7 @@ from olmo_hybrid.checkpoint import Refusal
 from olmo_hybrid.convert import convert
 from olmo_hybrid.parity import ParityOptions, parity, record
 from olmo_hybrid.parity.checks.outputs import Difference
+from olmo_hybrid.parity.checks.weights import WeightsCheck
 from olmo_hybrid.parity.inputs import choose_input
 from olmo_hybrid_ref import load_model
 from tests.support import (
@@ -168,7 +169,7 @@ def test_hub_id_with_a_revision(hybrid, export, hub):
 
 
 def test_rounding_cost_equals_a_direct_computation(hybrid, export, monkeypatch):
-    monkeypatch.setattr("olmo_hybrid.parity.runners.base._BAND_BYTES", 100_000)
+    monkeypatch.setattr("olmo_hybrid.parity.runners.base._ROW_CHUNK_BYTES", 100_000)
     ids = token_ids()
     exact, rounded = (
         x[0].double().log_softmax(-1) for x in (load_model(hybrid)(ids), hf_logits(export, ids))
@@ -206,24 +207,22 @@ def test_generation_catches_what_a_full_pass_cannot(
 
 
 def test_one_layer_is_loaded_at_a_time(hybrid, export, monkeypatch):
-    from olmo_hybrid.parity.examination import Examination
-
-    def counted(self, pair, mappings):
+    def counted(self, comparison, pair):
         wide = {
             n.split(".")[2]
-            for n, p in self.comparison.other.model.named_parameters()
+            for n, p in comparison.candidate.model.named_parameters()
             if p.dtype == torch.float32 and p.ndim == 2
         }
         real = {
             n.split(".")[1]
-            for n, p in self.comparison.original._reference.model.named_parameters()
+            for n, p in comparison.original._reference.model.named_parameters()
             if not p.is_meta
         }
         seen.append((wide, real))
-        return compare(self, pair, mappings)
+        return compare(self, comparison, pair)
 
-    seen, compare = [], Examination._examine_layer
-    monkeypatch.setattr(Examination, "_examine_layer", counted)
+    seen, compare = [], WeightsCheck.after_layer
+    monkeypatch.setattr(WeightsCheck, "after_layer", counted)
     assert parity(hybrid, export).passed
     assert seen == [({str(n)}, {str(n)}) for n in range(4)]
 

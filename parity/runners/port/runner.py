@@ -14,7 +14,9 @@ from olmo_hybrid.convert.families.family import EMBEDDINGS, HEAD
 from olmo_hybrid.parity.failures import ModelRunError, errors_blame_model
 from olmo_hybrid.parity.runners.base import (
     DECODED_TOKENS,
+    FIRST_INPUT,
     NO_OUTPUT,
+    NORMED,
     Batch,
     Embedded,
     Head,
@@ -25,7 +27,7 @@ from olmo_hybrid.parity.runners.base import (
     output_names,
 )
 from olmo_hybrid.parity.runners.port.modules import Modules
-from olmo_hybrid.parity.runners.recording import FIRST_INPUT, NORMED, Recording
+from olmo_hybrid.parity.runners.recording import Recording
 from olmo_hybrid.parity.runners.routing import Routing, replay_routing
 from olmo_hybrid.parity.runners.transformers import patches
 from olmo_hybrid.parity.runners.transformers.weights import MappedPages
@@ -134,6 +136,7 @@ class PortRunner(ModelRunner):
             batch: The input.
             routings: For each layer, the original's choice of experts, which the model follows.
         """
+        self._routings = routings
         self._input_ids = batch.input_ids.to(next(self.model.parameters()).device)
         recorded_modules = {NORMED: self.modules.norm} if self.modules.norm else {}
         for index, (_, layer) in enumerate(self.modules.layers):
@@ -166,7 +169,7 @@ class PortRunner(ModelRunner):
         self.recorded_pass = full_pass
         return full_pass
 
-    def decode(self, routings: Sequence[Routing | None]) -> Tensor:
+    def decode(self) -> Tensor:
         """Return the last tokens' logits, as the model's own `generate` computes them.
 
         `generate` is forced to produce the tokens of the recorded input.
@@ -183,7 +186,7 @@ class PortRunner(ModelRunner):
         def follow_routing(index: int, forward: Callable, *args: Any, **kwargs: Any) -> Any:
             end = prompt.shape[1] + len(logits)
             start = end - _LayerCall(args, kwargs).hidden.shape[1]
-            routing = routings[index]
+            routing = self._routings[index]
             if routing is not None:
                 routing = Routing(routing.chosen[start:end], None)
             with self.override_routing(index, replay_routing(routing)):

@@ -17,11 +17,11 @@ from olmo_hybrid.parity.runners.base import (
     Settings,
     Weights,
 )
-from olmo_hybrid.parity.runners.lazy import LazyWeights
 from olmo_hybrid.parity.runners.routing import RoutingRecorder
 from olmo_hybrid.parity.runners.transformers import patches
 from olmo_hybrid.parity.runners.transformers.overrides import SETTING_OVERRIDES, SettingOverride
 from olmo_hybrid.parity.runners.transformers.weights import ExportWeights
+from olmo_hybrid.parity.runners.weights import LazyWeights
 from olmo_hybrid_ref.hooks import recording
 from olmo_hybrid_ref.router_replay import RoutingOverride, override_routing
 

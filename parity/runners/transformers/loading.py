@@ -2,7 +2,6 @@
 
 import math
 import sys
-from collections.abc import Iterator
 from contextlib import ExitStack, suppress
 from importlib import import_module
 from importlib.util import module_from_spec, spec_from_file_location
@@ -129,7 +128,7 @@ def check_loading_info(info: dict[str, Any], ignored_prefixes: tuple[str, ...] =
         "is not a tensor of this model, so transformers ignores it": info["unexpected_keys"],
         "has the wrong shape": [entry[0] for entry in info["mismatched_keys"]],
     }
-    result = _LoadResult("load")
+    result = CheckResult("load")
     for problem, names in names_by_problem.items():
         for name in sorted(names):
             if not name.startswith(ignored_prefixes):
@@ -189,17 +188,3 @@ def _model_class(export: HfModel) -> Any:
     # Run the bytes that were checked. The file might have changed since.
     exec(compile(code, path, "exec"), vars(module))
     return getattr(module, family.class_name)
-
-
-class _LoadResult(CheckResult):  # TEMPORARY: pairings/export.py uses it as a list.
-    def __iter__(self) -> Iterator[Any]:
-        yield from super().__iter__()
-        yield from vars(self).get("more", [])
-
-    def append(self, outcome: Any) -> None:
-        vars(self).setdefault("more", []).append(outcome)
-
-    def __iadd__(self, outcomes: Any) -> Any:
-        for outcome in list(outcomes):
-            self.append(outcome)
-        return self

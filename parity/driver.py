@@ -1,0 +1,302 @@
+"""One parity run, for any original and any candidate: open both, compare them, make the report."""
+
+from contextlib import ExitStack, suppress
+
+import torch
+
+from olmo_hybrid.checkpoint.native.saved import CONFIG
+from olmo_hybrid.convert.architecture import architecture_mismatches
+from olmo_hybrid.convert.architecture.reader import read_native
+from olmo_hybrid.convert.hf.model import HfModel, layer_of
+from olmo_hybrid.convert.source import NativeSource
+from olmo_hybrid.parity.arithmetic import device_name, exact_arithmetic
+from olmo_hybrid.parity.checks import by_kind
+from olmo_hybrid.parity.checks.base import Check
+from olmo_hybrid.parity.checks.config import check_config
+from olmo_hybrid.parity.checks.costs import CapacityCheck, RoundingCheck
+from olmo_hybrid.parity.checks.files import check_files
+from olmo_hybrid.parity.checks.generation import GenerationCheck
+from olmo_hybrid.parity.checks.log_probabilities import check_log_probabilities
+from olmo_hybrid.parity.checks.outputs import Tolerances
+from olmo_hybrid.parity.checks.settings import SettingsCheck
+from olmo_hybrid.parity.checks.tokenizer import check_tokenizer
+from olmo_hybrid.parity.checks.usage import check_usage
+from olmo_hybrid.parity.checks.weights import WeightsCheck, check_all_mapped
+from olmo_hybrid.parity.compare import compare
+from olmo_hybrid.parity.diagnosis.diagnoser import Diagnoser
+from olmo_hybrid.parity.diagnosis.inside import SubmoduleCheck
+from olmo_hybrid.parity.failures import ModelRunError, errors_blame_machine, errors_blame_model
+from olmo_hybrid.parity.inputs import check_generation_length
+from olmo_hybrid.parity.models import (
+    Candidate,
+    Export,
+    ModelObject,
+    Original,
+    Port,
+    Source,
+    TraceFile,
+)
+from olmo_hybrid.parity.opening import (
+    CandidateWeights,
+    export_layout,
+    family_of,
+    open_candidate,
+    open_original,
+    open_source,
+    read_architecture,
+    read_weights,
+)
+from olmo_hybrid.parity.options import RUNTIMES, ParityOptions
+from olmo_hybrid.parity.report.report import Report, add_native_names, build_report
+from olmo_hybrid.parity.results import CheckResult, Diagnosis, Finding, RunResults
+from olmo_hybrid.parity.runners.base import Batch, ModelRunner
+from olmo_hybrid.parity.runners.port.runner import PortRunner
+from olmo_hybrid.parity.runners.port.weights import match_weights
+from olmo_hybrid.parity.runners.recording import record_pass
+from olmo_hybrid.parity.runners.runtime import run_vllm
+from olmo_hybrid.parity.runners.trace import Trace
+from olmo_hybrid.parity.runners.transformers.loading import misfitting
+from olmo_hybrid.parity.runners.transformers.runner import TransformersRunner
+from olmo_hybrid.parity.runtimes.process import RuntimeFailure
+
+_CANDIDATE_NAMES = {Port: "the port", ModelObject: "the model", Source: "the other checkpoint"}
+
+
+def check_model(original: Original, candidate: Candidate, options: ParityOptions) -> Report:
+    """Run every check that applies to these two models, and return the report."""
+    run = RunResults()
+    if isinstance(original, Source):
+        run.results.append(CheckResult("source", notes=list(original.model.notes)))
+    with errors_blame_machine(), exact_arithmetic(options.device):
+        run.results += _checks_before_loading(original, candidate)
+        try:
+            _run_models(original, candidate, options, run)
+        except ModelRunError as error:
+            run.results.append(_explain_error(error, original, candidate, run))
+        run.results += _checks_after_running(original, candidate, options, run)
+        device = device_name(options.device)
+
+    # No verdict stands, and no receipt changes, if either model was saved again meanwhile.
+    for model in (original, candidate):
+        if isinstance(model, Source):
+            model.model.check_unchanged()
+        elif isinstance(model, Export | Port):
+            model.model.folder.check_unchanged()
+
+    kernels = "recorded" if isinstance(original, TraceFile) else options.kernels
+    report = build_report(run, original.name, candidate.name, options.tolerances, device, kernels)
+    if report.findings and isinstance(original, Source):
+        architecture = original.model.architecture
+        family = family_of(candidate, original)
+        mappings = family.mappings(architecture, architecture.vocab_size)
+        report.findings = add_native_names(report.findings, mappings)
+    return report
+
+
+def _run_models(
+    original: Original, candidate: Candidate, options: ParityOptions, run: RunResults
+) -> None:
+    """Open both models and compare them. Results go into `run` at once, so an error loses none."""
+    weights = read_weights(candidate, original, run)
+    original_runner = open_original(original, weights, options)
+    if isinstance(original, Source):
+        batch = Batch.from_ids(torch.tensor([original.input_ids]))
+    else:
+        # A trace has its own input, and may have the source's config.
+        assert isinstance(original_runner, Trace) and isinstance(candidate, Export)
+        batch = Batch.from_ids(original_runner.input_ids)
+        run.results += _check_files_by_trace(candidate.model, original_runner)
+        check_generation_length(options, batch.num_tokens)
+    run.length = batch.num_tokens
+    run.dtype = weights.dtype
+
+    runtime = candidate.runtime if isinstance(candidate, Export) else None
+    if runtime == "vllm":
+        assert isinstance(original, Source) and isinstance(candidate, Export)
+        _compare_with_vllm(original, original_runner, candidate, batch, options, run)
+        return
+    if runtime == "mlx":
+        # mlx-lm runs in another process, which needs all of the original's activations first.
+        label = "Running the original"
+        original_runner = record_pass(original_runner, batch, options.progress, label)
+
+    with ExitStack() as cleanup:
+        candidate_runner = open_candidate(
+            candidate, weights, original, original_runner, batch, options, run, cleanup
+        )
+        mappings = weights.mappings
+        if isinstance(candidate_runner, PortRunner):
+            known = candidate_runner.weights
+            mappings = [mapping for mapping in mappings if mapping.target.name in known]
+        comparison = compare(
+            original_runner,
+            candidate_runner,
+            batch,
+            _choose_checks(original, candidate, candidate_runner, options),
+            tolerances=Tolerances(**options.tolerances),
+            mappings=mappings,
+            load_findings=[finding for finding in run.findings if finding.check == "load"],
+            progress=options.progress,
+        )
+    run.results += comparison.results
+    if comparison.error:
+        raise comparison.error
+    if isinstance(original, Source):
+        run.results += _check_coverage(original, candidate, candidate_runner, weights, options)
+
+
+def _choose_checks(
+    original: Original, candidate: Candidate, runner: ModelRunner, options: ParityOptions
+) -> list[Check]:
+    """Return the checks that `compare` runs besides comparing the outputs."""
+    in_other_runtime = isinstance(candidate, Export) and candidate.runtime is not None
+    checks: list[Check] = [SettingsCheck(), CapacityCheck()]
+    if options.check_weights and isinstance(original, Source) and not in_other_runtime:
+        checks.append(WeightsCheck())
+    if options.generation or in_other_runtime:
+        checks.append(GenerationCheck())
+    if options.rounding and isinstance(original, Source):
+        checks.append(RoundingCheck(lambda: open_source(original, {}, options)))
+    # The diagnosis comes last, because it explains what the other checks found.
+    if isinstance(runner, TransformersRunner) and isinstance(candidate, Export):
+        checks.append(Diagnoser(runner, candidate.model.config, Tolerances(**options.tolerances)))
+    elif isinstance(runner, PortRunner):
+        checks.append(SubmoduleCheck())
+    return checks
+
+
+def _compare_with_vllm(
+    original: Source,
+    original_runner: ModelRunner,
+    export: Export,
+    batch: Batch,
+    options: ParityOptions,
+    run: RunResults,
+) -> None:
+    """vLLM shows no layers, so only its log-probabilities are compared."""
+    actual = run_vllm(export.model, original.model.architecture, batch, options)
+    run.runtime = {"name": RUNTIMES["vllm"], "version": actual.version, "dtype": actual.dtype}
+    run.results.append(CheckResult("load"))
+    tolerances = Tolerances(**options.tolerances)
+    run.results += check_log_probabilities(
+        original_runner, actual, batch.num_tokens, tolerances, options.progress
+    )
+
+
+def _checks_before_loading(original: Original, candidate: Candidate) -> list[CheckResult]:
+    """Check a folder's files, config and generation settings."""
+    if not isinstance(original, Source) or original.expected is None:
+        return []
+    match candidate:
+        case Export(runtime=None):
+            return [
+                by_kind.check_source_settings(original.model.unsupported_settings),
+                check_files(candidate.model),
+                check_config(candidate.model, original.model.architecture),
+                check_usage(candidate.model, original.expected),
+            ]
+        case Port():
+            return [
+                check_files(candidate.model, trusted=True),
+                check_usage(candidate.model, original.expected),
+            ]
+    return []
+
+
+def _check_files_by_trace(export: HfModel, trace: Trace) -> list[CheckResult]:
+    """Check an export's files and config. A trace from another program has no architecture."""
+    if not trace.model_config:
+        return [check_files(export), check_config(export, None)]
+    architecture, unsupported_settings = read_native(trace.model_config)
+    return [
+        by_kind.check_source_settings(unsupported_settings),
+        check_files(export),
+        check_config(export, architecture),
+    ]
+
+
+def _check_coverage(
+    original: Source,
+    candidate: Candidate,
+    runner: ModelRunner,
+    weights: CandidateWeights,
+    options: ParityOptions,
+) -> list[CheckResult]:
+    """Report the weights and the behaviour that a finished comparison did not reach."""
+    results = []
+    if isinstance(runner, PortRunner):
+        if options.check_weights:
+            family = family_of(candidate, original)
+            known, unknown = match_weights(
+                runner.model, family, weights.mappings, runner.num_layers
+            )
+            absent = sorted({mapping.target.name for mapping in weights.mappings} - known.keys())
+            results.append(by_kind.check_port_weights_known(unknown, absent))
+        results.append(
+            by_kind.check_port_coverage(
+                original.model.architecture,
+                len(original.input_ids),
+                found_layers=bool(runner.calls),
+            )
+        )
+    is_conversion = isinstance(runner, TransformersRunner) and isinstance(
+        original.model, NativeSource
+    )
+    if is_conversion and options.check_weights:
+        results.append(check_all_mapped(weights.mappings, original.tensors))
+    return results
+
+
+def _checks_after_running(
+    original: Original, candidate: Candidate, options: ParityOptions, run: RunResults
+) -> list[CheckResult]:
+    """Run the last checks. They run even if the candidate could not."""
+    if isinstance(original, TraceFile):
+        note = "A trace holds no weights or tokenizer, so those were not checked."
+        return [CheckResult("tokenizer", ran=False, notes=[note])]
+    if isinstance(candidate, Source):
+        check_weights = options.check_weights
+        return by_kind.check_two_checkpoints(original, candidate, check_weights=check_weights)
+    if isinstance(candidate, Export) and candidate.runtime:
+        if not run.findings:
+            return []
+        runtime = RUNTIMES[candidate.runtime]
+        return [by_kind.explain_by_runtime_limits(candidate.model, runtime, run.findings[0].layer)]
+    if isinstance(candidate, Export | Port) and original.expected:
+        return [check_tokenizer(candidate.model, original.expected)]
+    return []
+
+
+def _explain_error(
+    error: ModelRunError, original: Original, candidate: Candidate, run: RunResults
+) -> CheckResult:
+    """Return the findings for a candidate that cannot be loaded, or cannot run to its end."""
+    result = CheckResult("load")
+    if not isinstance(candidate, Export):
+        result.fail(_CANDIDATE_NAMES[type(candidate)], str(error), error.layer)
+        return result
+    if candidate.runtime and isinstance(error, RuntimeFailure):
+        run.runtime = {"name": RUNTIMES[candidate.runtime], "version": error.version, "dtype": None}
+        result.fail(RUNTIMES[candidate.runtime], str(error))
+        return result
+
+    # transformers may not have said which tensors are wrong, so look for them here.
+    export = candidate.model
+    result.fail("the export", str(error), error.layer)
+    _, fusion = export_layout(export, original)
+    stored = {}
+    with suppress(ModelRunError), errors_blame_model("its weights cannot be read"):
+        stored = export.tensors()
+    if stored:
+        for name in misfitting(fusion.recut(stored), fusion):
+            if layer_of(name) is not None:
+                result.fail(name, f"{name} is missing or misshapen", layer_of(name))
+    built = read_architecture(export)
+    if built and isinstance(original, Source):
+        for text, layer in architecture_mismatches(
+            original.model.architecture, built, "the export"
+        ):
+            result.findings.append(Finding("settings", layer, CONFIG, text))
+            fix = "Fix config.json, or convert again."
+            result.diagnoses.append(Diagnosis(layer, "config", text, fix))
+    return result

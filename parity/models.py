@@ -1,0 +1,241 @@
+"""The two models of a parity run, as far as they can be read without torch.
+
+The *original* is taken to be right, and the *candidate* is checked. Reading them here lets bad
+input be refused before the slow import of torch.
+"""
+
+import os
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from olmo_hybrid.checkpoint.errors import Refusal
+from olmo_hybrid.checkpoint.formats.tensors import StoredTensor
+from olmo_hybrid.checkpoint.storage.locations import Location, ParsedLocation
+from olmo_hybrid.checkpoint.storage.staging import read_manifest
+from olmo_hybrid.convert.hf.model import HfFolder, HfModel
+from olmo_hybrid.convert.metadata.export_metadata import ExportMetadata, read_options
+from olmo_hybrid.convert.metadata.generation_settings import used_vocab
+from olmo_hybrid.convert.metadata.tokenizer import SourceTokenizer, own_tokenizer, read_tokenizer
+from olmo_hybrid.convert.options import ExportOptions
+from olmo_hybrid.convert.source import HfSource, NativeSource, is_native, open_model
+from olmo_hybrid.parity.expected import Expected, expect, expect_like
+from olmo_hybrid.parity.inputs import check_generation_length, choose_input
+from olmo_hybrid.parity.options import ParityOptions, RunOptions
+
+# A trace has fixed all of these when it was recorded.
+_NOT_WITH_A_TRACE = (
+    "prompt",
+    "input_ids",
+    "length",
+    "rounding",
+    "kernels",
+    "config",
+    "tokenizer",
+    "chat_template",
+    "eos_tokens",
+    "max_sequence_length",
+    "trust_remote_code",
+    "modules",
+    "runtime",
+)
+
+
+@dataclass(frozen=True)
+class Source:
+    """A native checkpoint or an export, with the input to run it on."""
+
+    model: NativeSource | HfSource
+    tensors: dict[str, StoredTensor]
+    tokenizer: SourceTokenizer | None
+    used_vocab_size: int
+    """The size of the vocabulary without its padding."""
+    input_ids: list[int]
+    expected: Expected | None
+    """What the candidate's tokenizer and small files should say, if the candidate is a folder."""
+
+    @property
+    def name(self) -> str:
+        return self.model.name
+
+
+@dataclass(frozen=True)
+class TraceFile:
+    """A file that `record` wrote."""
+
+    name: str
+    location: Location
+
+
+@dataclass(frozen=True)
+class Export:
+    """A Hugging Face folder of a known family."""
+
+    name: str
+    model: HfModel
+    runtime: str | None = None
+    """The key in `RUNTIMES` of what runs it, if that is not transformers."""
+
+
+@dataclass(frozen=True)
+class Port:
+    """A Hugging Face folder with modeling code of the user's own."""
+
+    name: str
+    model: HfFolder
+
+
+@dataclass(frozen=True)
+class ModelObject:
+    """A torch module in the caller's memory."""
+
+    name: str
+    module: Any
+
+
+Original = Source | TraceFile
+Candidate = Export | Port | ModelObject | Source
+"""A `Source` as the candidate is a second native checkpoint."""
+
+
+def read_models(
+    source: Location | None, export: Any, options: ParityOptions
+) -> tuple[Original, Candidate]:
+    """Decide what kind of model each argument of `parity` is, and read its metadata."""
+    if (source is None) == (options.trace is None):
+        raise Refusal(
+            "invalid_usage",
+            "parity needs exactly one original to compare with.",
+            "Give SOURCE and HF_DIR, or --trace TRACE and HF_DIR.",
+        )
+    is_location = isinstance(export, str | os.PathLike)
+    if not is_location and (source is None or not hasattr(export, "named_modules")):
+        raise Refusal(
+            "invalid_usage",
+            "These two arguments cannot be compared.",
+            "Give a source, and a folder, a Hub id or a torch module to check.",
+        )
+
+    if source is None:
+        assert options.trace is not None
+        options.reject(_NOT_WITH_A_TRACE, "a trace")
+        model = _download_export(open_model(export, only="hf", revision=options.revision))
+        trace = TraceFile(str(ParsedLocation(options.trace)), options.trace)
+        return trace, Export(str(ParsedLocation(export)), model)
+
+    candidate: Candidate
+    if not is_location:
+        options.reject(["runtime", "rounding"], "a model object")
+        original = _read_source(source, options, None)
+        candidate = ModelObject(type(export).__name__, export)
+    elif is_native(export, otherwise=False) and is_native(source, otherwise=True):
+        options.reject(["generation", "rounding", "runtime", "modules"], "two native checkpoints")
+        original = _read_source(source, options, None)
+        candidate = _read_source(export, options, None)
+    else:
+        candidate = _read_folder(export, options)
+        original = _read_source(source, options, candidate.model)
+    check_generation_length(options, len(original.input_ids))
+    return original, candidate
+
+
+def _read_folder(location: Location, options: ParityOptions) -> Export | Port:
+    source = open_model(location, only="hf", revision=options.revision)
+    model = source.require_plain()
+    candidate: Export | Port
+    if options.trust_remote_code and model.has_foreign_code:
+        options.reject(["runtime", "rounding"], "a model with its own code")
+        candidate = Port(source.name, model)
+    elif isinstance(model, HfModel):
+        options.reject(["modules"], "a model without code of its own")
+        if options.runtime:
+            options.reject(["rounding"], "another runtime")
+        candidate = Export(source.name, model, options.runtime)
+    else:
+        raise Refusal(
+            "untrusted_code",
+            f"{model.folder} is of no supported type, and has modeling code of its own.",
+            "If you trust that code, pass --trust-remote-code to have it run.",
+        )
+    source.download_weights()
+    return candidate
+
+
+def _download_export(source: HfSource) -> HfModel:
+    """Return a model of a known family, with its weights on this machine."""
+    source.require_plain()
+    model = source.model
+    source.download_weights()
+    return model
+
+
+def _read_source(location: Location, options: ParityOptions, export: HfFolder | None) -> Source:
+    source = open_model(location, config=options.config)
+    if isinstance(source, NativeSource):
+        return read_checkpoint(source, options, export)
+
+    model = _download_export(source)
+    if model.has_foreign_code:
+        raise Refusal(
+            "invalid_original",
+            f"{source.name} has code of its own, so it cannot be the original.",
+            "Swap the two models.",
+        )
+    if options.config or options.kernels != "torch" or options.export_options() != ExportOptions():
+        raise Refusal(
+            "conflicting_options",
+            f"{source.name} is an export, so --kernels and the options of convert do not apply.",
+            "Drop them.",
+        )
+    vocab_size = source.architecture.vocab_size
+    tensors = model.tensors()
+    expected = expect_like(model)
+    if expected.tokenizer:
+        vocab_size = min(vocab_size, expected.tokenizer.size)
+    input_ids = choose_input(options, vocab_size, expected.tokenizer)
+    return Source(source, tensors, expected.tokenizer, vocab_size, input_ids, expected)
+
+
+def read_checkpoint(source: NativeSource, options: RunOptions, export: HfFolder | None) -> Source:
+    """Find a checkpoint's tokenizer and choose its input. `export` is the folder to be checked."""
+    source.check_unchanged()
+    checkpoint = source.checkpoint
+    vocab_size = source.architecture.vocab_size
+    tensors = source.tensors
+    expected = None
+    if export:
+        expected = expect(checkpoint, vocab_size, export, options.export_options())
+        tokenizer = expected.tokenizer
+    else:
+        _, tokenizer = read_options(options.export_options(), ExportMetadata())
+    if tokenizer is None:
+        with suppress(Refusal):
+            # The Hub is worth asking only if there is a prompt to encode.
+            ask_hub = options.prompt is not None
+            tokenizer = own_tokenizer(checkpoint, source.lineage, ask_hub=ask_hub)
+            if export and not tokenizer:
+                tokenizer = read_tokenizer(export.folder)
+    used_vocab_size = used_vocab(checkpoint, vocab_size, tokenizer) or vocab_size
+    input_ids = choose_input(options, used_vocab_size, tokenizer)
+    return Source(source, tensors, tokenizer, used_vocab_size, input_ids, expected)
+
+
+def receipt_source(source: NativeSource, expected: Expected) -> dict[str, Any]:
+    """Return what an export's receipt says about the checkpoint that it was compared with."""
+    checkpoint = source.checkpoint
+    record: dict[str, Any] = {
+        "identity": checkpoint.identity,
+        "step": checkpoint.step_number,
+        "borrowed": checkpoint.base is not None,
+    }
+    if checkpoint.base and checkpoint.base.preset:
+        record["preset"] = checkpoint.base.preset
+    metadata = expected.metadata
+    user_chose = metadata.chat_template or metadata.tokenizer_digest or metadata.no_tokenizer
+    has_template = expected.tokenizer and expected.tokenizer.templates
+    if has_template and not user_chose and checkpoint.has_base_tokenizer:
+        record["base_chat_template"] = True
+    ingredients = read_manifest(checkpoint.step).get("ingredients")
+    if ingredients:
+        record["ingredients"] = ingredients
+    return record

@@ -1,0 +1,317 @@
+"""Open each kind of model as a `ModelRunner`.
+
+The original's weights are rounded as the candidate stores its own, so that a correct candidate has
+exactly the same weights. That is why `read_weights` of the candidate comes first.
+"""
+
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+
+from olmo_hybrid.checkpoint.errors import Refusal
+from olmo_hybrid.checkpoint.formats.dtypes import DTYPES
+from olmo_hybrid.checkpoint.formats.safetensors_files import read_model_files
+from olmo_hybrid.checkpoint.formats.tensors import StoredTensor, main_dtype
+from olmo_hybrid.convert.architecture import Architecture
+from olmo_hybrid.convert.families.family import Family
+from olmo_hybrid.convert.hf.files import code_files
+from olmo_hybrid.convert.hf.fusion import Fusion
+from olmo_hybrid.convert.hf.model import HfModel
+from olmo_hybrid.convert.source import HfSource, NativeSource
+from olmo_hybrid.convert.weights.mapping import WeightMapping, target_shapes
+from olmo_hybrid.parity.checks.by_kind import check_tensor_layout
+from olmo_hybrid.parity.checks.files import check_precision
+from olmo_hybrid.parity.failures import ModelRunError, errors_blame_model
+from olmo_hybrid.parity.models import Candidate, Export, ModelObject, Original, Port, Source
+from olmo_hybrid.parity.options import RUNTIMES, ParityOptions, RunOptions
+from olmo_hybrid.parity.results import CheckResult, RunResults
+from olmo_hybrid.parity.runners.base import Batch, ModelRunner, run_layers
+from olmo_hybrid.parity.runners.olmo_core import OlmoCoreRunner, SecondCheckpointRunner
+from olmo_hybrid.parity.runners.port.loading import CLASS_KEY, load_port
+from olmo_hybrid.parity.runners.port.modules import find_modules
+from olmo_hybrid.parity.runners.port.runner import PortRunner
+from olmo_hybrid.parity.runners.port.weights import match_weights
+from olmo_hybrid.parity.runners.recording import Recording
+from olmo_hybrid.parity.runners.routing import Routing
+from olmo_hybrid.parity.runners.runtime import run_mlx
+from olmo_hybrid.parity.runners.trace import Trace
+from olmo_hybrid.parity.runners.transformers.loading import load_export
+from olmo_hybrid.parity.runners.weights import LazyWeights, Precision
+from olmo_hybrid_ref import Reference
+from olmo_hybrid_ref.reference import Rounding
+
+
+@dataclass(frozen=True)
+class CandidateWeights:
+    """How the candidate stores its weights."""
+
+    dtype: str
+    mappings: list[WeightMapping]
+    """From the original's tensors to the candidate's. Empty if the architecture is not known."""
+    rounding: dict[str, Rounding] = field(default_factory=dict)
+    """How to round each of the original's tensors."""
+    tensors: dict[str, StoredTensor] = field(default_factory=dict)
+    """An export's tensors, in the released layout."""
+    fusion: Fusion = field(default_factory=lambda: Fusion({}, {}))
+    module: Any = None
+    """The torch module of a port or of a model object."""
+
+
+def read_weights(candidate: Candidate, original: Original, run: RunResults) -> CandidateWeights:
+    """Find out how the candidate stores its weights. What is found goes into `run`."""
+    if isinstance(candidate, Export) and not candidate.runtime:
+        return _read_export(candidate.model, original, run)
+
+    assert isinstance(original, Source), "a trace can only be compared with an export"
+    mappings = original.model.mappings(family_of(candidate, original))
+    module = None
+    match candidate:
+        case Export():
+            precision = Precision.of_files(candidate.model.tensors())
+        case Port():
+            with errors_blame_model("its weights cannot be read"):
+                tensors = read_model_files(candidate.model.folder)
+            run.results.append(check_precision(candidate.model, tensors))
+            module, loading = load_port(candidate.model, tensors)
+            run.results.append(loading)
+            class_name = candidate.model.config["auto_map"][CLASS_KEY]
+            run.code = {"class": class_name, "files": code_files(candidate.model.folder)}
+            precision = Precision.of_files(tensors)
+        case ModelObject():
+            module = candidate.module
+            class_name = f"{type(module).__module__}.{type(module).__qualname__}"
+            run.code = {"class": class_name, "files": []}
+            precision = Precision.of_module(module)
+        case Source():
+            dtype = _smaller_dtype(original, candidate)
+            rounding = _rounding_of_checkpoint(original, dtype, mappings)
+            return CandidateWeights(dtype.name, mappings, rounding)
+    rounding = precision.rounding(mappings)
+    return CandidateWeights(precision.usual.name, mappings, rounding, module=module)
+
+
+def open_original(
+    original: Original, weights: CandidateWeights, options: RunOptions
+) -> ModelRunner:
+    """Return a runner of a trace, a checkpoint or an export, rounded like the candidate."""
+    if isinstance(original, Source):
+        return open_source(original, weights.rounding, options)
+    return Trace(original.location, weights.dtype, options.device)
+
+
+def open_source(source: Source, rounding: dict[str, Rounding], options: RunOptions) -> ModelRunner:
+    """Return a runner of a checkpoint or an export, with the tensors in `rounding` rounded."""
+    if isinstance(source.model, NativeSource):
+        reference = _reference(source.model, rounding, options)
+        return OlmoCoreRunner(reference, torch.tensor([source.input_ids]))
+
+    model = source.model
+    _, fusion = export_layout(model.model, None)
+    try:
+        runner, loading = load_export(
+            model.model, fusion.recut(source.tensors), fusion, options.device
+        )
+        problems = [finding.message for finding in loading.findings]
+    except ModelRunError as error:
+        problems = [str(error)]
+    if problems:
+        raise Refusal(
+            "invalid_original",
+            f"{source.name} cannot serve as the original: {problems[0]}.",
+            "Fix or replace it.",
+        )
+    runner.rounding = {
+        name: tensor_rounding.dtype.name for name, tensor_rounding in rounding.items()
+    }
+    return runner
+
+
+def open_candidate(
+    candidate: Candidate,
+    weights: CandidateWeights,
+    original: Original,
+    original_runner: ModelRunner,
+    batch: Batch,
+    options: ParityOptions,
+    run: RunResults,
+    cleanup: ExitStack,
+) -> ModelRunner:
+    """Return a runner of the candidate. Raise `ModelRunError` if it cannot be compared at all."""
+    if isinstance(candidate, Export) and not candidate.runtime:
+        config = candidate.model.family.defaults | candidate.model.config
+        _require_sizes(original_runner, config.get("num_hidden_layers"), config.get("hidden_size"))
+        export, loading = load_export(
+            candidate.model, weights.tensors, weights.fusion, options.device
+        )
+        run.results.append(loading)
+        used_vocab_size = int(batch.input_ids.max()) + 1
+        both_are_exports = False
+        if isinstance(original, Source):
+            used_vocab_size = original.used_vocab_size
+            both_are_exports = isinstance(original.model, HfSource)
+            if both_are_exports:
+                # Whichever of the two has more bits is rounded to the other's dtype.
+                precision = Precision.of_files(original.tensors)
+                for mapping in weights.mappings:
+                    export.rounding[mapping.target.name] = precision.dtype(mapping.source.name).name
+        _require_vocab(
+            original_runner, export.vocab_size, used_vocab_size, may_add_padding=both_are_exports
+        )
+        return export
+
+    assert isinstance(original, Source), "a trace can only be compared with an export"
+    match candidate:
+        case Export():
+            assert isinstance(original_runner, Recording)
+            architecture = original.model.architecture
+            mlx = run_mlx(candidate.model, architecture, original_runner, batch, options)
+            run.runtime = {"name": RUNTIMES["mlx"], "version": mlx.version, "dtype": "float32"}
+            run.results.append(CheckResult("load"))
+            return mlx
+        case Source():
+            return _open_second_checkpoint(candidate, original, original_runner, batch, options)
+        case Port() | ModelObject():
+            family = family_of(candidate, original)
+            return _open_port(weights, family, original, original_runner, batch, options, cleanup)
+
+
+def family_of(candidate: Candidate, original: Source) -> Family:
+    """Return the family whose tensor names the candidate is expected to have."""
+    if isinstance(candidate, Export | Port) and isinstance(candidate.model, HfModel):
+        return candidate.model.family
+    return original.model.family
+
+
+def read_architecture(export: HfModel) -> Architecture | None:
+    """Return the architecture that an export's config describes, or None if it is not valid."""
+    with suppress(Refusal):
+        return export.family.read(export.config)
+    return None
+
+
+def export_layout(export: HfModel, original: Original | None) -> tuple[list[WeightMapping], Fusion]:
+    """Return the tensors that an export should have: by its source, or else by its own config."""
+    if isinstance(original, Source):
+        architecture: Architecture | None = original.model.architecture
+        mappings = original.model.mappings(export.family)
+    else:
+        architecture = read_architecture(export)
+        mappings = []
+        if architecture:
+            mappings = export.family.mappings(architecture, architecture.vocab_size)
+    num_layers = len(architecture.layers) if architecture else 0
+    return mappings, Fusion.of(export.family, target_shapes(mappings), num_layers)
+
+
+def _read_export(export: HfModel, original: Original, run: RunResults) -> CandidateWeights:
+    mappings, fusion = export_layout(export, original)
+    with errors_blame_model("its weights cannot be read"):
+        stored = export.tensors()
+    tensors = fusion.recut(stored)
+    run.results += [check_precision(export, stored), check_tensor_layout(stored, tensors)]
+    rounding = {}
+    if isinstance(original, Source):
+        rounding = Precision.of_files(tensors).rounding(mappings)
+    return CandidateWeights(main_dtype(stored), mappings, rounding, tensors, fusion)
+
+
+def _open_port(
+    weights: CandidateWeights,
+    family: Family,
+    original: Source,
+    original_runner: ModelRunner,
+    batch: Batch,
+    options: ParityOptions,
+    cleanup: ExitStack,
+) -> PortRunner:
+    """Run a model's own forward pass once. `cleanup` restores its training mode."""
+    model = weights.module
+    modules = find_modules(model, options.module_names)
+    if modules.layers:
+        _require_sizes(original_runner, len(modules.layers), original_runner.hidden_size)
+    known, _ = match_weights(model, family, weights.mappings, original_runner.num_layers)
+    in_float32 = LazyWeights(known, lambda name: known[name].to(options.device, torch.float32))
+    port = PortRunner(model, modules, in_float32)
+
+    # The port's full pass replays the original's routing, so that has to be known first.
+    routings: list[Routing | None] = [None] * original_runner.num_layers
+    architecture = original.model.architecture
+    if any(part.idle_parameters(architecture.hidden_size) for part in architecture.every_part):
+        routings = [output.routing for _, output in run_layers(original_runner, batch)]
+
+    for module in model.modules():
+        cleanup.callback(setattr, module, "training", module.training)
+    model.eval()
+    port.record(batch, routings)
+    _require_vocab(
+        original_runner, port.vocab_size, original.used_vocab_size, may_add_padding=False
+    )
+    return port
+
+
+def _open_second_checkpoint(
+    candidate: Source,
+    original: Source,
+    original_runner: ModelRunner,
+    batch: Batch,
+    options: RunOptions,
+) -> ModelRunner:
+    assert isinstance(candidate.model, NativeSource)
+    architecture = candidate.model.architecture
+    _require_sizes(original_runner, len(architecture.layers), architecture.hidden_size)
+    _require_vocab(
+        original_runner, architecture.vocab_size, original.used_vocab_size, may_add_padding=True
+    )
+    mappings = candidate.model.mappings(original.model.family)
+    rounding = _rounding_of_checkpoint(candidate, _smaller_dtype(original, candidate), mappings)
+    reference = _reference(candidate.model, rounding, options)
+    return SecondCheckpointRunner(reference, batch.input_ids, mappings)
+
+
+def _reference(
+    source: NativeSource, rounding: dict[str, Rounding], options: RunOptions
+) -> Reference:
+    return Reference(source.checkpoint, rounding, device=options.device, kernels=options.kernels)
+
+
+def _smaller_dtype(first: Source, second: Source) -> np.dtype:
+    dtypes = [DTYPES[main_dtype(first.tensors)], DTYPES[main_dtype(second.tensors)]]
+    return min(dtypes, key=lambda dtype: dtype.itemsize)
+
+
+def _rounding_of_checkpoint(
+    checkpoint: Source, smaller_dtype: np.dtype, mappings: list[WeightMapping]
+) -> dict[str, Rounding]:
+    """Of two checkpoints, one in float32 is rounded to the other's dtype."""
+    stored = main_dtype(checkpoint.tensors)
+    dtype = smaller_dtype if stored == "float32" else DTYPES[stored]
+    return Precision(dtype, {}).rounding(mappings)
+
+
+def _require_sizes(original: ModelRunner, num_layers: object, hidden_size: object) -> None:
+    """The candidate's sizes come from its config, so they may be of any type."""
+    if num_layers != original.num_layers:
+        first_unpaired = None
+        if type(num_layers) is int and num_layers >= 0:
+            first_unpaired = min(num_layers, original.num_layers)
+        message = f"it has {num_layers} layers where the source has {original.num_layers}"
+        raise ModelRunError(message, first_unpaired)
+    if hidden_size != original.hidden_size:
+        raise ModelRunError(
+            f"its hidden size is {hidden_size} where the source's is {original.hidden_size}"
+        )
+
+
+def _require_vocab(
+    original: ModelRunner, vocab_size: int, used_vocab_size: int, *, may_add_padding: bool
+) -> None:
+    """The candidate may drop padding. Rows that the original lacks could not be verified."""
+    too_many = vocab_size > original.vocab_size and not may_add_padding
+    if vocab_size < used_vocab_size or too_many:
+        raise ModelRunError(
+            f"it has {vocab_size:,} embeddings where the source has {original.vocab_size:,} "
+            f"and uses {used_vocab_size:,}"
+        )
