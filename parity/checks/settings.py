@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from olmo_hybrid.convert.parts import setting_for_parity
 from olmo_hybrid.parity.checks.base import Check, Comparison, LayerPair
 from olmo_hybrid.parity.results import CheckResult
 
@@ -18,7 +19,7 @@ Settings = dict[str, Any]
 
 @dataclass(frozen=True)
 class LiveSetting:
-    """How reports speak of one setting."""
+    """How reports describe one setting."""
 
     label: str
     cause: str
@@ -27,67 +28,54 @@ class LiveSetting:
     """What to do about it. `{}` stands for the correct value."""
 
 
+def _declared(key: str, cause: str, fix: str | None = None) -> dict[str, LiveSetting]:
+    """Return the entry of a setting that the converter declares with this `parity_key`.
+
+    The label is the declaration's, and the usual fix is to set its key in config.json.
+    """
+    declared = setting_for_parity(key)
+    assert declared is not None and (fix or declared.hf_key), key
+    return {key: LiveSetting(declared.label, cause, fix or f"Set {declared.hf_key} to {{}}.")}
+
+
 # Traces store these keys, and reports store the causes, so neither may change.
 LIVE_SETTINGS = {
+    # The layer and its MLP
     "norm_order": LiveSetting(
         "the norm order", "norm order", "No config key sets it: convert with --custom-code."
     ),
     "norm_eps": LiveSetting("the block norms' epsilon", "norm epsilon", "Set rms_norm_eps to {}."),
-    "qk_norm_eps": LiveSetting("the QK norms' epsilon", "norm epsilon", "Set rms_norm_eps to {}."),
-    "output_norm_eps": LiveSetting(
-        "the output norm's epsilon",
-        "norm epsilon",
-        "No stock key sets it alone: convert with --custom-code.",
-    ),
-    "activation": LiveSetting("the MLP's activation", "activation", "Set hidden_act to {}."),
-    "conv_activation": LiveSetting(
-        "the convolution's activation", "activation", "Set hidden_act to {}."
-    ),
-    "negative_eigenvalues": LiveSetting(
-        "doubling beta", "beta range", "Set linear_allow_neg_eigval to {}."
-    ),
-    "window": LiveSetting(
-        "the window",
+    **_declared("activation", "activation"),
+    # Attention. For RoPE, the diagnosis names a more exact cause and fix where it can.
+    **_declared("rope", "RoPE scaling", "Convert again to get the source's rope_parameters."),
+    **_declared("qk_norm_eps", "norm epsilon", "Set rms_norm_eps to {}."),
+    **_declared("score_scale", "attention scale", "Set query_pre_attn_scalar to head_dim."),
+    **_declared("scalable_softmax", "scalable softmax"),
+    **_declared(
+        "window",
         "window",
         "Correct sliding_window and layer_types; for a hybrid, convert with --custom-code.",
     ),
-    # The diagnosis names a more exact cause and fix where it can.
-    "rope": LiveSetting(
-        "RoPE", "RoPE scaling", "Convert again to get the source's rope_parameters."
+    **_declared(
+        "attention_gate", "output gate", "Set attention_gate_type to {}, with the source's g_proj."
     ),
-    "score_scale": LiveSetting(
-        "the scale of attention scores", "attention scale", "Set query_pre_attn_scalar to head_dim."
-    ),
-    "normalized_routing": LiveSetting(
-        "normalizing the experts' weights", "routing scale", "Set norm_topk_prob to {}."
-    ),
-    "routing_norm": LiveSetting(
-        "the norm of the experts' weights", "routing scale", "Set normalize_expert_weights to {}."
-    ),
-    "restore_weight_scale": LiveSetting(
-        "multiplying the experts' weights by their number",
-        "routing scale",
-        "Set restore_weight_scale to {}.",
-    ),
-    "original_top_k": LiveSetting(
-        "the number of experts that their weights are scaled for",
-        "routing scale",
-        "Set original_num_experts_per_tok to {}.",
-    ),
-    "gating_function": LiveSetting(
-        "the router's gating function", "gating function", "Set gating_function to {}."
+    # GatedDeltaNet and KDA
+    **_declared("conv_activation", "activation"),
+    **_declared("negative_eigenvalues", "beta range"),
+    **_declared(
+        "output_norm_eps", "norm epsilon", "No stock key sets it alone: convert with --custom-code."
     ),
     "output_gate": LiveSetting(
         "KDA's output gate", "output gate", "Gate with {} in the modeling file."
     ),
-    "attention_gate": LiveSetting(
-        "attention's output gate",
-        "output gate",
-        "Set attention_gate_type to {}, with the source's g_proj.",
+    # Experts
+    "normalized_routing": LiveSetting(
+        "normalizing the experts' weights", "routing scale", "Set norm_topk_prob to {}."
     ),
-    "scalable_softmax": LiveSetting(
-        "scalable softmax", "scalable softmax", "Set scalable_softmax to {}."
-    ),
+    **_declared("routing_norm", "routing scale"),
+    **_declared("restore_weight_scale", "routing scale"),
+    **_declared("original_top_k", "routing scale"),
+    **_declared("gating_function", "gating function"),
 }
 
 

@@ -285,22 +285,3 @@ def _read_document(folder: Path) -> dict[str, Any] | None:
 
 def _write_document(folder: Path, document: dict[str, Any]) -> None:
     write_file(folder / RECEIPT, to_json(document), follow_link=False)
-
-
-# TEMPORARY: everything below, until hub/ uses `Receipt` and parity/hashing.py.
-from olmo_hybrid.parity.hashing import BackgroundHasher, FileStates, file_states, require_states, sha256  # noqa: E402, E501, F401, I001  # fmt: skip
-
-read_receipt = _read_document
-
-
-def receipt_problem(receipt: dict[str, Any] | None) -> str | None:
-    if receipt is None:
-        return "it has no parity receipt"
-    try:
-        return parse_receipt(receipt, RECEIPT).problem()
-    except Refusal:
-        return _DAMAGED
-
-
-def staleness(receipt: dict[str, Any], files: dict[str, str]) -> str | None:
-    return parse_receipt(receipt, RECEIPT).staleness(files)
