@@ -11,7 +11,7 @@ import torch
 from olmo_core.nn.moe.v2.hf.modeling_olmo3moe import Olmo3MoeForCausalLM
 from transformers import AutoModelForCausalLM
 
-from olmo_hybrid.parity.runners.transformers.patches import upstream_on_cpu
+from olmo_hybrid_ref.patches import olmo3moe_on_cpu
 
 
 def time_with_cache(export: str, length: int) -> float:
@@ -31,7 +31,7 @@ def time_with_cache(export: str, length: int) -> float:
 
 def time_without_cache(export: str, length: int) -> float:
     """Return the seconds for one token in OLMo-core's class, which reruns the whole prompt."""
-    with upstream_on_cpu():
+    with olmo3moe_on_cpu():
         model = Olmo3MoeForCausalLM.from_pretrained(export, dtype=torch.float32)
         start = time.perf_counter()
         model(torch.randint(1000, (1, length)), use_cache=False, logits_to_keep=1)

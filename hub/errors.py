@@ -10,7 +10,7 @@ from huggingface_hub.errors import OfflineModeIsEnabled
 
 from olmo_hybrid.checkpoint.errors import FatalError, Refusal, exception_chain, shorten
 from olmo_hybrid.checkpoint.retries import RetryDecision, wait_asked
-from olmo_hybrid.checkpoint.storage import certificates
+from olmo_hybrid.checkpoint.storage.transport import CERTIFICATE_NEXT_STEP
 
 VALIDATE_CARD_PATH = "/api/validate-yaml"
 
@@ -47,8 +47,8 @@ def decide_retry(repo_id: str, is_writing: bool, error: Exception) -> RetryDecis
     """
     causes = list(exception_chain(error))
     if any(isinstance(cause, ssl.SSLCertVerificationError) for cause in causes):
-        cause = f"Cannot reach the Hub: {certificates.ADVICE}"
-        return RetryDecision(FatalError("untrusted_certificate", cause))
+        cause = "Cannot reach the Hub: its certificate is not trusted."
+        return RetryDecision(FatalError("untrusted_certificate", cause, CERTIFICATE_NEXT_STEP))
 
     # Our own time limit raises TimeoutError. Either way, the server has said nothing.
     answer = _Answer(None, "") if isinstance(error, TimeoutError) else _read_answer(error)

@@ -11,7 +11,6 @@ from torch.nn import functional as F
 MAX_FULL_MASK_SIZE = 1 << 22
 """A mask with more elements than this is built some rows at a time."""
 
-MOST_ENTRIES = MAX_FULL_MASK_SIZE  # TEMPORARY
 _MIN_ROWS = 128
 
 MaskRows = Callable[[int, int], Tensor]

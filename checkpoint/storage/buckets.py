@@ -14,13 +14,12 @@ from olmo_hybrid.checkpoint.errors import FatalError, shorten
 from olmo_hybrid.checkpoint.storage.documents import parse_object, read_file
 from olmo_hybrid.checkpoint.storage.folders import Version
 from olmo_hybrid.checkpoint.storage.transport import (
-    CERTIFICATE_NEXT_STEP,
     READ_TIMEOUT_SECONDS,
-    UNTRUSTED_CERTIFICATE,
     RequestError,
     Response,
     Transport,
     added_authorities,
+    untrusted_certificate,
 )
 
 _STATUSES = {
@@ -71,7 +70,7 @@ def _request_error(error: Exception) -> RequestError:
     if "BareRedirect" in text:
         return RequestError(0, "the bucket is in another region.", "Set AWS_REGION.")
     if "InvalidCertificate" in text:
-        return RequestError(0, UNTRUSTED_CERTIFICATE, CERTIFICATE_NEXT_STEP)
+        return untrusted_certificate()
     found = re.search(r"status(?: code)?: (\d{3})", text)
     return RequestError(int(found[1]) if found else None, code=code)
 

@@ -250,6 +250,7 @@ class RemoteFolder(Folder):
             reason = f"the connection failed {ATTEMPTS} times."
             next_step = "Check the address and the network."
         elif error.status == 0:
+            code = error.code or code
             reason = error.message
             next_step = error.next_step
         elif error.status == 200:

@@ -13,7 +13,6 @@ from olmo_hybrid.checkpoint.storage.folders import Version
 
 READ_TIMEOUT_SECONDS = 60
 CERTIFICATE_VARIABLES = ("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "AWS_CA_BUNDLE")
-UNTRUSTED_CERTIFICATE = "its certificate is not trusted."
 CERTIFICATE_NEXT_STEP = "Set SSL_CERT_FILE to the bundle of your certificate authority."
 
 # AWS's own clients retry these whatever the HTTP status, which for some is 400 or 403.
@@ -56,7 +55,8 @@ class RequestError(Exception):
         message: The server's explanation, or ours if the status is 0.
         next_step: What the user can do, if the status is 0.
         wait_asked: The seconds that the server asked us to wait.
-        code: An object store's own name for the error, such as `ExpiredToken`.
+        code: An object store's own name for the error, such as `ExpiredToken`. If the status is 0,
+            it is the `Refusal` code instead.
     """
 
     def __init__(
@@ -103,6 +103,12 @@ class Transport(ABC):
             whole_up_to: If set, look the file up again, and accept all of it up to this size from
                 a server that ignores ranges. If None, continue with the file that was read before.
         """
+
+
+def untrusted_certificate() -> RequestError:
+    """Return the error for a server whose TLS certificate could not be verified."""
+    message = "its certificate is not trusted."
+    return RequestError(0, message, CERTIFICATE_NEXT_STEP, code="untrusted_certificate")
 
 
 def added_authorities(extra_bundle: str | None = None) -> str:

@@ -23,13 +23,12 @@ from olmo_hybrid.checkpoint.redaction import redact_library_logs
 from olmo_hybrid.checkpoint.retries import wait_asked
 from olmo_hybrid.checkpoint.storage.folders import Version
 from olmo_hybrid.checkpoint.storage.transport import (
-    CERTIFICATE_NEXT_STEP,
     READ_TIMEOUT_SECONDS,
-    UNTRUSTED_CERTIFICATE,
     RequestError,
     Response,
     Transport,
     tls_context,
+    untrusted_certificate,
 )
 
 _MAX_REDIRECTS = 10
@@ -77,7 +76,7 @@ class Web(Transport):
         except (urllib3.exceptions.HTTPError, OSError) as error:
             for cause in exception_chain(error):
                 if isinstance(cause, ssl.SSLCertVerificationError):
-                    raise RequestError(0, UNTRUSTED_CERTIFICATE, CERTIFICATE_NEXT_STEP) from None
+                    raise untrusted_certificate() from None
             raise RequestError(None) from None
 
     def _get(self, path: str, span: range, whole_up_to: int | None) -> Response:

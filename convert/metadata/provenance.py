@@ -228,7 +228,7 @@ def trace_lineage(checkpoint: Checkpoint) -> Lineage:
 
 def _has_imported_files(folder: Folder, experiment: dict[str, Any]) -> bool:
     """Return whether a step is an import, or an average with a copy of an import's files."""
-    kind = read_manifest(folder).get("kind")
+    kind = read_manifest(folder).kind
     if kind == "average":
         return IMPORT_KEY in experiment and (folder / "tokenizer").has("tokenizer.json")
     return kind == "import"

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from olmo_hybrid.parity.runners.routing import Routing
-from olmo_hybrid_ref.router_replay import RoutingOverride
+from olmo_hybrid_ref.hooks import RoutingOverride
 
 Settings = dict[str, Any]
 """A layer's settings, with the keys that `olmo_hybrid_ref.settings.block_settings` gives."""

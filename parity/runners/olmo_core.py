@@ -23,8 +23,8 @@ from olmo_hybrid.parity.runners.base import (
 from olmo_hybrid.parity.runners.routing import RoutingRecorder
 from olmo_hybrid.parity.runners.weights import LazyWeights, expected_weight
 from olmo_hybrid_ref import Reference
+from olmo_hybrid_ref.hooks import RoutingOverride
 from olmo_hybrid_ref.model import EMBEDDINGS, HEAD
-from olmo_hybrid_ref.router_replay import RoutingOverride
 
 
 class _OlmoCoreLayer(LayerRunner):

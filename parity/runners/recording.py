@@ -23,7 +23,7 @@ from olmo_hybrid.parity.runners.base import (
     run_layers,
 )
 from olmo_hybrid.parity.runners.routing import Routing
-from olmo_hybrid_ref.router_replay import RoutingOverride
+from olmo_hybrid_ref.hooks import RoutingOverride
 
 _MOE = "feed_forward_moe"
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from olmo_hybrid_ref.router_replay import RoutingOverride
+from olmo_hybrid_ref.hooks import RoutingOverride
 
 # Two scores whose relative difference is below this are a tie, which noise may break either way.
 TIE = 1e-4

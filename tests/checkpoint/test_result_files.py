@@ -94,7 +94,8 @@ def test_pipes_and_redirected_output(hybrid, tmp_path):
 
 def test_trace_does_not_join_a_model(step, export):
     before = contents(step), contents(export)
-    for trace in (step / "model.safetensors", export / "trace.safetensors"):
-        with raises_refusal("reserved_name"):
-            record(step, trace, overwrite=True)
+    with raises_refusal("reserved_name"):
+        record(step, step / "model.safetensors", overwrite=True)
+    with raises_refusal("unwritable_output"):
+        record(step, export / "trace.safetensors", overwrite=True)
     assert (contents(step), contents(export)) == before

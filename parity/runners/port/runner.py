@@ -31,8 +31,8 @@ from olmo_hybrid.parity.runners.recording import Recording
 from olmo_hybrid.parity.runners.routing import Routing, replay_routing
 from olmo_hybrid.parity.runners.transformers import patches
 from olmo_hybrid.parity.runners.transformers.weights import MappedPages
-from olmo_hybrid_ref.hooks import recording
-from olmo_hybrid_ref.router_replay import RoutingOverride, override_routing
+from olmo_hybrid_ref.hooks import RoutingOverride, recording
+from olmo_hybrid_ref.patches import override_routing
 
 CANNOT_RUN = "its code cannot run"
 

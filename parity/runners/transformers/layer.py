@@ -22,8 +22,8 @@ from olmo_hybrid.parity.runners.transformers import patches
 from olmo_hybrid.parity.runners.transformers.overrides import SETTING_OVERRIDES, SettingOverride
 from olmo_hybrid.parity.runners.transformers.weights import ExportWeights
 from olmo_hybrid.parity.runners.weights import LazyWeights
-from olmo_hybrid_ref.hooks import recording
-from olmo_hybrid_ref.router_replay import RoutingOverride, override_routing
+from olmo_hybrid_ref.hooks import RoutingOverride, recording
+from olmo_hybrid_ref.patches import olmo3moe_on_cpu, override_routing
 
 CANNOT_RUN = "transformers cannot run it"
 
@@ -224,7 +224,7 @@ class TransformersLayer(LayerRunner):
                     fused = self._export_weights.fused_experts(path)
                     stack.enter_context(patches.stream_experts(experts, path, fused, self.weights))
             if self._export.upstream:
-                stack.enter_context(patches.upstream_on_cpu())
+                stack.enter_context(olmo3moe_on_cpu())
             yield recorder
 
     def _forward(self, hidden: Tensor) -> Tensor:

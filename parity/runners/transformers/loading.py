@@ -22,6 +22,7 @@ from olmo_hybrid.parity.results import CheckResult
 from olmo_hybrid.parity.runners.transformers import patches
 from olmo_hybrid.parity.runners.transformers.runner import TransformersRunner
 from olmo_hybrid.parity.runners.transformers.weights import ExportWeights
+from olmo_hybrid_ref.patches import olmo3moe_on_cpu
 
 
 def load_export(
@@ -75,7 +76,7 @@ def _from_pretrained(
 
     with ExitStack() as stack:
         if export.upstream:
-            stack.enter_context(patches.upstream_on_cpu())
+            stack.enter_context(olmo3moe_on_cpu())
         stack.enter_context(errors_blame_model("transformers cannot load it"))
         if export.wrapper:
             config = model_class.config_class.from_dict(dict(export.config))

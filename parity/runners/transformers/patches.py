@@ -20,7 +20,6 @@ from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
 
 from olmo_hybrid.convert.families.modules import ModuleSpec
 from olmo_hybrid_ref import masks
-from olmo_hybrid_ref.patches import fla_fallback_modules
 
 Patch = AbstractContextManager[Any]
 """A change that lasts for the length of a `with` block."""
@@ -187,18 +186,6 @@ def use_torch_kernels(module: nn.Module, names: Iterable[str]) -> Iterator[None]
             modeling = _modeling_file(module)
             torch_version = inspect.unwrap(getattr(modeling, name))
             stack.enter_context(patch.object(modeling, name, torch_version))
-        yield
-
-
-@contextmanager
-def upstream_on_cpu() -> Iterator[None]:
-    """Let OLMo-core's own `olmo3moe` class run without GPU kernels, and one expert at a time."""
-    from olmo_core.nn.moe.v2.hf.modeling_olmo3moe import Olmo3MoeExperts
-
-    with (
-        fla_fallback_modules(),
-        patch.object(Olmo3MoeExperts, "_can_use_grouped_mm", lambda *_: False),
-    ):
         yield
 
 

@@ -1,3 +1,0 @@
-from olmo_hybrid.checkpoint.storage import transport  # TEMPORARY
-
-ADVICE = f"{transport.UNTRUSTED_CERTIFICATE} {transport.CERTIFICATE_NEXT_STEP}"
