@@ -71,7 +71,7 @@ def check_port_coverage(source: Architecture, length: int, *, found_layers: bool
     result = CheckResult("coverage")
     if not found_layers:
         result.unchecked.append("No layers were found, so only the logits were compared.")
-    window = max((part.window or 0 for part in source.parts(Attention)), default=0)
+    window = max((part.sliding_window or 0 for part in source.parts(Attention)), default=0)
     if window >= length:
         result.unchecked.append(
             f"The source has a window of {window:,} tokens, which this input does not fill. "

@@ -7,8 +7,8 @@ from itertools import chain, combinations, islice, permutations
 import torch
 from torch import Tensor
 
-from olmo_hybrid.convert.families.family import NORM_GAIN
-from olmo_hybrid.convert.parts.attention import TURNED_BY_ROPE
+from olmo_hybrid.convert.families.family import NORM_WEIGHT
+from olmo_hybrid.convert.parts.attention import ROTATED_WEIGHTS
 from olmo_hybrid.convert.weights.transforms import Permute
 from olmo_hybrid.parity.diagnosis.failing_layer import FailingLayer
 from olmo_hybrid.parity.results import Diagnosis
@@ -121,7 +121,7 @@ def _undo_convolution_order(layer: FailingLayer, suspects: list[str]) -> Iterato
 
 def _undo_norm_offset(layer: FailingLayer, suspects: list[str]) -> Iterator[Repair]:
     """Some families store a norm's weight minus one."""
-    norms = _with_roles(layer, suspects, (NORM_GAIN, "q_norm.", "k_norm."))
+    norms = _with_roles(layer, suspects, (NORM_WEIGHT, "q_norm.", "k_norm."))
     if not norms:
         return
     for shift, direction in ((1, "low"), (-1, "high")):
@@ -132,7 +132,7 @@ def _undo_norm_offset(layer: FailingLayer, suspects: list[str]) -> Iterator[Repa
 
 def _undo_rope_pairing(layer: FailingLayer, suspects: list[str]) -> Iterator[Repair]:
     """RoPE pairs either neighboring channels, or the two halves of a head."""
-    names = _with_roles(layer, suspects, tuple(TURNED_BY_ROPE))
+    names = _with_roles(layer, suspects, tuple(ROTATED_WEIGHTS))
     head_dim = layer.runner.head_dim
     if not names or head_dim == 0 or head_dim % 2 != 0:
         return

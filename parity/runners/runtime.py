@@ -102,7 +102,9 @@ def run_vllm(
 
 def _request(export: HfModel, architecture: Architecture, batch: Batch) -> dict[str, Any]:
     """Return the arguments of a runtime's script."""
-    cached_channels = sum(part.kv_heads * part.head_dim for part in architecture.parts(Attention))
+    cached_channels = sum(
+        part.num_key_value_heads * part.head_dim for part in architecture.parts(Attention)
+    )
     return {
         "model": str(export.folder.path),
         "input_ids": batch.input_ids[0].tolist(),
