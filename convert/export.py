@@ -47,15 +47,13 @@ def export_destination(
     )
 
 
-def plan_export(source: NativeSource | Checkpoint, options: ExportOptions) -> Plan:
+def plan_export(source: NativeSource, options: ExportOptions) -> Plan:
     """Work out every file of an export from metadata alone, or raise `Refusal`.
 
     Args:
         source: The checkpoint to export.
         options: The user's options.
     """
-    if isinstance(source, Checkpoint):  # TEMPORARY
-        source = NativeSource(source)
     checkpoint = source.checkpoint
     origin = source.lineage.origin
     metadata, tokenizer = read_options(options, ExportMetadata(origin=origin))

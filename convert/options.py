@@ -2,17 +2,12 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
-from typing import Any, TypeVar
+from dataclasses import dataclass
 
 from olmo_hybrid.checkpoint.errors import Refusal, shorten
 from olmo_hybrid.checkpoint.options import option
 from olmo_hybrid.checkpoint.parallel import Progress
 from olmo_hybrid.checkpoint.storage.locations import Location
-
-T = TypeVar("T")  # TEMPORARY
-DEFAULT_DTYPE = "bfloat16"  # TEMPORARY
-DEFAULT_SHARD_SIZE = "50GB"  # TEMPORARY
 
 MAX_SEQUENCE_LENGTH = 1 << 40
 _MAX_VOCAB_MULTIPLE = 65_536
@@ -193,8 +188,3 @@ def _check_dtype(name: str) -> None:
     from olmo_hybrid.checkpoint.formats.dtypes import dtype_named
 
     dtype_named(name)
-
-
-def from_arguments(options: type[T], arguments: dict[str, Any]) -> T:  # TEMPORARY
-    names = (item.name for item in fields(options))  # type: ignore[arg-type]
-    return options(**{name: arguments[name] for name in names if name in arguments})

@@ -11,7 +11,8 @@ from olmo_hybrid.checkpoint.storage.documents import read_file
 from olmo_hybrid.checkpoint.storage.locations import Location, ParsedLocation, local_path
 from olmo_hybrid.checkpoint.storage.staging import MANIFEST
 from olmo_hybrid.convert.hf.files import CARD, RECEIPT, is_license_file
-from olmo_hybrid.convert.hf.model import HfModel, open_hf_folder, read_any_model
+from olmo_hybrid.convert.hf.model import HfModel
+from olmo_hybrid.convert.source import open_model
 from olmo_hybrid.hub.card import Card, rewrite_card
 from olmo_hybrid.hub.card_settings import CardSettings, read_card_settings
 from olmo_hybrid.hub.options import PushOptions
@@ -104,7 +105,9 @@ class Upload:
         checked_files: FileStates | None = None,
     ) -> None:
         self._settings = settings
-        self._model = read_any_model(open_hf_folder(export, None))
+        source = open_model(export, only="hf")
+        self._model = source.require_plain()
+        source.download_weights()
         self._folder = self._model.folder.path
         self._file_states = file_states(self._folder)
         self._receipt: Receipt | None = None

@@ -2,7 +2,7 @@
 
 from olmo_hybrid.checkpoint.errors import OutputExistsError, Refusal
 from olmo_hybrid.checkpoint.native.saved import CONFIG
-from olmo_hybrid.convert.native.opening import open_source
+from olmo_hybrid.convert.source import open_model
 from olmo_hybrid.hub.run.branches import MAIN, branch_name, steps_with_number
 from olmo_hybrid.hub.run.state import load_state
 from olmo_hybrid.hub.run.steps import Step, in_training_order, stage_number
@@ -75,7 +75,7 @@ def _is_receipt_of(step: Step, receipt: Receipt, task: StepTask) -> bool:
     if _is_same_checkpoint(receipt, branch.receipt()):
         return True
     try:
-        checkpoint = open_source(step.source, task.options.config)
+        checkpoint = open_model(step.source, only="native", config=task.options.config).checkpoint
         return checkpoint.identity == receipt.source.identity
     except Refusal:
         return False

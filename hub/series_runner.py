@@ -16,8 +16,7 @@ from olmo_hybrid.checkpoint.storage.documents import to_json
 from olmo_hybrid.checkpoint.storage.locations import Location, ParsedLocation, local_path
 from olmo_hybrid.checkpoint.storage.result_files import check_result_path
 from olmo_hybrid.checkpoint.storage.staging import local_output, write_file
-from olmo_hybrid.convert.export import read_options
-from olmo_hybrid.convert.metadata.export_metadata import ExportMetadata
+from olmo_hybrid.convert.metadata.export_metadata import ExportMetadata, read_options
 from olmo_hybrid.hub.card_settings import read_card_settings
 from olmo_hybrid.hub.index_card import update_index_card
 from olmo_hybrid.hub.options import SeriesOptions

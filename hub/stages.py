@@ -14,7 +14,7 @@ from olmo_hybrid.checkpoint.storage.documents import to_json
 from olmo_hybrid.checkpoint.storage.folders import free_bytes
 from olmo_hybrid.checkpoint.storage.staging import remove_output
 from olmo_hybrid.convert.export import export_destination, plan_export
-from olmo_hybrid.convert.native.opening import open_source
+from olmo_hybrid.convert.source import open_model
 from olmo_hybrid.convert.weights.plan import Plan
 from olmo_hybrid.hub.push_export import Upload
 from olmo_hybrid.hub.replacement import check_replaceable, later_step_on_main
@@ -37,8 +37,9 @@ def convert_step(task: StepTask, wait_for_earlier_steps: Callable[[], None]) -> 
     with _errors_end_step(task):
         task.state = load_state(task.out, task.step.name)
         with _source_may_be_deleted(task):
-            checkpoint = open_source(task.step.source, options.config)
-            plan = plan_export(checkpoint, options)
+            source = open_model(task.step.source, only="native", config=options.config)
+            checkpoint = source.checkpoint
+            plan = plan_export(source, options)
             task.notes = plan.notes
             checkpoint.check_files()
             task.work = _work_digest(checkpoint, plan)

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from olmo_hybrid.checkpoint.formats.dtypes import checked_cast
+from olmo_hybrid.checkpoint.formats.streaming import RowJob, run_row_jobs
 from olmo_hybrid.checkpoint.formats.tensors import (
     Shape,
     StoredTensor,
@@ -21,7 +22,6 @@ from olmo_hybrid.checkpoint.formats.tensors import (
     workers_for,
 )
 from olmo_hybrid.checkpoint.native.step import Checkpoint
-from olmo_hybrid.checkpoint.parallel import Task, run_tasks
 from olmo_hybrid_ref.hooks import RoutingOverride, recording
 from olmo_hybrid_ref.model import EMBEDDINGS, HEAD, build_model, model_tensors
 from olmo_hybrid_ref.patches import override_routing, record_fused_mlp, run_experts_in_groups
@@ -242,15 +242,17 @@ class Reference:
         """Read ranges of rows as float32, into memory that the next read overwrites."""
         shapes = [(stop - start, *tensor.shape[1:]) for tensor, start, stop in row_ranges]
         arrays = (scratch or self._scratch).arrays(shapes)
-        tasks = (
-            Task(
-                partial(self._fill, tensor, low, array[low - start : high - start]),
-                (high - low) * tensor.row_bytes,
-            )
+
+        def fill(
+            tensor: StoredTensor, array: np.ndarray, first: int, start: int, stop: int
+        ) -> None:
+            self._fill(tensor, start, array[start - first : stop - first])
+
+        jobs = [
+            RowJob(partial(fill, tensor, array, start), tensor, start, stop, tensor.row_bytes)
             for (tensor, start, stop), array in zip(row_ranges, arrays, strict=True)
-            for low, high in tensor.row_chunks(start, stop)
-        )
-        run_tasks(tasks, self._workers)
+        ]
+        run_row_jobs(jobs, self._workers)
         return [torch.from_numpy(array).to(self._device) for array in arrays]
 
     def _fill(self, tensor: StoredTensor, start: int, out: np.ndarray) -> None:

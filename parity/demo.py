@@ -45,7 +45,8 @@ def demo(
         # This imports torch, so it waits until the arguments are known to be good.
         from olmo_hybrid.parity.example import write_example
 
-        checkpoint = open_model(write_example(folder, model), only="native").checkpoint
+        source = open_model(write_example(folder, model), only="native")
+        checkpoint = source.checkpoint
         destination = export_destination(folder / "export", checkpoint, overwrite=False)
-        plan_export(checkpoint, ExportOptions()).write(destination, progress)
+        plan_export(source, ExportOptions()).write(destination, progress)
         return check_converted(checkpoint, destination.path, progress)

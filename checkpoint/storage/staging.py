@@ -29,9 +29,9 @@ class Manifest:
     files: list[str] | None = None
     """The files that we wrote, which `--overwrite` may delete."""
     told: Any = None
-    """The options that an export was new_parents with. The converter validates them."""
+    """The options that an export was made with. The converter validates them."""
     ingredients: list[dict[str, Any]] | None = None
-    """The checkpoints that an average was new_parents from."""
+    """The checkpoints that an average was made from."""
 
     def get(self, key: str, default: Any = None) -> Any:  # TEMPORARY
         return getattr(self, key) or default

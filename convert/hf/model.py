@@ -168,15 +168,6 @@ def layer_of(name: str) -> int | None:
     return int(match[1]) if match else None
 
 
-def open_hf_folder(location: Location, revision: str | None) -> LocalFolder:
-    """Return a model's folder. A Hub model is downloaded, unless its type is not supported."""
-    folder = open_without_weights(location, revision)
-    if isinstance(folder, Snapshot):
-        _read_model_type(folder, read_object(folder, CONFIG))
-        download_weights(folder)
-    return folder
-
-
 def download_weights(folder: Snapshot) -> None:
     """Fetch the weights that transformers would load: safetensors, or else .bin files."""
     folder.source.download(SAFETENSORS_PATTERNS)
@@ -214,15 +205,6 @@ def holds_native_weights(folder: Folder) -> bool:
     return (folder / WEIGHTS_FOLDER).has(dcp.INDEX) or folder.has(dcp.INDEX)
 
 
-def read_hf_model(folder: LocalFolder) -> HfModel:
-    """Like `read_any_model`, but refuse a model of an unknown type even if it has its own code."""
-    model = read_any_model(folder)
-    if isinstance(model, HfModel):
-        return model
-    config, family, wrapper = text_model(model.config)
-    return HfModel(folder, config, family, wrapper)
-
-
 def read_any_model(folder: LocalFolder) -> HfFolder:
     """Read a model's config. Refuse a model that is quantized or has an adapter.
 
@@ -244,10 +226,6 @@ def read_any_model(folder: LocalFolder) -> HfFolder:
             f"{folder} holds a LoRA or other adapter.",
             "Merge it into the model, or move it away.",
         )
-    return _read_model_type(folder, config)
-
-
-def _read_model_type(folder: LocalFolder, config: dict[str, Any]) -> HfFolder:
     if config.get("auto_map") and not is_known_type(config.get("model_type")):
         return HfFolder(folder, config)
     text_config, family, wrapper = text_model(config)

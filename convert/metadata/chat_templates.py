@@ -103,7 +103,7 @@ def end_of_turn_ids(tokenizer: SourceTokenizer) -> list[int]:
     """
     if "default" not in tokenizer.templates:
         return []
-    text = _render(tokenizer.templates["default"], tokenizer.special)
+    text = _render(tokenizer.templates["default"], tokenizer.special_tokens)
     before_first_question = text.partition("FIRSTQUESTION")[0]
     between_turns = text.partition("FIRSTANSWER")[2].partition("NEXTQUESTION")[0]
     after_last_answer = text.partition("NEXTANSWER")[2]

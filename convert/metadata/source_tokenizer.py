@@ -33,7 +33,7 @@ class SourceTokenizer:
     """The contents of tokenizer.json."""
     backend: Tokenizer
     """The parsed tokenizer, with any tokens that only the config lists."""
-    special: dict[str, str]
+    special_tokens: dict[str, str]
     """The text of each special token, by its key, such as `eos_token`."""
     settings: dict[str, Any]
     """The other keys of tokenizer_config.json that an export keeps."""
@@ -49,13 +49,15 @@ class SourceTokenizer:
     @property
     def digest(self) -> str:
         """A hash that stays the same when the tokenizer is written and read again."""
-        description = json.dumps([self.special, self.settings, self.templates], sort_keys=True)
+        description = json.dumps(
+            [self.special_tokens, self.settings, self.templates], sort_keys=True
+        )
         return hashlib.sha256(description.encode() + self.data).hexdigest()
 
     @property
     def named_tokens(self) -> set[str]:
         """The text of every token that the config calls special."""
-        return {*self.special.values(), *self.settings.get("additional_special_tokens", [])}
+        return {*self.special_tokens.values(), *self.settings.get("additional_special_tokens", [])}
 
     @cached_property
     def size(self) -> int:
@@ -68,7 +70,7 @@ class SourceTokenizer:
 
     def special_id(self, role: str) -> int | None:
         """Return the id of the token for a role, which is "bos", "eos" or "pad"."""
-        token = self.special.get(f"{role}_token")
+        token = self.special_tokens.get(f"{role}_token")
         return None if token is None else self.backend.token_to_id(token)
 
     def encode(self, text: str) -> list[int]:
@@ -96,7 +98,7 @@ class SourceTokenizer:
         config = {"tokenizer_class": "PreTrainedTokenizerFast", "model_max_length": max_length}
         files = {
             FILE: self.data,
-            "tokenizer_config.json": to_json(self.settings | self.special | config),
+            "tokenizer_config.json": to_json(self.settings | self.special_tokens | config),
         }
         for name, template in self.templates.items():
             file = TEMPLATE if name == "default" else f"{NAMED_TEMPLATES}/{name}.jinja"
@@ -129,7 +131,7 @@ class SourceTokenizer:
         settings["additional_special_tokens"] = set(settings.get("additional_special_tokens", []))
         return {
             **{stage: stage_steps(self.backend, stage) for stage in STAGES},
-            **self.special,
+            **self.special_tokens,
             **settings,
             "vocabulary": self.backend.get_vocab(),
             "merges": model,

@@ -16,12 +16,9 @@ from olmo_hybrid.checkpoint.storage.locations import Location, ParsedLocation, l
 from olmo_hybrid.convert.hf.files import GENERATION, TOKENIZER_PATTERNS, read_optional_object
 from olmo_hybrid.convert.metadata.chat_templates import read_processor_template, read_templates
 from olmo_hybrid.convert.metadata.provenance import EOS, Lineage
-from olmo_hybrid.convert.metadata.source_tokenizer import (  # noqa: F401  # TEMPORARY
+from olmo_hybrid.convert.metadata.source_tokenizer import (
     ADDED_TOKEN_FLAGS,
-    DEFAULT_SETTINGS,
     FILE,
-    NAMED_TEMPLATES,
-    TEMPLATE,
     SourceTokenizer,
     added_tokens,
 )
@@ -134,7 +131,7 @@ def read_tokenizer(folder: Folder) -> SourceTokenizer:
             ]
         elif isinstance(extra_tokens, dict):
             named_tokens |= extra_tokens
-    special = {
+    special_tokens = {
         key: _token_text(token, backend, folder)
         for key, token in named_tokens.items()
         if token and isinstance(token, str | dict)
@@ -147,7 +144,7 @@ def read_tokenizer(folder: Folder) -> SourceTokenizer:
     return SourceTokenizer(
         data=data,
         backend=backend,
-        special=special,
+        special_tokens=special_tokens,
         settings=settings,
         templates=templates,
         stop_ids=token_ids(generation_config.get(EOS)),

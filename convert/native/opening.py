@@ -60,9 +60,6 @@ def open_native(location: Location, config: Location | None = None) -> Checkpoin
     return Checkpoint.of(saved, own_config, _base_of_average(saved.step, own_config))
 
 
-open_source = open_native  # TEMPORARY
-
-
 def _open_with_given_config(saved: SavedWeights, config: Location) -> Checkpoint:
     with errors_are_fatal():
         given = _read_given_config(config)

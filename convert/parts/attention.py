@@ -245,18 +245,18 @@ class Attention(Mixer):
         key_size = self.num_key_value_heads * self.head_dim
         sizes = {"w_q": query_size, "w_k": key_size, "w_v": key_size}
         if self.fused_qkv:
-            _add_fused_qkv(layout, sizes, "weight", layout.width)
+            _add_fused_qkv(layout, sizes, "weight", layout.hidden_size)
             if self.bias:
                 _add_fused_qkv(layout, sizes, "bias")
         else:
             for name, size in sizes.items():
-                layout.linear(name, size, layout.width, self.bias)
+                layout.linear(name, size, layout.hidden_size, self.bias)
         if self.gate:
             gate_size = self.num_heads if self.gate == "headwise" else query_size
-            layout.linear("w_g", gate_size, layout.width, self.bias)
+            layout.linear("w_g", gate_size, layout.hidden_size, self.bias)
         if self.scalable_softmax:
             layout.add("ssmax_scale", self.num_heads)
-        layout.linear("w_out", layout.width, query_size, self.bias)
+        layout.linear("w_out", layout.hidden_size, query_size, self.bias)
         if self.qk_norm:
             self._add_qk_norm(layout, "q_norm.weight", self.num_heads)
             self._add_qk_norm(layout, "k_norm.weight", self.num_key_value_heads)
@@ -272,7 +272,7 @@ class Attention(Mixer):
     def _add_qk_norm(self, layout: Layout, name: str, num_heads: int) -> None:
         if self.qk_norm_per_head_weights:
             shape = (num_heads, self.head_dim)
-            flat = layout.seen_as(name, shape, num_heads * self.head_dim)
+            flat = layout.viewed_as(name, shape, num_heads * self.head_dim)
             layout.pieces[name] = Piece(flat, reshaped=shape)
         elif self.qk_norm == PER_HEAD:
             layout.add(name, self.head_dim)

@@ -135,16 +135,16 @@ class DeltaNet(Mixer):
     def add_weights(self, layout: Layout) -> None:
         sizes = {"q": self.key_size, "k": self.key_size, "v": self.value_size}
         for projection, size in sizes.items():
-            layout.linear(f"w_{projection}", size, layout.width)
+            layout.linear(f"w_{projection}", size, layout.hidden_size)
             layout.add(f"{projection}_conv1d.weight", size, 1, self.conv_size)
         self._add_gate_weights(layout)
         layout.add("o_norm.weight", self.value_head_dim)
-        layout.linear("w_out", layout.width, self.value_size)
+        layout.linear("w_out", layout.hidden_size, self.value_size)
 
     def _add_gate_weights(self, layout: Layout) -> None:
-        layout.linear("w_a", self.num_value_heads, layout.width)
-        layout.linear("w_b", self.num_value_heads, layout.width)
-        layout.linear("w_g", self.value_size, layout.width)
+        layout.linear("w_a", self.num_value_heads, layout.hidden_size)
+        layout.linear("w_b", self.num_value_heads, layout.hidden_size)
+        layout.linear("w_g", self.value_size, layout.hidden_size)
         layout.add("A_log", self.num_value_heads)
         layout.add("dt_bias", self.num_value_heads)
 
@@ -185,11 +185,11 @@ class Kda(DeltaNet):
     def _add_gate_weights(self, layout: Layout) -> None:
         # The decay and the output gate are low-rank projections. The rank is the size of a head.
         rank = self.value_head_dim
-        layout.linear("f_proj_1", rank, layout.width)
+        layout.linear("f_proj_1", rank, layout.hidden_size)
         layout.linear("f_proj_2", self.key_size, rank)
-        layout.linear("g_proj_1", rank, layout.width)
+        layout.linear("g_proj_1", rank, layout.hidden_size)
         layout.linear("g_proj_2", self.value_size, rank, bias=True)
-        layout.linear("w_b", self.num_key_heads, layout.width)
+        layout.linear("w_b", self.num_key_heads, layout.hidden_size)
         layout.add("A_log", self.num_key_heads)
         layout.add("dt_bias", self.key_size)
 

@@ -229,7 +229,7 @@ class Experts(Part):
         return value
 
     def add_weights(self, layout: Layout) -> None:
-        hidden_size = layout.width
+        hidden_size = layout.hidden_size
         router = layout.stored("router.weight", self.num_experts * hidden_size)
         layout.pieces["router.weight"] = Piece(router, reshaped=(self.num_experts, hidden_size))
         for matrix in ("w1", "w2", "w3"):

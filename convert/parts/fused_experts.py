@@ -162,19 +162,19 @@ class FusedExperts(Experts):
         return block
 
     def add_weights(self, layout: Layout) -> None:
-        hidden_size = layout.width
+        hidden_size = layout.hidden_size
         input_size = self.expert_input_size(hidden_size)
         num_experts = self.num_experts
         size = self.intermediate_size
         router = layout.stored(f"{_ROUTER}.weight", num_experts * hidden_size)
         layout.pieces["router.weight"] = Piece(router, reshaped=(num_experts, hidden_size))
-        up_and_gate = layout.seen_as(
+        up_and_gate = layout.viewed_as(
             f"{self.block_field}.w_up_gate",
             (num_experts, 2 * size, input_size),
             num_experts * 2 * size,
             input_size,
         )
-        down = layout.seen_as(
+        down = layout.viewed_as(
             f"{self.block_field}.w_down",
             (num_experts, size, input_size),
             num_experts * size,

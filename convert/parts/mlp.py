@@ -66,9 +66,9 @@ class Mlp(Part):
         return {self.block_field: self.to_section(self.config_class)}
 
     def add_weights(self, layout: Layout) -> None:
-        layout.linear("w1", self.intermediate_size, layout.width, self.bias)
-        layout.linear("w2", layout.width, self.intermediate_size, self.bias)
-        layout.linear("w3", self.intermediate_size, layout.width, self.bias)
+        layout.linear("w1", self.intermediate_size, layout.hidden_size, self.bias)
+        layout.linear("w2", layout.hidden_size, self.intermediate_size, self.bias)
+        layout.linear("w3", self.intermediate_size, layout.hidden_size, self.bias)
 
     def describe(self) -> str:
         return f"MLP of width {self.intermediate_size}"
@@ -104,11 +104,11 @@ class FusedMlp(Mlp):
         return {self.block_field: fields}
 
     def add_weights(self, layout: Layout, prefix: str = "") -> None:
-        hidden_size = layout.width
+        hidden_size = layout.hidden_size
         size = self.intermediate_size
         # Both tensors have the input dimension first, and the up projection comes before the gate.
         up_and_gate = layout.stored(f"{self.block_field}.w_up_gate", hidden_size, 2 * size)
-        down = layout.seen_as(
+        down = layout.viewed_as(
             f"{self.block_field}.w_down", (1, size, hidden_size), size, hidden_size
         )
         slices = {

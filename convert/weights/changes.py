@@ -30,7 +30,7 @@ class ParamSlice(NamedTuple):
         """Return rows of the slice, transformed and flattened. Row 0 is the slice's first."""
         source = self.mapping.source
         rows = reshaped(self.tensor, source.shape).read(source.start + start, source.start + stop)
-        return self.mapping.transform.apply(source.across(rows)).reshape(-1)
+        return self.mapping.transform.apply(source.select_columns(rows)).reshape(-1)
 
     def without_transform(self) -> "ParamSlice":
         return ParamSlice(replace(self.mapping, transform=Chain()), self.tensor)

@@ -15,7 +15,7 @@ from olmo_hybrid.convert.weights.transforms import Chain
 class Piece:
     """One plain weight, such as `w_q.weight`, and how to get it from a stored tensor."""
 
-    span: TensorSlice
+    source: TensorSlice
     """Where it is stored."""
     transform: Chain = field(default_factory=Chain)
     reshaped: Shape = ()
@@ -29,16 +29,16 @@ class Piece:
         if self.reshaped:
             return self.reshaped
         if self.transform.transposes:
-            return self.span.sizes[::-1]
-        return self.span.sizes
+            return self.source.sizes[::-1]
+        return self.source.sizes
 
 
 class Layout:
     """Collects the plain weights of a mixer or MLP, whose tensor names start with `prefix`."""
 
-    def __init__(self, prefix: str, width: int) -> None:
+    def __init__(self, prefix: str, hidden_size: int) -> None:
         self._prefix = prefix
-        self.width = width
+        self.hidden_size = hidden_size
         self.pieces: dict[str, Piece] = {}
         """The weights, by their plain names."""
 
@@ -46,7 +46,7 @@ class Layout:
         """Return all of a stored tensor."""
         return TensorSlice.whole(self._prefix + name, *shape)
 
-    def seen_as(self, name: str, stored: Shape, *shape: int) -> TensorSlice:
+    def viewed_as(self, name: str, stored: Shape, *shape: int) -> TensorSlice:
         """Return all of a tensor that has the shape `stored`, viewed in another shape."""
         return replace(self.stored(name, *shape), stored=stored)
 

@@ -72,7 +72,7 @@ class TensorSlice:
         start += self.start
         return TensorSlice(self.name, self.shape, start, start + rows, self.columns, self.stored)
 
-    def across(self, rows: Any) -> Any:
+    def select_columns(self, rows: Any) -> Any:
         """Return the slice's columns of full rows, which may be a numpy array or a torch tensor."""
         if self.columns:
             return rows[:, self.columns[0] : self.columns[1]]

@@ -48,9 +48,9 @@ class WeightRule:
             for group in range(num_groups):
                 for name in names:
                     piece = pieces[name]
-                    source_rows = piece.span.rows // num_groups
+                    source_rows = piece.source.rows // num_groups
                     target_rows = piece.shape[0] // num_groups
-                    source = piece.span.part(group * source_rows, source_rows)
+                    source = piece.source.part(group * source_rows, source_rows)
                     target = hf_tensor.part(rows_filled, target_rows)
                     transform = piece.transform
                     if self.shift:

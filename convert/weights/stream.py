@@ -96,7 +96,7 @@ class _Copy:
             if rows.tobytes() != tied_copy.read(start, stop).tobytes():
                 self._refuse_untied(tied_copy)
         transform = self._mapping.transform
-        values = transform.apply(self._mapping.source.across(rows))
+        values = transform.apply(self._mapping.source.select_columns(rows))
         if transform.transposes:
             # Casting is fast only on contiguous memory.
             values = values.T

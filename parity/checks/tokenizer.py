@@ -7,13 +7,13 @@ from transformers import AutoTokenizer
 from olmo_hybrid.checkpoint.errors import Refusal, shorten
 from olmo_hybrid.convert.hf.model import HfFolder
 from olmo_hybrid.convert.metadata.chat_templates import read_processor_template
-from olmo_hybrid.convert.metadata.tokenizer import (
+from olmo_hybrid.convert.metadata.source_tokenizer import (
     DEFAULT_SETTINGS,
     FILE,
     SourceTokenizer,
     added_tokens,
-    read_tokenizer,
 )
+from olmo_hybrid.convert.metadata.tokenizer import read_tokenizer
 from olmo_hybrid.parity.checks.tokenizer_files import file_differences, pipeline_differences
 from olmo_hybrid.parity.expected import Expected, Writer
 from olmo_hybrid.parity.failures import ModelRunError, errors_blame_model
@@ -154,7 +154,7 @@ def _loaded_differences(loaded: Any, source: SourceTokenizer) -> list[str]:
             differences.append(f"AutoTokenizer gives other ids than the source's for {quoted}")
             break
 
-    for key, token in source.special.items():
+    for key, token in source.special_tokens.items():
         token_id = getattr(loaded, f"{key}_id", None)
         correct_id = source.backend.token_to_id(token)
         if token_id != correct_id:
@@ -176,7 +176,7 @@ def _additions(
 ) -> list[str]:
     """Return what the loaded tokenizer has that the source says nothing about."""
     additions = []
-    for key in loaded.special_tokens_map.keys() - source.special.keys():
+    for key in loaded.special_tokens_map.keys() - source.special_tokens.keys():
         additions.append(f"the tokenizer has a {key}, and the source's has none")
 
     added = added_tokens(source.backend).values()

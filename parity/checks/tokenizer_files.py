@@ -11,12 +11,8 @@ from tokenizers import Tokenizer
 from olmo_hybrid.checkpoint.errors import shorten
 from olmo_hybrid.checkpoint.storage.documents import MAX_BYTES, decode_text, read_object
 from olmo_hybrid.checkpoint.storage.folders import Folder
-from olmo_hybrid.convert.metadata.tokenizer import (
-    FILE,
-    SourceTokenizer,
-    added_tokens,
-    read_tokenizer,
-)
+from olmo_hybrid.convert.metadata.source_tokenizer import FILE, SourceTokenizer, added_tokens
+from olmo_hybrid.convert.metadata.tokenizer import read_tokenizer
 from olmo_hybrid.convert.metadata.tokenizer_stages import STAGES, model_settings, stage_steps
 
 
@@ -56,7 +52,7 @@ def _legacy_file_differences(folder: Folder, source: SourceTokenizer) -> list[st
     differences = []
     for key, token in _read_if_present(folder, "special_tokens_map.json").items():
         text = token.get("content") if isinstance(token, dict) else token
-        if source.special.get(key, text) != text:
+        if source.special_tokens.get(key, text) != text:
             differences.append(
                 f"special_tokens_map.json has another {shorten(key, 40)} than the source's"
             )

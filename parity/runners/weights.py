@@ -153,4 +153,4 @@ def expected_weight(mappings: Iterable[WeightMapping], name: str, source: Weight
 
 def _source_values(mapping: WeightMapping, source: Weights) -> Tensor:
     piece = mapping.source
-    return piece.across(source[piece.name].view(piece.shape)[piece.start : piece.stop])
+    return piece.select_columns(source[piece.name].view(piece.shape)[piece.start : piece.stop])

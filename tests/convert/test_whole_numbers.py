@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM
 
 from olmo_hybrid.checkpoint.native.step import open_checkpoint
 from olmo_hybrid.convert import convert, import_model
-from olmo_hybrid.convert.hf.model import open_hf_folder, read_hf_model
+from olmo_hybrid.convert.source import open_model
 from olmo_hybrid.parity import parity
 from olmo_hybrid.parity.checks.usage import generation_error
 from tests.support import contents, editing, read_json
@@ -78,7 +78,7 @@ def test_hugging_face_sizes_with_a_point(export, tmp_path):
 
 
 def error_of(export, file=GENERATION):
-    return generation_error(read_hf_model(open_hf_folder(export, None)), file)
+    return generation_error(open_model(export, only="hf").model, file)
 
 
 @pytest.mark.parametrize(

@@ -1,1 +1,0 @@
-from olmo_hybrid.convert.source import is_native  # noqa: F401  # TEMPORARY
