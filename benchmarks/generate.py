@@ -72,7 +72,7 @@ def generate(shape: str, ranks: int, step: Path, optimizer: bool) -> None:
     weights = build_model(current_model_config(config["model"]), "meta").state_dict()
     is_flat = config["model"]["name"] == "moe_fused_v2"
 
-    tensors = {}
+    tensors: dict[str, dcp.STORAGE_TYPES] = {}
     storage = {}
     for number, (name, weight) in enumerate(weights.items()):
         if is_flat:

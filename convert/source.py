@@ -12,8 +12,9 @@ from olmo_hybrid.checkpoint.native.saved import CONFIG
 from olmo_hybrid.checkpoint.native.step import Checkpoint, require_shapes, step_number
 from olmo_hybrid.checkpoint.storage.documents import read_object
 from olmo_hybrid.checkpoint.storage.downloads import Snapshot, is_hub_id
-from olmo_hybrid.checkpoint.storage.folders import Folder, LocalFolder, open_folder
+from olmo_hybrid.checkpoint.storage.folders import Folder, LocalFolder
 from olmo_hybrid.checkpoint.storage.locations import Location, ParsedLocation
+from olmo_hybrid.checkpoint.storage.opening import open_folder
 from olmo_hybrid.convert.architecture import Architecture, Mismatch
 from olmo_hybrid.convert.families.family import EMBEDDINGS, HEAD, Family, weight_mappings
 from olmo_hybrid.convert.families.support import Support, assess_support

@@ -19,8 +19,9 @@ from olmo_hybrid.checkpoint.formats.tensors import StoredTensor, whole_tensor, w
 from olmo_hybrid.checkpoint.native.older_schemas import current_tensor_name
 from olmo_hybrid.checkpoint.parallel import Task, run_tasks
 from olmo_hybrid.checkpoint.storage.documents import read_object
-from olmo_hybrid.checkpoint.storage.folders import Folder, LocalFolder, free_bytes, open_folder
+from olmo_hybrid.checkpoint.storage.folders import Folder, LocalFolder, free_bytes
 from olmo_hybrid.checkpoint.storage.locations import Location
+from olmo_hybrid.checkpoint.storage.opening import open_folder
 
 CONFIG = "config.json"
 

@@ -6,8 +6,9 @@ import math
 from typing import Any
 
 from olmo_hybrid.checkpoint.errors import Refusal, shorten
-from olmo_hybrid.checkpoint.storage.folders import Folder, open_folder, too_large, unreadable
+from olmo_hybrid.checkpoint.storage.folders import Folder, too_large, unreadable
 from olmo_hybrid.checkpoint.storage.locations import Location, ParsedLocation, local_path
+from olmo_hybrid.checkpoint.storage.opening import open_folder
 
 MAX_BYTES = 16 << 20
 MAX_DEPTH = 32

@@ -238,17 +238,6 @@ class LocalFolder(Folder):
                 os.sendfile(null.fileno(), stream.fileno(), offset, length)
 
 
-def open_folder(location: Location) -> Folder:
-    """Return the local or remote folder at a path or a URL."""
-    if not ParsedLocation(location).is_url:
-        return LocalFolder(location)
-
-    # This import is slow, and local work does not need it.
-    from olmo_hybrid.checkpoint.storage.remote import RemoteFolder
-
-    return RemoteFolder(os.fspath(location))
-
-
 def cores() -> int:
     """Return the number of CPU cores that this process may use."""
     if hasattr(os, "sched_getaffinity"):

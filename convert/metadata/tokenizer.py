@@ -11,8 +11,9 @@ from olmo_hybrid.checkpoint.errors import Refusal, UnavailableError, shorten
 from olmo_hybrid.checkpoint.native.step import Checkpoint
 from olmo_hybrid.checkpoint.storage.documents import read_object, whole_floats_as_ints
 from olmo_hybrid.checkpoint.storage.downloads import local_or_hub
-from olmo_hybrid.checkpoint.storage.folders import Folder, open_folder
+from olmo_hybrid.checkpoint.storage.folders import Folder
 from olmo_hybrid.checkpoint.storage.locations import Location, ParsedLocation, local_path
+from olmo_hybrid.checkpoint.storage.opening import open_folder
 from olmo_hybrid.convert.hf.files import GENERATION, TOKENIZER_PATTERNS, read_optional_object
 from olmo_hybrid.convert.metadata.chat_templates import read_processor_template, read_templates
 from olmo_hybrid.convert.metadata.provenance import EOS, Lineage

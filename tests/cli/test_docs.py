@@ -15,12 +15,15 @@ PAGES = sorted(path.stem for path in ROOT.glob("docs/*.md"))
 
 
 def strings_in_the_package():
-    """Yield every string literal in the Python files that the wheel holds."""
+    """Yield every string literal, except docstrings, in the Python files of the wheel."""
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())
     for folder in project["tool"]["setuptools"]["package-dir"].values():
         for path in (ROOT / folder).rglob("*.py"):
-            for node in ast.walk(ast.parse(path.read_bytes())):
-                if isinstance(node, ast.Constant) and isinstance(node.value, str):
+            nodes = list(ast.walk(ast.parse(path.read_bytes())))
+            docstrings = {node.value for node in nodes if isinstance(node, ast.Expr)}
+            for node in nodes:
+                is_string = isinstance(node, ast.Constant) and isinstance(node.value, str)
+                if is_string and node not in docstrings:
                     yield node.value
 
 

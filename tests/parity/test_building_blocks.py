@@ -19,6 +19,8 @@ from olmo_hybrid.parity.runners.trace import Trace
 from olmo_hybrid_ref import Reference
 from tests.support import FIXTURES, fixture
 
+pytestmark = pytest.mark.quick
+
 
 @pytest.mark.parametrize("kinds", ["native native", "native trace", "trace native"])
 @pytest.mark.parametrize(("other", "agrees"), [("hybrid-fla", True), ("hybrid-postnorm", False)])
