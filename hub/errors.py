@@ -15,7 +15,7 @@ from olmo_hybrid.checkpoint.storage.transport import CERTIFICATE_NEXT_STEP
 VALIDATE_CARD_PATH = "/api/validate-yaml"
 
 # 409 and 412 mean that another push changed the repo in the meantime.
-_TEMPORARY_STATUSES = (408, 409, 412, 429)
+_RETRYABLE_STATUSES = (408, 409, 412, 429)
 _DENIED_STATUSES = (402, 403, 507)
 _CONNECTION_ERRORS = (httpx.TransportError, ConnectionError, TimeoutError, json.JSONDecodeError)
 
@@ -66,7 +66,7 @@ def decide_retry(repo_id: str, is_writing: bool, error: Exception) -> RetryDecis
         is_lost = any(isinstance(cause, _CONNECTION_ERRORS) for cause in causes)
         is_temporary = is_lost and not is_offline
     else:
-        is_temporary = answer.status >= 500 or answer.status in _TEMPORARY_STATUSES
+        is_temporary = answer.status >= 500 or answer.status in _RETRYABLE_STATUSES
     if not is_temporary:
         action = "The push to" if is_writing else "Reading"
         cause = f"{action} {repo_id} failed{details}."

@@ -8,6 +8,7 @@ import threading
 import time
 
 import pytest
+from huggingface_hub import lfs
 
 from olmo_hybrid.hub import series, stages, verify
 from olmo_hybrid.hub.run.selection import find_steps
@@ -211,8 +212,20 @@ def test_bad_watch_is_refused(tmp_path, out):
 def test_stages_overlap_and_each_export_is_hashed_once(step, out, hub, monkeypatch):
     for number in (400, 500):
         shutil.copytree(step, step.with_name(f"step{number}"))
-    send, checked, hashed = stages.Upload.send, threading.Event(), []
-    check, sha256 = stages.check_converted, hashlib.sha256
+    send = stages.Upload.send
+    check = stages.check_converted
+    sha_fileobj = lfs.sha_fileobj
+    checked = threading.Event()
+    hashed = []
+    hashed_in_upload = []
+
+    def hash_file(path, should_continue):
+        hashed.append(path)
+        return hashlib.sha256(path.read_bytes()).hexdigest()
+
+    def hash_upload(file):
+        hashed_in_upload.append(file.name)
+        return sha_fileobj(file)
 
     def checking(checkpoint, *rest):
         if checkpoint.step_number == 500:
@@ -225,13 +238,12 @@ def test_stages_overlap_and_each_export_is_hashed_once(step, out, hub, monkeypat
 
     monkeypatch.setattr(stages, "check_converted", checking)
     monkeypatch.setattr(stages.Upload, "send", sending)
-    monkeypatch.setattr("huggingface_hub.lfs.sha_fileobj", None)
-    monkeypatch.setattr(
-        "olmo_hybrid.parity.hashing.sha256",
-        lambda path, _: hashed.append(path) or sha256(path.read_bytes()).hexdigest(),
-    )
+    monkeypatch.setattr(lfs, "sha_fileobj", hash_upload)
+    monkeypatch.setattr("olmo_hybrid.parity.hashing.sha256", hash_file)
     assert set(statuses(series(step.parent, out, push=REPO)).values()) == {"done"}
     assert hashed and len(hashed) == len(set(hashed))
+    # The upload has a hash of its own, which is compared with the receipt's.
+    assert hashed_in_upload and len(hashed_in_upload) == len(set(hashed_in_upload))
 
 
 def test_steps_end_in_order_with_three_exports_at_most_and_one_parity_thread(
