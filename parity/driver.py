@@ -1,65 +1,51 @@
 """One parity run, for any original and any candidate: open both, compare them, make the report."""
 
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 
 import torch
 
-from olmo_hybrid.checkpoint.native.saved import CONFIG
-from olmo_hybrid.convert.architecture import architecture_mismatches
-from olmo_hybrid.convert.architecture.reader import read_native
-from olmo_hybrid.convert.hf.model import HfModel, layer_of
 from olmo_hybrid.convert.source import NativeSource
 from olmo_hybrid.parity.arithmetic import device_name, exact_arithmetic
 from olmo_hybrid.parity.checks import by_kind
 from olmo_hybrid.parity.checks.base import Check
-from olmo_hybrid.parity.checks.config import check_config
 from olmo_hybrid.parity.checks.costs import CapacityCheck, RoundingCheck
-from olmo_hybrid.parity.checks.files import check_files
 from olmo_hybrid.parity.checks.generation import GenerationCheck
 from olmo_hybrid.parity.checks.log_probabilities import check_log_probabilities
 from olmo_hybrid.parity.checks.outputs import Tolerances
 from olmo_hybrid.parity.checks.settings import SettingsCheck
-from olmo_hybrid.parity.checks.tokenizer import check_tokenizer
-from olmo_hybrid.parity.checks.usage import check_usage
 from olmo_hybrid.parity.checks.weights import WeightsCheck, check_all_mapped
 from olmo_hybrid.parity.compare import compare
 from olmo_hybrid.parity.diagnosis.diagnoser import Diagnoser
 from olmo_hybrid.parity.diagnosis.inside import SubmoduleCheck
-from olmo_hybrid.parity.failures import ModelRunError, errors_blame_machine, errors_blame_model
+from olmo_hybrid.parity.diagnosis.load_failure import explain_error
+from olmo_hybrid.parity.failures import ModelRunError, errors_blame_machine
 from olmo_hybrid.parity.inputs import check_generation_length
 from olmo_hybrid.parity.models import (
     Candidate,
     Export,
-    ModelObject,
     Original,
     Port,
     Source,
     TraceFile,
+    family_of,
 )
 from olmo_hybrid.parity.opening import (
     CandidateWeights,
-    export_layout,
-    family_of,
     open_candidate,
     open_original,
     open_source,
-    read_architecture,
     read_weights,
 )
 from olmo_hybrid.parity.options import RUNTIMES, ParityOptions
 from olmo_hybrid.parity.report.report import Report, add_native_names, build_report
-from olmo_hybrid.parity.results import CheckResult, Diagnosis, Finding, RunResults
+from olmo_hybrid.parity.results import CheckResult, RunResults
 from olmo_hybrid.parity.runners.base import Batch, ModelRunner
 from olmo_hybrid.parity.runners.port.runner import PortRunner
 from olmo_hybrid.parity.runners.port.weights import match_weights
 from olmo_hybrid.parity.runners.recording import record_pass
 from olmo_hybrid.parity.runners.runtime import run_vllm
 from olmo_hybrid.parity.runners.trace import Trace
-from olmo_hybrid.parity.runners.transformers.loading import misfitting
 from olmo_hybrid.parity.runners.transformers.runner import TransformersRunner
-from olmo_hybrid.parity.runtimes.process import RuntimeFailure
-
-_CANDIDATE_NAMES = {Port: "the port", ModelObject: "the model", Source: "the other checkpoint"}
 
 
 def check_model(original: Original, candidate: Candidate, options: ParityOptions) -> Report:
@@ -68,12 +54,12 @@ def check_model(original: Original, candidate: Candidate, options: ParityOptions
     if isinstance(original, Source):
         run.results.append(CheckResult("source", notes=list(original.model.notes)))
     with errors_blame_machine(), exact_arithmetic(options.device):
-        run.results += _checks_before_loading(original, candidate)
+        run.results += by_kind.checks_before_loading(original, candidate)
         try:
             _run_models(original, candidate, options, run)
         except ModelRunError as error:
-            run.results.append(_explain_error(error, original, candidate, run))
-        run.results += _checks_after_running(original, candidate, options, run)
+            run.results.append(explain_error(error, original, candidate, run))
+        run.results += by_kind.checks_after_running(original, candidate, options, run)
         device = device_name(options.device)
 
     # No verdict stands, and no receipt changes, if either model was saved again meanwhile.
@@ -105,7 +91,7 @@ def _run_models(
         # A trace has its own input, and may have the source's config.
         assert isinstance(original_runner, Trace) and isinstance(candidate, Export)
         batch = Batch.from_ids(original_runner.input_ids)
-        run.results += _check_files_by_trace(candidate.model, original_runner)
+        run.results += by_kind.checks_with_trace(candidate.model, original_runner.model_config)
         check_generation_length(options, batch.num_tokens)
     run.length = batch.num_tokens
     run.dtype = weights.dtype
@@ -183,38 +169,6 @@ def _compare_with_vllm(
     )
 
 
-def _checks_before_loading(original: Original, candidate: Candidate) -> list[CheckResult]:
-    """Check a folder's files, config and generation settings."""
-    if not isinstance(original, Source) or original.expected is None:
-        return []
-    match candidate:
-        case Export(runtime=None):
-            return [
-                by_kind.check_source_settings(original.model.unsupported_settings),
-                check_files(candidate.model),
-                check_config(candidate.model, original.model.architecture),
-                check_usage(candidate.model, original.expected),
-            ]
-        case Port():
-            return [
-                check_files(candidate.model, trusted=True),
-                check_usage(candidate.model, original.expected),
-            ]
-    return []
-
-
-def _check_files_by_trace(export: HfModel, trace: Trace) -> list[CheckResult]:
-    """Check an export's files and config. A trace from another program has no architecture."""
-    if not trace.model_config:
-        return [check_files(export), check_config(export, None)]
-    architecture, unsupported_settings = read_native(trace.model_config)
-    return [
-        by_kind.check_source_settings(unsupported_settings),
-        check_files(export),
-        check_config(export, architecture),
-    ]
-
-
 def _check_coverage(
     original: Source,
     candidate: Candidate,
@@ -245,58 +199,3 @@ def _check_coverage(
     if is_conversion and options.check_weights:
         results.append(check_all_mapped(weights.mappings, original.tensors))
     return results
-
-
-def _checks_after_running(
-    original: Original, candidate: Candidate, options: ParityOptions, run: RunResults
-) -> list[CheckResult]:
-    """Run the last checks. They run even if the candidate could not."""
-    if isinstance(original, TraceFile):
-        note = "A trace holds no weights or tokenizer, so those were not checked."
-        return [CheckResult("tokenizer", ran=False, notes=[note])]
-    if isinstance(candidate, Source):
-        check_weights = options.check_weights
-        return by_kind.check_two_checkpoints(original, candidate, check_weights=check_weights)
-    if isinstance(candidate, Export) and candidate.runtime:
-        if not run.findings:
-            return []
-        runtime = RUNTIMES[candidate.runtime]
-        return [by_kind.explain_by_runtime_limits(candidate.model, runtime, run.findings[0].layer)]
-    if isinstance(candidate, Export | Port) and original.expected:
-        return [check_tokenizer(candidate.model, original.expected)]
-    return []
-
-
-def _explain_error(
-    error: ModelRunError, original: Original, candidate: Candidate, run: RunResults
-) -> CheckResult:
-    """Return the findings for a candidate that cannot be loaded, or cannot run to its end."""
-    result = CheckResult("load")
-    if not isinstance(candidate, Export):
-        result.fail(_CANDIDATE_NAMES[type(candidate)], str(error), error.layer)
-        return result
-    if candidate.runtime and isinstance(error, RuntimeFailure):
-        run.runtime = {"name": RUNTIMES[candidate.runtime], "version": error.version, "dtype": None}
-        result.fail(RUNTIMES[candidate.runtime], str(error))
-        return result
-
-    # transformers may not have said which tensors are wrong, so look for them here.
-    export = candidate.model
-    result.fail("the export", str(error), error.layer)
-    _, fusion = export_layout(export, original)
-    stored = {}
-    with suppress(ModelRunError), errors_blame_model("its weights cannot be read"):
-        stored = export.tensors()
-    if stored:
-        for name in misfitting(fusion.recut(stored), fusion):
-            if layer_of(name) is not None:
-                result.fail(name, f"{name} is missing or misshapen", layer_of(name))
-    built = read_architecture(export)
-    if built and isinstance(original, Source):
-        for text, layer in architecture_mismatches(
-            original.model.architecture, built, "the export"
-        ):
-            result.findings.append(Finding("settings", layer, CONFIG, text))
-            fix = "Fix config.json, or convert again."
-            result.diagnoses.append(Diagnosis(layer, "config", text, fix))
-    return result

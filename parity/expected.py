@@ -7,10 +7,13 @@ from olmo_hybrid.checkpoint.errors import Refusal
 from olmo_hybrid.checkpoint.native.step import Checkpoint
 from olmo_hybrid.checkpoint.storage.documents import read_object
 from olmo_hybrid.checkpoint.storage.staging import MANIFEST, read_manifest
-from olmo_hybrid.convert.export import read_options
 from olmo_hybrid.convert.hf.files import GENERATION
 from olmo_hybrid.convert.hf.model import HfFolder
-from olmo_hybrid.convert.metadata.export_metadata import ExportMetadata, read_export_metadata
+from olmo_hybrid.convert.metadata.export_metadata import (
+    ExportMetadata,
+    read_export_metadata,
+    read_options,
+)
 from olmo_hybrid.convert.metadata.generation_settings import (
     GenerationSettings,
     plan_generation_settings,
@@ -24,7 +27,7 @@ from olmo_hybrid.convert.metadata.tokenizer import (
     read_tokenizer,
     token_ids,
 )
-from olmo_hybrid.convert.options import ExportOptions
+from olmo_hybrid.convert.options import SourceOptions
 
 
 class Writer(Enum):
@@ -52,7 +55,7 @@ class Expected:
 
 
 def expect(
-    checkpoint: Checkpoint, vocab_size: int, export: HfFolder, options: ExportOptions
+    checkpoint: Checkpoint, vocab_size: int, export: HfFolder, options: SourceOptions
 ) -> Expected:
     """Return what an export of a checkpoint should contain.
 

@@ -6,19 +6,23 @@ input be refused before the slow import of torch.
 
 import os
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any
 
 from olmo_hybrid.checkpoint.errors import Refusal
 from olmo_hybrid.checkpoint.formats.tensors import StoredTensor
 from olmo_hybrid.checkpoint.storage.locations import Location, ParsedLocation
 from olmo_hybrid.checkpoint.storage.staging import read_manifest
+from olmo_hybrid.convert.architecture import Architecture
+from olmo_hybrid.convert.families.family import Family
+from olmo_hybrid.convert.hf.fusion import Fusion
 from olmo_hybrid.convert.hf.model import HfFolder, HfModel
 from olmo_hybrid.convert.metadata.export_metadata import ExportMetadata, read_options
 from olmo_hybrid.convert.metadata.generation_settings import used_vocab
 from olmo_hybrid.convert.metadata.tokenizer import SourceTokenizer, own_tokenizer, read_tokenizer
-from olmo_hybrid.convert.options import ExportOptions
+from olmo_hybrid.convert.options import SourceOptions
 from olmo_hybrid.convert.source import HfSource, NativeSource, is_native, open_model
+from olmo_hybrid.convert.weights.mapping import WeightMapping, target_shapes
 from olmo_hybrid.parity.expected import Expected, expect, expect_like
 from olmo_hybrid.parity.inputs import check_generation_length, choose_input
 from olmo_hybrid.parity.options import ParityOptions, RunOptions
@@ -181,7 +185,8 @@ def _read_source(location: Location, options: ParityOptions, export: HfFolder | 
             f"{source.name} has code of its own, so it cannot be the original.",
             "Swap the two models.",
         )
-    if options.config or options.kernels != "torch" or options.export_options() != ExportOptions():
+    has_convert_options = any(getattr(options, field.name) for field in fields(SourceOptions))
+    if has_convert_options or options.kernels != "torch":
         raise Refusal(
             "conflicting_options",
             f"{source.name} is an export, so --kernels and the options of convert do not apply.",
@@ -202,12 +207,16 @@ def read_checkpoint(source: NativeSource, options: RunOptions, export: HfFolder 
     checkpoint = source.checkpoint
     vocab_size = source.architecture.vocab_size
     tensors = source.tensors
+    # Of the options of convert that matter here, `record` has only the tokenizer.
+    convert_options = SourceOptions(tokenizer=options.tokenizer)
+    if isinstance(options, SourceOptions):
+        convert_options = options
     expected = None
     if export:
-        expected = expect(checkpoint, vocab_size, export, options.export_options())
+        expected = expect(checkpoint, vocab_size, export, convert_options)
         tokenizer = expected.tokenizer
     else:
-        _, tokenizer = read_options(options.export_options(), ExportMetadata())
+        _, tokenizer = read_options(convert_options, ExportMetadata())
     if tokenizer is None:
         with suppress(Refusal):
             # The Hub is worth asking only if there is a prompt to encode.
@@ -239,3 +248,31 @@ def receipt_source(source: NativeSource, expected: Expected) -> dict[str, Any]:
     if ingredients:
         record["ingredients"] = ingredients
     return record
+
+
+def family_of(candidate: Candidate, original: Source) -> Family:
+    """Return the family whose tensor names the candidate is expected to have."""
+    if isinstance(candidate, Export | Port) and isinstance(candidate.model, HfModel):
+        return candidate.model.family
+    return original.model.family
+
+
+def read_architecture(export: HfModel) -> Architecture | None:
+    """Return the architecture that an export's config describes, or None if it is not valid."""
+    with suppress(Refusal):
+        return export.family.read(export.config)
+    return None
+
+
+def export_layout(export: HfModel, original: Original | None) -> tuple[list[WeightMapping], Fusion]:
+    """Return the tensors that an export should have: by its source, or else by its own config."""
+    if isinstance(original, Source):
+        architecture: Architecture | None = original.model.architecture
+        mappings = original.model.mappings(export.family)
+    else:
+        architecture = read_architecture(export)
+        mappings = []
+        if architecture:
+            mappings = export.family.mappings(architecture, architecture.vocab_size)
+    num_layers = len(architecture.layers) if architecture else 0
+    return mappings, Fusion.of(export.family, target_shapes(mappings), num_layers)

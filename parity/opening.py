@@ -4,7 +4,7 @@ The original's weights are rounded as the candidate stores its own, so that a co
 exactly the same weights. That is why `read_weights` of the candidate comes first.
 """
 
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,17 +15,25 @@ from olmo_hybrid.checkpoint.errors import Refusal
 from olmo_hybrid.checkpoint.formats.dtypes import DTYPES
 from olmo_hybrid.checkpoint.formats.safetensors_files import read_model_files
 from olmo_hybrid.checkpoint.formats.tensors import StoredTensor, main_dtype
-from olmo_hybrid.convert.architecture import Architecture
 from olmo_hybrid.convert.families.family import Family
 from olmo_hybrid.convert.hf.files import code_files
 from olmo_hybrid.convert.hf.fusion import Fusion
 from olmo_hybrid.convert.hf.model import HfModel
 from olmo_hybrid.convert.source import HfSource, NativeSource
-from olmo_hybrid.convert.weights.mapping import WeightMapping, target_shapes
+from olmo_hybrid.convert.weights.mapping import WeightMapping
 from olmo_hybrid.parity.checks.by_kind import check_tensor_layout
 from olmo_hybrid.parity.checks.files import check_precision
 from olmo_hybrid.parity.failures import ModelRunError, errors_blame_model
-from olmo_hybrid.parity.models import Candidate, Export, ModelObject, Original, Port, Source
+from olmo_hybrid.parity.models import (
+    Candidate,
+    Export,
+    ModelObject,
+    Original,
+    Port,
+    Source,
+    export_layout,
+    family_of,
+)
 from olmo_hybrid.parity.options import RUNTIMES, ParityOptions, RunOptions
 from olmo_hybrid.parity.results import CheckResult, RunResults
 from olmo_hybrid.parity.runners.base import Batch, ModelRunner, run_layers
@@ -176,34 +184,6 @@ def open_candidate(
         case Port() | ModelObject():
             family = family_of(candidate, original)
             return _open_port(weights, family, original, original_runner, batch, options, cleanup)
-
-
-def family_of(candidate: Candidate, original: Source) -> Family:
-    """Return the family whose tensor names the candidate is expected to have."""
-    if isinstance(candidate, Export | Port) and isinstance(candidate.model, HfModel):
-        return candidate.model.family
-    return original.model.family
-
-
-def read_architecture(export: HfModel) -> Architecture | None:
-    """Return the architecture that an export's config describes, or None if it is not valid."""
-    with suppress(Refusal):
-        return export.family.read(export.config)
-    return None
-
-
-def export_layout(export: HfModel, original: Original | None) -> tuple[list[WeightMapping], Fusion]:
-    """Return the tensors that an export should have: by its source, or else by its own config."""
-    if isinstance(original, Source):
-        architecture: Architecture | None = original.model.architecture
-        mappings = original.model.mappings(export.family)
-    else:
-        architecture = read_architecture(export)
-        mappings = []
-        if architecture:
-            mappings = export.family.mappings(architecture, architecture.vocab_size)
-    num_layers = len(architecture.layers) if architecture else 0
-    return mappings, Fusion.of(export.family, target_shapes(mappings), num_layers)
 
 
 def _read_export(export: HfModel, original: Original, run: RunResults) -> CandidateWeights:

@@ -9,7 +9,7 @@ from olmo_hybrid.checkpoint.native.platforms import require_olmo_core
 from olmo_hybrid.checkpoint.options import flag_name, option
 from olmo_hybrid.checkpoint.parallel import Progress
 from olmo_hybrid.checkpoint.storage.locations import Location
-from olmo_hybrid.convert.options import ExportOptions, SourceOptions, TokenizerOptions
+from olmo_hybrid.convert.options import SourceOptions, TokenizerOptions
 
 # Longer than two 64-token chunks, so that recurrent state is carried over twice.
 DEFAULT_LENGTH = 135
@@ -54,10 +54,6 @@ class RunOptions(TokenizerOptions):
             raise Refusal(
                 "missing_option", "--kernels fla runs only on a GPU.", "Add --device cuda."
             )
-
-    def export_options(self) -> ExportOptions:
-        """Return the options of `convert` that were repeated here."""
-        return ExportOptions(tokenizer=self.tokenizer)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -139,15 +135,6 @@ class ParityOptions(RunOptions, SourceOptions):
                 f"--runtime-timeout is {self.runtime_timeout}.",
                 "Give a positive number.",
             )
-
-    def export_options(self) -> ExportOptions:
-        """Return the options of `convert` that were repeated here."""
-        return ExportOptions(
-            tokenizer=self.tokenizer,
-            chat_template=self.chat_template,
-            eos_tokens=self.eos_tokens or (),
-            max_sequence_length=self.max_sequence_length,
-        )
 
     @property
     def module_names(self) -> dict[str, list[str]]:

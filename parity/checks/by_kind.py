@@ -1,4 +1,6 @@
-"""Small checks that apply to only one kind of candidate, and that run no model."""
+"""The checks that run no model, chosen by the kind of the original and of the candidate."""
+
+from typing import Any
 
 from olmo_hybrid.checkpoint.errors import join_names
 from olmo_hybrid.checkpoint.formats.tensors import StoredTensor
@@ -9,15 +11,73 @@ from olmo_hybrid.convert.architecture import (
     architecture_mismatches,
     summarize_mismatches,
 )
+from olmo_hybrid.convert.architecture.reader import read_native
 from olmo_hybrid.convert.families.runtime_limits import runtime_limits
 from olmo_hybrid.convert.hf.model import HfModel
 from olmo_hybrid.convert.parts import Attention
+from olmo_hybrid.parity.checks.config import check_config
+from olmo_hybrid.parity.checks.files import check_files
+from olmo_hybrid.parity.checks.tokenizer import check_tokenizer
+from olmo_hybrid.parity.checks.usage import check_usage
 from olmo_hybrid.parity.checks.weights import check_all_mapped
-from olmo_hybrid.parity.models import Source
-from olmo_hybrid.parity.results import CheckResult, Diagnosis
+from olmo_hybrid.parity.models import Candidate, Export, Original, Port, Source, TraceFile
+from olmo_hybrid.parity.options import RUNTIMES, ParityOptions
+from olmo_hybrid.parity.results import CheckResult, Diagnosis, RunResults
 
 
-def check_source_settings(unsupported_settings: list[Mismatch]) -> CheckResult:
+def checks_before_loading(original: Original, candidate: Candidate) -> list[CheckResult]:
+    """Check a folder's files, config and generation settings."""
+    if not isinstance(original, Source) or original.expected is None:
+        return []
+    match candidate:
+        case Export(runtime=None):
+            return [
+                _check_source_settings(original.model.unsupported_settings),
+                check_files(candidate.model),
+                check_config(candidate.model, original.model.architecture),
+                check_usage(candidate.model, original.expected),
+            ]
+        case Port():
+            return [
+                check_files(candidate.model, trusted=True),
+                check_usage(candidate.model, original.expected),
+            ]
+    return []
+
+
+def checks_with_trace(export: HfModel, model_config: dict[str, Any] | None) -> list[CheckResult]:
+    """Check an export's files and config. A trace from another program has no architecture."""
+    if not model_config:
+        return [check_files(export), check_config(export, None)]
+    architecture, unsupported_settings = read_native(model_config)
+    return [
+        _check_source_settings(unsupported_settings),
+        check_files(export),
+        check_config(export, architecture),
+    ]
+
+
+def checks_after_running(
+    original: Original, candidate: Candidate, options: ParityOptions, run: RunResults
+) -> list[CheckResult]:
+    """Run the last checks. They run even if the candidate could not."""
+    if isinstance(original, TraceFile):
+        note = "A trace holds no weights or tokenizer, so those were not checked."
+        return [CheckResult("tokenizer", ran=False, notes=[note])]
+    if isinstance(candidate, Source):
+        check_weights = options.check_weights
+        return _check_two_checkpoints(original, candidate, check_weights=check_weights)
+    if isinstance(candidate, Export) and candidate.runtime:
+        if not run.findings:
+            return []
+        runtime = RUNTIMES[candidate.runtime]
+        return [_explain_by_runtime_limits(candidate.model, runtime, run.findings[0].layer)]
+    if isinstance(candidate, Export | Port) and original.expected:
+        return [check_tokenizer(candidate.model, original.expected)]
+    return []
+
+
+def _check_source_settings(unsupported_settings: list[Mismatch]) -> CheckResult:
     """Fail each setting of the source that no export can have."""
     # The settings count as checked only once the loaded layers have been compared.
     result = CheckResult("settings", ran=False)
@@ -83,7 +143,7 @@ def check_port_coverage(source: Architecture, length: int, *, found_layers: bool
     return result
 
 
-def check_two_checkpoints(
+def _check_two_checkpoints(
     original: Source, other: Source, *, check_weights: bool
 ) -> list[CheckResult]:
     """Compare the configs and the tokenizers of two native checkpoints."""
@@ -109,7 +169,7 @@ def check_two_checkpoints(
     return [config, tokenizer]
 
 
-def explain_by_runtime_limits(export: HfModel, runtime: str, layer: int | None) -> CheckResult:
+def _explain_by_runtime_limits(export: HfModel, runtime: str, layer: int | None) -> CheckResult:
     """Name the known limits of a runtime that may explain its failure in `layer`."""
     result = CheckResult("diagnosis")
     fix = f"Serve it with transformers, or try another release of {runtime}."

@@ -1,3 +1,5 @@
+"""`parity` of an export against its checkpoint or a trace: verdicts, reports and options."""
+
 import os
 
 import pytest
@@ -6,7 +8,6 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 from transformers.models.olmo_hybrid import modeling_olmo_hybrid
 
-from olmo_hybrid.checkpoint import Refusal
 from olmo_hybrid.convert import convert
 from olmo_hybrid.parity import ParityOptions, parity, record
 from olmo_hybrid.parity.checks.outputs import Difference
@@ -20,7 +21,9 @@ from tests.support import (
     editing,
     editing_weights,
     hf_logits,
+    raises_refusal,
     read_json,
+    refused,
     token_ids,
 )
 
@@ -143,7 +146,7 @@ def test_export_of_another_step_is_not_given_a_cause(step, export):
     assert {d.cause for d in report.diagnoses if d.layer is not None} == {"unknown"}
 
 
-def test_mixed_dtypes_are_held_to_how_each_is_stored(hybrid, export):
+def test_mixed_dtypes_are_each_compared_as_stored(hybrid, export):
     exact = load_model(hybrid).state_dict()
     with editing(export / "model.safetensors") as tensors:
         tensors["model.layers.0.linear_attn.A_log"] = exact["blocks.0.attention.A_log"]
@@ -208,17 +211,17 @@ def test_generation_catches_what_a_full_pass_cannot(
 
 def test_one_layer_is_loaded_at_a_time(hybrid, export, monkeypatch):
     def counted(self, comparison, pair):
-        wide = {
+        upcast = {
             n.split(".")[2]
             for n, p in comparison.candidate.model.named_parameters()
             if p.dtype == torch.float32 and p.ndim == 2
         }
-        real = {
+        loaded = {
             n.split(".")[1]
             for n, p in comparison.original._reference.model.named_parameters()
             if not p.is_meta
         }
-        seen.append((wide, real))
+        seen.append((upcast, loaded))
         return compare(self, comparison, pair)
 
     seen, compare = [], WeightsCheck.after_layer
@@ -254,26 +257,33 @@ def test_prompt_and_length(hybrid, export):
 
 
 @pytest.mark.parametrize(
-    ("words", "named"),
+    ("words", "code", "named"),
     [
-        (("--input-ids", "1,2,999"), "999"),
-        (("--input-ids", "1,x"), "'x'"),
-        (("--length", 10**9), "131,072"),
-        (("--prompt", ""), "length is 0"),
-        (("--length", 5, "--prompt", "a"), "only one"),
-        (("--atol", "nan"), "--atol"),
-        (("--length", 3, "--generation"), "at least 8"),
-        (("--device", "cuda:99"), "cuda:99"),
-        (("--kernels", "fla"), "--device cuda"),
-        (("--trace", RECORDING), "or --trace"),
+        (("--input-ids", "1,2,999"), "invalid_input", "999"),
+        (("--input-ids", "1,x"), "invalid_input", "'x'"),
+        (("--length", 10**9), "invalid_input", "131,072"),
+        (("--prompt", ""), "invalid_input", "is 0"),
+        (("--length", 5, "--prompt", "a"), "conflicting_options", "--length"),
+        (("--atol", "nan"), "invalid_option", "--atol"),
+        (("--length", 3, "--generation"), "invalid_input", "8 tokens"),
+        (("--device", "cuda:99"), "device_unavailable", "cuda:99"),
+        (("--kernels", "fla"), "missing_option", "--device cuda"),
+        (("--trace", RECORDING), "invalid_usage", "--trace"),
+        (("--module", "mlp=ffn"), "conflicting_options", "--module "),
     ],
 )
-def test_bad_options(words, named, hybrid, export):
-    assert named in cli("parity", hybrid, export, *words, status=2)
+def test_bad_options(words, code, named, hybrid, export):
+    error = refused("parity", hybrid, export, *words)
+    assert error["code"] == code and named in error["error"]
 
 
 def test_report_never_replaces_a_model_file(hybrid, export):
-    assert "own files" in cli("parity", hybrid, export, "--json", hybrid / "config.json", status=2)
+    config = hybrid / "config.json"
+    before = config.read_bytes()
+    assert "config.json" in cli("parity", hybrid, export, "--json", config, status=2)
+    with raises_refusal("reserved_name"):
+        parity(hybrid, export, json=config)
+    assert config.read_bytes() == before
 
 
 def test_page_is_self_contained_and_text_stays_text(hybrid, export, tmp_path):
@@ -305,17 +315,20 @@ def test_trace_checks_both_default_dtypes_without_the_source(step, export, out, 
     for folder in (export, out):
         cli("parity", "--trace", trace, folder)
     assert not (out / "parity_receipt.json").exists()
-    assert "--dtype float16" in cli("parity", "--trace", trace, tmp_path / "half", status=2)
-    assert "no input_ids" in cli("parity", "--trace", out / "model.safetensors", out, status=2)
+    error = refused("parity", "--trace", trace, tmp_path / "half")
+    assert error["code"] == "trace_lacks_dtype" and "--dtype float16" in error["next_step"]
+    error = refused("parity", "--trace", out / "model.safetensors", out)
+    assert error["code"] == "invalid_trace" and "input_ids" in error["cause"]
     swap_mlp(export, 3)
     assert "layer 3" in cli("parity", "--trace", trace, export, status=1)
 
 
 def test_record_replaces_only_a_trace(hybrid, export, out):
     record(hybrid, out, length=4)
-    for target, overwrite in ((out, False), (export / "model.safetensors", True)):
-        with pytest.raises(Refusal, match=r"exists|own files"):
-            record(hybrid, target, overwrite=overwrite)
+    with raises_refusal("output_exists"):
+        record(hybrid, out)
+    with raises_refusal("reserved_name"):
+        record(hybrid, export / "model.safetensors", overwrite=True)
     assert load_file(record(hybrid, out, length=6, overwrite=True))["input_ids"].shape == (1, 6)
 
 
@@ -328,7 +341,7 @@ def test_read_only_folder_still_gets_its_verdict(hybrid, export):
 
 def test_demo_keeps_its_files_on_request(out):
     assert "PASS" in cli("demo", out)
-    assert "not empty" in cli("demo", out, status=2)
+    assert refused("demo", out)["code"] == "output_exists"
     assert load_model(out / "step0").lm_head.norm.weight.std() > 0.1
 
 

@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM
 from olmo_hybrid.convert import convert
 from olmo_hybrid.parity import demo, parity
 from tests import architectures as a
-from tests.support import ROOT, cli, editing, fixture, read_json
+from tests.support import ROOT, cli, editing, fixture, read_json, refused
 
 CODE = "modeling_tiny.py"
 
@@ -22,7 +22,7 @@ def made(tmp_path_factory):
 
 @pytest.fixture
 def port(made, tmp_path):
-    """The example with its bug mended."""
+    """The example with its bug fixed."""
     folder = shutil.copytree(made / "export", tmp_path / "port")
     shutil.copytree(ROOT / "docs" / "example_port", folder, dirs_exist_ok=True)
     rewrite(folder, "F.gelu", "F.silu")
@@ -41,7 +41,8 @@ def check(made, port, **options):
 
 def test_code_runs_only_when_trusted(made, port, tmp_path):
     rewrite(port, "import torch\n", f"import torch\nopen({str(tmp_path / 'ran')!r}, 'w').close()\n")
-    assert "--trust-remote-code" in cli("parity", made / "step0", port, status=2)
+    error = refused("parity", made / "step0", port)
+    assert error["code"] == "untrusted_code" and "--trust-remote-code" in error["next_step"]
     assert not (tmp_path / "ran").exists()
     cli("parity", made / "step0", port, "--trust-remote-code")
     assert (tmp_path / "ran").exists()
@@ -62,7 +63,7 @@ def test_code_runs_only_when_trusted(made, port, tmp_path):
         ("logits=self", "logits=0.99 * self", "logits"),
     ],
 )
-def test_bugs_are_placed(old, new, name, made, port):
+def test_bugs_are_located(old, new, name, made, port):
     rewrite(port, old, new)
     report = check(made, port)
     assert (report.first_failure.name, report.checks["weights"]) == (name, "passed")
@@ -88,10 +89,16 @@ def test_other_names_are_reported_until_they_are_given(made, port):
     report = check(made, port)
     assert report.passed and report.unpaired == ["blocks.0.attention", "blocks.1.attention"]
     assert "blender.q_proj" in report.unchecked[0]
-    assert "could not check all" in cli("push", port, "lab/port", "--dry-run", status=2)
+    error = refused("push", port, "lab/port", "--dry-run")
+    assert error["code"] == "unverified_export" and "blender.q_proj" in error["cause"]
     assert check(made, port, modules={"mixer": "blender"}).unpaired == []
-    for bad in ("mixer=absent", "head=blender", "mixer"):
-        cli("parity", made / "step0", port, "--trust-remote-code", "--module", bad, status=2)
+    for bad, code in (
+        ("mixer=absent", "module_not_found"),
+        ("head=blender", "invalid_option"),
+        ("mixer", "invalid_option"),
+    ):
+        error = refused("parity", made / "step0", port, "--trust-remote-code", "--module", bad)
+        assert error["code"] == code
 
 
 def test_without_layers_only_the_logits_are_compared(made, port):
@@ -121,7 +128,8 @@ def test_receipt_and_card_name_all_the_code(made, port, hub):
     assert "helper.py" in files and "notes.py" not in files
     assert b"TinyForCausalLM" in files["README.md"] and b"trust_remote_code" in files["README.md"]
     (port / "helper.py").write_text("silu = abs\n")
-    assert "helper.py changed" in cli("push", port, "lab/port", status=2)
+    error = refused("push", port, "lab/port")
+    assert error["code"] == "unverified_export" and "helper.py" in error["cause"]
 
 
 def test_port_against_an_export_and_in_its_stored_dtype(made, port, monkeypatch):

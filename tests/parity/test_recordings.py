@@ -1,4 +1,4 @@
-"""Both sides against activations that the real GPU kernels computed."""
+"""Both models against activations that the real GPU kernels computed."""
 
 import pytest
 from safetensors.torch import load_file

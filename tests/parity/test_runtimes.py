@@ -8,12 +8,14 @@ import time
 
 import psutil
 import pytest
+import torch
+from safetensors.torch import load_file, save_file
 
 from olmo_hybrid.convert import convert
 from olmo_hybrid.hub import push
 from olmo_hybrid.parity import parity
 from tests import architectures as a
-from tests.support import CLI, cli, fixture, read_json
+from tests.support import CLI, FIXTURES, cli, fixture, hf_logits, read_json, refused
 
 MLX, VLLM = (os.environ.get(f"OLMO_HYBRID_{name}_PYTHON") for name in ("MLX", "VLLM"))
 needs_mlx = pytest.mark.skipif(not MLX, reason="OLMO_HYBRID_MLX_PYTHON is not set")
@@ -93,7 +95,7 @@ def test_mlx_fails_scaled_rope_at_the_first_attention_layer(tmp_path, out, hub):
 
 
 @pytest.fixture
-def stand_in(tmp_path, monkeypatch):
+def fake_vllm(tmp_path, monkeypatch):
     """Puts a module called vllm in the path of the runtime's process."""
 
     def write(code):
@@ -131,15 +133,15 @@ class LLM:
 
 
 @pytest.mark.parametrize("scale", [1, 0.9])
-def test_narrow_kernels_are_judged_by_the_originals_own_error(scale, hybrid, export, stand_in):
-    stand_in(f"SCALE = {scale}\n{ONLY_BFLOAT16}")
+def test_16_bit_kernels_are_judged_by_the_originals_own_error(scale, hybrid, export, fake_vllm):
+    fake_vllm(f"SCALE = {scale}\n{ONLY_BFLOAT16}")
     report = parity(hybrid, export, runtime="vllm")
     assert report.passed == (scale == 1) and report.points[0].max_abs > 1e-3
     assert report.runtime["dtype"] == "bfloat16" and "original itself is off" in report.notes[0]
 
 
-def test_runtime_that_cannot_load_fails_in_its_own_words(hybrid, export, stand_in):
-    stand_in("def LLM(**_):\n    raise KeyError('no shard id')")
+def test_runtime_that_cannot_load_fails_in_its_own_words(hybrid, export, fake_vllm):
+    fake_vllm("def LLM(**_):\n    raise KeyError('no shard id')")
     said = " ".join(cli("parity", hybrid, export, "--runtime", "vllm", status=1).split())
     assert "vLLM 9.9 cannot load it: KeyError: 'no shard id'" in said and "55858" in said
     assert read_json(export / RECEIPT)["passed"]
@@ -163,28 +165,30 @@ def assert_ended(pids):
 
 
 @pytest.mark.parametrize(
-    ("code", "words"),
+    ("script", "code", "words"),
     [
-        ("import absent", "cannot import vLLM"),
-        ("os.kill(os.getpid(), 9)", "crashed"),
-        ("time.sleep(600)", "hung"),
-        ("while True: pass", "ran for over"),
+        ("import absent", "missing_dependency", "vLLM"),
+        ("os.kill(os.getpid(), 9)", "runtime_crashed", "Killed"),
+        ("time.sleep(600)", "runtime_stopped", "hung"),
+        ("while True: pass", "runtime_stopped", "--runtime-timeout"),
     ],
 )
 def test_no_verdict_and_no_process_left(
-    code, words, hybrid, export, stand_in, tmp_path, monkeypatch
+    script, code, words, hybrid, export, fake_vllm, tmp_path, monkeypatch
 ):
     if words == "hung":
         monkeypatch.setattr("olmo_hybrid.parity.runtimes.process.IDLE_SECONDS", 4)
-    stand_in(f"OWN_SESSION = True{starting_a_worker(tmp_path / 'pids')}{code}")
-    before, limit = (export / RECEIPT).read_bytes(), 4 if "over" in words else 600
-    said = cli("parity", hybrid, export, "--runtime", "vllm", "--runtime-timeout", limit, status=2)
-    assert words in " ".join(said.split()) and (export / RECEIPT).read_bytes() == before
+    fake_vllm(f"OWN_SESSION = True{starting_a_worker(tmp_path / 'pids')}{script}")
+    before = (export / RECEIPT).read_bytes()
+    limit = 4 if words == "--runtime-timeout" else 600
+    error = refused("parity", hybrid, export, "--runtime", "vllm", "--runtime-timeout", limit)
+    assert error["code"] == code and words in error["error"]
+    assert (export / RECEIPT).read_bytes() == before
     assert_ended(tmp_path / "pids")
 
 
-def test_runtime_ends_with_a_killed_parity(hybrid, export, stand_in, tmp_path):
-    stand_in(f"OWN_SESSION = False{starting_a_worker(pids := tmp_path / 'pids')}time.sleep(600)")
+def test_runtime_ends_with_a_killed_parity(hybrid, export, fake_vllm, tmp_path):
+    fake_vllm(f"OWN_SESSION = False{starting_a_worker(pids := tmp_path / 'pids')}time.sleep(600)")
     command = [*CLI, "parity", hybrid, export, "--runtime", "vllm"]
     with subprocess.Popen(command, env=os.environ | {"TMPDIR": str(tmp_path)}) as process:
         while process.poll() is None and not (pids.exists() and pids.read_text()):
@@ -193,10 +197,38 @@ def test_runtime_ends_with_a_killed_parity(hybrid, export, stand_in, tmp_path):
     assert_ended(pids)
 
 
-def test_bad_runtime_options(export):
-    step = fixture("hybrid-fla")
-    assert "Choose mlx or vllm" in cli("parity", step, export, "--runtime", "tgi", status=2)
-    assert "needs --runtime" in cli(
-        "parity", step, export, "--runtime-python", sys.executable, status=2
-    )
-    cli("parity", step, export, "--runtime", "mlx", "--runtime-python", export, status=2)
+@pytest.mark.parametrize(
+    ("words", "code", "named"),
+    [
+        (("--runtime", "tgi"), "invalid_option", "mlx or vllm"),
+        (("--runtime-python", sys.executable), "missing_option", "needs --runtime"),
+        (("--runtime", "mlx", "--runtime-python", FIXTURES), "invalid_runtime_python", "fixtures"),
+    ],
+)
+def test_bad_runtime_options(words, code, named, export):
+    error = refused("parity", fixture("hybrid-fla"), export, *words)
+    assert error["code"] == code and named in error["error"]
+
+
+@pytest.mark.parametrize("wrong", [None, "blocks.1", "decoded"])
+def test_what_mlx_wrote_is_compared_layer_by_layer(wrong, hybrid, export, monkeypatch):
+    def run_script(options, folder, request):
+        """Write the script's output file, from the original's activations."""
+        outputs = load_file(folder / "original.safetensors")
+        outputs["logits"] = hf_logits(export, torch.tensor([request["input_ids"]]))
+        decoded = outputs["logits"][0, -request["decoded"] - 1 :]
+        if wrong == "decoded":
+            decoded = decoded + 1
+        elif wrong:
+            outputs[wrong] = outputs[wrong] * 1.01
+        outputs |= {f"isolated/{name}": value for name, value in outputs.items()}
+        outputs["decoded"] = decoded
+        save_file({n: value.clone() for n, value in outputs.items()}, folder / "trace.safetensors")
+        return "9.9"
+
+    monkeypatch.setattr("olmo_hybrid.parity.runners.runtime.run_script", run_script)
+    report = parity(hybrid, export, runtime="mlx")
+    assert report.runtime == {"name": "mlx-lm", "version": "9.9", "dtype": "float32"}
+    expected = {None: [], "blocks.1": [("function", 1)], "decoded": [("generation", None)]}
+    assert [(finding.check, finding.layer) for finding in report.findings] == expected[wrong]
+    assert read_json(export / RECEIPT)["runtimes"]["mlx-lm"]["passed"] == (wrong is None)

@@ -12,7 +12,16 @@ from olmo_hybrid.hub import push
 from olmo_hybrid.parity import parity
 from tests import architectures as a
 from tests.servers.files import FileServer
-from tests.support import cli, contents, editing, editing_weights, fixture, read_json, weights
+from tests.support import (
+    cli,
+    contents,
+    editing,
+    editing_weights,
+    fixture,
+    read_json,
+    refused,
+    weights,
+)
 
 EVERY = a.PLAIN | a.REARRANGED
 UP = "model.layers.2.mlp.up_proj.weight"
@@ -34,7 +43,7 @@ def test_every_layout_meets_every_other(name, tmp_path, out, monkeypatch):
     convert(other, far := tmp_path / "far", dtype="float32", custom_code=True)
     import_model(out, back := tmp_path / "back", pad_vocab=96)
     report = parity(step, back)
-    # Adding one to a norm gain and taking it off again may round.
+    # Adding one to a norm weight and taking it off again may round.
     assert report.passed or name.startswith(("gemma", "qwen3_5")), report.verdict
 
     monkeypatch.setattr(Folder, "piece_bytes", 5000)
@@ -50,7 +59,7 @@ def test_every_layout_meets_every_other(name, tmp_path, out, monkeypatch):
             assert tensor.relative == pytest.approx(relative, rel=1e-4)
 
 
-def test_native_fault_is_placed(hybrid, step, tmp_path):
+def test_native_fault_is_located(hybrid, step, tmp_path):
     name = "blocks.2.feed_forward.w1.weight"
     with editing_weights(step) as state:
         state[name] *= 1.5
@@ -69,14 +78,14 @@ def test_native_settings_differ(hybrid, step):
 
 @pytest.mark.parametrize("name", ["hybrid-grouped", "moe-dropless", "kda-moe"])
 def test_two_exports_in_either_order(name, tmp_path):
-    wide, narrow = tmp_path / "wide", tmp_path / "narrow"
-    convert(fixture(name), wide, dtype="float32")
-    convert(fixture(name), narrow, trim_vocab=True, max_shard_size="200KB")
-    for pair in ((wide, narrow), (narrow, wide)):
+    float32, bfloat16 = tmp_path / "float32", tmp_path / "bfloat16"
+    convert(fixture(name), float32, dtype="float32")
+    convert(fixture(name), bfloat16, trim_vocab=True, max_shard_size="200KB")
+    for pair in ((float32, bfloat16), (bfloat16, float32)):
         report = parity(*pair, generation=True)
         assert report.passed and report.checks["tokenizer"] == "passed", report.verdict
         assert not (pair[1] / "parity_receipt.json").exists()
-    found = diff(wide, narrow)
+    found = diff(float32, bfloat16)
     assert not found.same and "only by rounding" in found.notes[0]
     assert any("vocab_size is 512, but B has 500" in line for line in found.config)
 
@@ -90,7 +99,7 @@ def test_fault_between_exports_is_diagnosed(verified, export):
     assert (export / "parity_receipt.json").read_bytes() == receipt
     with editing(export / "model.safetensors") as tensors:
         del tensors[UP]
-    assert "cannot serve as the original" in cli("parity", export, verified, status=2)
+    assert refused("parity", export, verified)["code"] == "invalid_original"
     assert diff(verified, export).unpaired == [
         f"{UP} {list(weights(verified)[UP].shape)} is only in A"
     ]
@@ -123,7 +132,7 @@ def test_values_that_are_not_finite(verified, export, tmp_path):
 
 
 def test_other_architectures_are_refused(hybrid):
-    assert "not of one architecture" in cli("diff", hybrid, fixture("moe-dropless"), status=2)
+    assert refused("diff", hybrid, fixture("moe-dropless"))["code"] == "architecture_mismatch"
     cli("parity", hybrid, fixture("moe-dropless"), status=1)
 
 

@@ -13,7 +13,7 @@ from olmo_hybrid.hub import push
 from olmo_hybrid.parity import parity
 from tests import architectures as a
 from tests.handmade import flip_bit
-from tests.support import cli, contents, editing, editing_weights
+from tests.support import cli, contents, editing, editing_weights, refused
 
 
 def no_memory(*_, **__):
@@ -25,19 +25,19 @@ def wrapped_interrupt(*_, **__):
 
 
 @pytest.mark.parametrize(
-    ("owner", "name", "fault", "words"),
+    ("owner", "name", "fault", "code"),
     [
-        (OlmoHybridForCausalLM, "from_pretrained", no_memory, "not enough memory"),
-        (core_model_loading.Concatenate, "convert", no_memory, "not enough memory"),
-        (OlmoHybridMLP, "forward", no_memory, "not enough memory"),
-        (AutoTokenizer, "from_pretrained", lambda *_, **__: bytes(1 << 60), "not enough memory"),
-        (OlmoHybridForCausalLM, "from_pretrained", wrapped_interrupt, "Interrupted"),
+        (OlmoHybridForCausalLM, "from_pretrained", no_memory, "out_of_memory"),
+        (core_model_loading.Concatenate, "convert", no_memory, "out_of_memory"),
+        (OlmoHybridMLP, "forward", no_memory, "out_of_memory"),
+        (AutoTokenizer, "from_pretrained", lambda *_, **__: bytes(1 << 60), "out_of_memory"),
+        (OlmoHybridForCausalLM, "from_pretrained", wrapped_interrupt, "interrupted"),
     ],
 )
-def test_the_machines_failure_is_no_verdict(owner, name, fault, words, hybrid, export, monkeypatch):
+def test_the_machines_failure_is_no_verdict(owner, name, fault, code, hybrid, export, monkeypatch):
     before = contents(export)
     monkeypatch.setattr(owner, name, fault)
-    assert words in cli("parity", hybrid, export, status=2)
+    assert refused("parity", hybrid, export)["code"] == code
     assert contents(export) == before
 
 
