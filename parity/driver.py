@@ -4,6 +4,7 @@ from contextlib import ExitStack
 
 import torch
 
+from olmo_hybrid.convert.families.family import weight_mappings
 from olmo_hybrid.convert.source import NativeSource
 from olmo_hybrid.parity.arithmetic import device_name, exact_arithmetic
 from olmo_hybrid.parity.checks import by_kind
@@ -74,7 +75,7 @@ def check_model(original: Original, candidate: Candidate, options: ParityOptions
     if report.findings and isinstance(original, Source):
         architecture = original.model.architecture
         family = family_of(candidate, original)
-        mappings = family.mappings(architecture, architecture.vocab_size)
+        mappings = weight_mappings(family, architecture, architecture.vocab_size)
         report.findings = add_native_names(report.findings, mappings)
     return report
 

@@ -219,7 +219,7 @@ def _open_port(
     # The port's full pass replays the original's routing, so that has to be known first.
     routings: list[Routing | None] = [None] * original_runner.num_layers
     architecture = original.model.architecture
-    if any(part.idle_parameters(architecture.hidden_size) for part in architecture.every_part):
+    if any(part.inactive_parameters(architecture.hidden_size) for part in architecture.every_part):
         routings = [output.routing for _, output in run_layers(original_runner, batch)]
 
     for module in model.modules():
