@@ -67,7 +67,7 @@ def expect(
     """
     recorded = read_export_metadata(export.folder)
     lineage = trace_lineage(checkpoint)
-    is_import = read_manifest(checkpoint.step).get("kind") == "import"
+    is_import = read_manifest(checkpoint.step).kind == "import"
     has_manifest = export.folder.has(MANIFEST)
     if is_import and not has_manifest:
         # This is the model that was imported, so its receipt describes some earlier source.

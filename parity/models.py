@@ -244,7 +244,7 @@ def receipt_source(source: NativeSource, expected: Expected) -> dict[str, Any]:
     has_template = expected.tokenizer and expected.tokenizer.templates
     if has_template and not user_chose and checkpoint.has_base_tokenizer:
         record["base_chat_template"] = True
-    ingredients = read_manifest(checkpoint.step).get("ingredients")
+    ingredients = read_manifest(checkpoint.step).ingredients
     if ingredients:
         record["ingredients"] = ingredients
     return record

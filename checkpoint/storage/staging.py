@@ -33,9 +33,6 @@ class Manifest:
     ingredients: list[dict[str, Any]] | None = None
     """The checkpoints that an average was made from."""
 
-    def get(self, key: str, default: Any = None) -> Any:  # TEMPORARY
-        return getattr(self, key) or default
-
 
 def read_manifest(folder: Folder) -> Manifest:
     """Return a folder's manifest, or an empty one if we did not write the folder."""
