@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from olmo_hybrid.checkpoint.errors import Refusal, shorten
-from olmo_hybrid.checkpoint.storage.documents import read_file
 from olmo_hybrid.checkpoint.storage.downloads import is_repo_id
 from olmo_hybrid.checkpoint.storage.locations import Location, ParsedLocation
+from olmo_hybrid.checkpoint.storage.opening import read_file
 from olmo_hybrid.convert.hf.files import is_license_file
 from olmo_hybrid.hub.card_metadata import CardMetadata, Value, decode_card
 from olmo_hybrid.hub.options import CardOptions

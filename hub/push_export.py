@@ -7,8 +7,8 @@ from pathlib import Path
 
 from olmo_hybrid.checkpoint.errors import Refusal, join_names
 from olmo_hybrid.checkpoint.options import keyword_options
-from olmo_hybrid.checkpoint.storage.documents import read_file
 from olmo_hybrid.checkpoint.storage.locations import Location, ParsedLocation, local_path
+from olmo_hybrid.checkpoint.storage.opening import read_file
 from olmo_hybrid.checkpoint.storage.staging import MANIFEST
 from olmo_hybrid.convert.hf.files import CARD, RECEIPT, is_license_file
 from olmo_hybrid.convert.hf.model import HfModel

@@ -7,8 +7,9 @@ import re
 from collections.abc import Sequence
 
 from olmo_hybrid.checkpoint.errors import Refusal, shorten
-from olmo_hybrid.checkpoint.storage.documents import decode_text, read_file
+from olmo_hybrid.checkpoint.storage.documents import decode_text
 from olmo_hybrid.checkpoint.storage.locations import Location
+from olmo_hybrid.checkpoint.storage.opening import read_file
 from olmo_hybrid.convert.metadata.source_tokenizer import SourceTokenizer
 from olmo_hybrid.parity.options import DEFAULT_LENGTH, ParityOptions, RunOptions
 

@@ -14,9 +14,10 @@ from olmo_hybrid.checkpoint.errors import Refusal, join_names, shorten
 from olmo_hybrid.checkpoint.formats.tensors import Shape, StoredTensor, reshaped
 from olmo_hybrid.checkpoint.native.saved import SavedWeights
 from olmo_hybrid.checkpoint.native.schema import current_model_config
-from olmo_hybrid.checkpoint.storage.documents import parse_object, read_file
+from olmo_hybrid.checkpoint.storage.documents import parse_object
 from olmo_hybrid.checkpoint.storage.folders import Folder, LocalFolder
 from olmo_hybrid.checkpoint.storage.locations import Location, ParsedLocation
+from olmo_hybrid.checkpoint.storage.opening import read_file
 
 
 class Base(NamedTuple):

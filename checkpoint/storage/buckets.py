@@ -11,7 +11,7 @@ from obstore import exceptions
 from obstore.store import GCSStore, S3Store
 
 from olmo_hybrid.checkpoint.errors import FatalError, shorten
-from olmo_hybrid.checkpoint.storage.documents import parse_object, read_file
+from olmo_hybrid.checkpoint.storage.documents import parse_object, read_local_file
 from olmo_hybrid.checkpoint.storage.folders import Version
 from olmo_hybrid.checkpoint.storage.transport import (
     READ_TIMEOUT_SECONDS,
@@ -136,7 +136,7 @@ def _google_store(bucket: str) -> Any:
         # Google's own clients honour this variable, and obstore does not.
         options |= {"base_url": emulator.rstrip("/"), "skip_signature": True}
     elif os.environ.get("GOOGLE_APPLICATION_CREDENTIALS") or os.path.isfile(file):
-        kind = parse_object(read_file(file), file).get("type")
+        kind = parse_object(read_local_file(file), file).get("type")
         if kind not in ("service_account", "authorized_user"):
             options["credential_provider"] = _federated_credentials(file, kind)
     elif not _has_other_google_credentials():

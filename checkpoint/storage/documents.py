@@ -8,17 +8,13 @@ from typing import Any
 from olmo_hybrid.checkpoint.errors import Refusal, shorten
 from olmo_hybrid.checkpoint.storage.folders import Folder, too_large, unreadable
 from olmo_hybrid.checkpoint.storage.locations import Location, ParsedLocation, local_path
-from olmo_hybrid.checkpoint.storage.opening import open_folder
 
 MAX_BYTES = 16 << 20
 MAX_DEPTH = 32
 
 
-def read_file(location: Location, limit: int = MAX_BYTES) -> bytes:
-    """Return the bytes of a path, a pipe or a URL, which may have at most `limit` bytes."""
-    if ParsedLocation(location).is_url:
-        file = open_folder(location)
-        return file.parent.read_whole(file.name, limit)
+def read_local_file(location: Location, limit: int = MAX_BYTES) -> bytes:
+    """Return the bytes of a path or a pipe, which may have at most `limit` bytes."""
     try:
         with open(local_path(location), "rb") as stream:
             data = stream.read(limit + 1)

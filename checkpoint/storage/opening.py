@@ -1,7 +1,8 @@
-"""Choose between a local folder and a remote one."""
+"""Open a folder or read a file, whether it is local or remote."""
 
 import os
 
+from olmo_hybrid.checkpoint.storage.documents import MAX_BYTES, read_local_file
 from olmo_hybrid.checkpoint.storage.folders import Folder, LocalFolder
 from olmo_hybrid.checkpoint.storage.locations import Location, ParsedLocation
 
@@ -15,3 +16,11 @@ def open_folder(location: Location) -> Folder:
     from olmo_hybrid.checkpoint.storage.remote import RemoteFolder
 
     return RemoteFolder(os.fspath(location))
+
+
+def read_file(location: Location, limit: int = MAX_BYTES) -> bytes:
+    """Return the bytes of a path, a pipe or a URL, which may have at most `limit` bytes."""
+    if ParsedLocation(location).is_url:
+        file = open_folder(location)
+        return file.parent.read_whole(file.name, limit)
+    return read_local_file(location, limit)

@@ -5,8 +5,9 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from olmo_hybrid.checkpoint.errors import Refusal
-from olmo_hybrid.checkpoint.storage.documents import parse_object, read_file
+from olmo_hybrid.checkpoint.storage.documents import parse_object
 from olmo_hybrid.checkpoint.storage.locations import Location, local_path
+from olmo_hybrid.checkpoint.storage.opening import read_file
 from olmo_hybrid.checkpoint.storage.staging import MANIFEST, RECEIPT, local_output, writing
 
 # A file that matches one of these becomes part of the model or checkpoint that it lands in.

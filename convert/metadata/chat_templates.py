@@ -7,9 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from olmo_hybrid.checkpoint.errors import Refusal, shorten
-from olmo_hybrid.checkpoint.storage.documents import MAX_BYTES, decode_text, read_file, read_object
+from olmo_hybrid.checkpoint.storage.documents import MAX_BYTES, decode_text, read_object
 from olmo_hybrid.checkpoint.storage.folders import Folder, LocalFolder
 from olmo_hybrid.checkpoint.storage.locations import Location, ParsedLocation
+from olmo_hybrid.checkpoint.storage.opening import read_file
 from olmo_hybrid.convert.hf.files import PROCESSOR_TEMPLATE
 from olmo_hybrid.convert.metadata.source_tokenizer import NAMED_TEMPLATES, TEMPLATE, SourceTokenizer
 

@@ -16,10 +16,11 @@ from olmo_hybrid.checkpoint.errors import (
 from olmo_hybrid.checkpoint.formats.dcp_writer import WEIGHTS_FOLDER
 from olmo_hybrid.checkpoint.native.saved import CONFIG, SavedWeights, config_folders
 from olmo_hybrid.checkpoint.native.step import Base, Checkpoint, nested_value
-from olmo_hybrid.checkpoint.storage.documents import parse_object, read_file, read_object
+from olmo_hybrid.checkpoint.storage.documents import parse_object, read_object
 from olmo_hybrid.checkpoint.storage.downloads import is_hub_id, local_or_hub
 from olmo_hybrid.checkpoint.storage.folders import Folder, LocalFolder
 from olmo_hybrid.checkpoint.storage.locations import Location, ParsedLocation, local_path
+from olmo_hybrid.checkpoint.storage.opening import read_file
 from olmo_hybrid.checkpoint.storage.staging import read_manifest
 from olmo_hybrid.convert.hf.files import CARD, LICENSE_PATTERNS, TOKENIZER_PATTERNS
 from olmo_hybrid.convert.metadata.provenance import IMPORT_KEY, resolve_config_path

@@ -11,8 +11,9 @@ from itertools import islice
 from pathlib import Path
 
 from olmo_hybrid.checkpoint.errors import Refusal, shorten
-from olmo_hybrid.checkpoint.storage.documents import decode_text, read_file
+from olmo_hybrid.checkpoint.storage.documents import decode_text
 from olmo_hybrid.checkpoint.storage.locations import Location, ParsedLocation, local_path
+from olmo_hybrid.checkpoint.storage.opening import read_file
 from olmo_hybrid.hub.run.steps import (
     MAX_STEPS,
     Step,

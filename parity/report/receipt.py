@@ -9,13 +9,9 @@ from typing import Any
 
 from olmo_hybrid.checkpoint.errors import Refusal, join_names
 from olmo_hybrid.checkpoint.records import parse_record
-from olmo_hybrid.checkpoint.storage.documents import (
-    check_version,
-    read_file,
-    read_versioned,
-    to_json,
-)
+from olmo_hybrid.checkpoint.storage.documents import check_version, read_versioned, to_json
 from olmo_hybrid.checkpoint.storage.folders import LocalFolder
+from olmo_hybrid.checkpoint.storage.opening import read_file
 from olmo_hybrid.checkpoint.storage.staging import write_file
 from olmo_hybrid.convert.hf.files import RECEIPT, TOKENIZER_FILES, matches
 from olmo_hybrid.convert.metadata.export_metadata import KEY, read_export_metadata
