@@ -36,6 +36,7 @@ def swap_mlp(export, layer):
         tensors[gate], tensors[up] = tensors[up], tensors[gate]
 
 
+@pytest.mark.quick
 def test_layerwise_table_and_json(hybrid, export, tmp_path):
     printed = cli("parity", hybrid, export, "--layerwise", "--json", tmp_path / "r.json")
     report = read_json(tmp_path / "r.json")
@@ -48,6 +49,7 @@ def test_layerwise_table_and_json(hybrid, export, tmp_path):
         assert point["name"] in printed and point["passed"] and 0 <= point["relative"] < 1e-4
 
 
+@pytest.mark.quick
 def test_swap_exits_1_and_names_the_layer_within_80_columns(hybrid, export, tmp_path):
     swap_mlp(export, 2)
     printed = cli("parity", hybrid, export, "--layerwise", "--json", tmp_path / "r.json", status=1)
@@ -83,6 +85,7 @@ def test_two_faults_show_as_two_layers_and_their_parts(hybrid, export):
         (1, torch.nan, True, False),
     ],
 )
+@pytest.mark.quick
 def test_tolerances(size, error, hidden, passes):
     expected = torch.full((1, 3, 16), float(size))
     actual = expected.clone()
