@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Callable
 from dataclasses import Field, dataclass, field, fields
 from functools import wraps
+from importlib import import_module
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 Keywords = ParamSpec("Keywords")
@@ -91,3 +92,21 @@ def _keyword_docs(options_class: Any) -> str:
         if flag := flag_of(option_field):
             lines.append(f"    {option_field.name}: {flag.help}")
     return "\n".join(lines)
+
+
+def lazy_imports(package: str, modules: dict[str, str]) -> Callable[[str], Any]:
+    """Return a package's `__getattr__`, which imports each public name on first use.
+
+    With it, `--help` can read the package's options without loading numpy.
+
+    Args:
+        package: The package's name.
+        modules: For each public name, the module of the package that defines it.
+    """
+
+    def get_attribute(name: str) -> Any:
+        if name not in modules:
+            raise AttributeError(f"module {package!r} has no attribute {name!r}")
+        return getattr(import_module(f"{package}.{modules[name]}"), name)
+
+    return get_attribute

@@ -1,7 +1,8 @@
 """Convert between OLMo-core checkpoints and Hugging Face models, without torch."""
 
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from olmo_hybrid.checkpoint.options import lazy_imports
 
 if TYPE_CHECKING:
     from olmo_hybrid.convert.average_checkpoints import Average, average
@@ -37,13 +38,7 @@ _MODULES = {
     "import_model": "import_checkpoint",
     "inspect": "inspection",
 }
-
-
-def __getattr__(name: str) -> Any:
-    """Import a name on first use, so that `--help` can read the options without loading numpy."""
-    if name not in _MODULES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)
+__getattr__ = lazy_imports(__name__, _MODULES)
 
 
 def __dir__() -> list[str]:

@@ -1,7 +1,8 @@
 """Push verified exports to the Hugging Face Hub, one or a whole run, and verify them there."""
 
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from olmo_hybrid.checkpoint.options import lazy_imports
 
 if TYPE_CHECKING:
     from olmo_hybrid.hub.push_export import Pushed, push
@@ -20,13 +21,7 @@ _MODULES = {
     "series": "series_runner",
     "verify": "verify_model",
 }
-
-
-def __getattr__(name: str) -> Any:
-    """Import a name on first use, so that `--help` can read the options without loading numpy."""
-    if name not in _MODULES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)
+__getattr__ = lazy_imports(__name__, _MODULES)
 
 
 def __dir__() -> list[str]:

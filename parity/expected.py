@@ -19,9 +19,8 @@ from olmo_hybrid.convert.metadata.generation_settings import (
     plan_generation_settings,
 )
 from olmo_hybrid.convert.metadata.provenance import ID_KEYS, trace_lineage
+from olmo_hybrid.convert.metadata.source_tokenizer import FILE, SourceTokenizer
 from olmo_hybrid.convert.metadata.tokenizer import (
-    FILE,
-    SourceTokenizer,
     open_tokenizer_folder,
     own_tokenizer,
     read_tokenizer,
