@@ -14,7 +14,7 @@ from olmo_hybrid.checkpoint.formats.tensors import StoredTensor
 from olmo_hybrid.checkpoint.storage.locations import Location, ParsedLocation
 from olmo_hybrid.checkpoint.storage.staging import read_manifest
 from olmo_hybrid.convert.architecture import Architecture
-from olmo_hybrid.convert.families.family import Family
+from olmo_hybrid.convert.families.family import Family, weight_mappings
 from olmo_hybrid.convert.hf.fusion import Fusion
 from olmo_hybrid.convert.hf.model import HfFolder, HfModel
 from olmo_hybrid.convert.metadata.export_metadata import ExportMetadata, read_options
@@ -273,6 +273,6 @@ def export_layout(export: HfModel, original: Original | None) -> tuple[list[Weig
         architecture = read_architecture(export)
         mappings = []
         if architecture:
-            mappings = export.family.mappings(architecture, architecture.vocab_size)
+            mappings = weight_mappings(export.family, architecture, architecture.vocab_size)
     num_layers = len(architecture.layers) if architecture else 0
     return mappings, Fusion.of(export.family, target_shapes(mappings), num_layers)

@@ -52,10 +52,6 @@ class LayerSpec:
     sublayers: tuple[Sublayer, ...]
     norm_eps: float
 
-    @property
-    def mixer(self) -> Any:  # TEMPORARY
-        return self.sublayers[0].part
-
     def parts(self, part_class: type[PartT]) -> list[PartT]:
         """Return the layer's parts of one class."""
         parts = [sublayer.part for sublayer in self.sublayers]

@@ -85,9 +85,6 @@ def block_pattern_fields(named_blocks: list[tuple[str, Section]]) -> Section:
     return {"block": blocks, "block_pattern": pattern[:period]}
 
 
-arranged = block_pattern_fields  # TEMPORARY
-
-
 def _block_for(layer: LayerSpec) -> Block:
     """Return the kind of block that has the layer's sublayers."""
     slots = []

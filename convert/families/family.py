@@ -6,12 +6,12 @@ To add a family, add a file to this folder with a subclass of `Family` and decor
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from olmo_hybrid.checkpoint.errors import Refusal
 from olmo_hybrid.convert.architecture import Architecture, Mismatch, architecture_mismatches
 from olmo_hybrid.convert.custom_code import Bundle
-from olmo_hybrid.convert.families.hf_config import Config, HfConfig
+from olmo_hybrid.convert.families.hf_config import Config
 from olmo_hybrid.convert.families.modules import WeightTable
 from olmo_hybrid.convert.families.router_losses import OLMOE_RECIPE
 from olmo_hybrid.convert.parts.experts import RouterLosses
@@ -24,7 +24,6 @@ EMBEDDINGS = "model.embed_tokens.weight"
 HEAD = "lm_head.weight"
 NORM_WEIGHT = "weight"
 """The `role` in the mappings of the norms that are outside the parts."""
-NORM_GAIN = NORM_WEIGHT  # TEMPORARY
 
 
 @dataclass(frozen=True)
@@ -94,29 +93,6 @@ class Family(ABC):
                 "Leave out --rope-theta.",
             )
         return stored, []
-
-    # TEMPORARY from here
-    def as_meant(self, stored: Config, rope_theta: str | None) -> tuple[Config, list[str]]:
-        return self.resolve_config(stored, rope_theta)
-
-    def view(self, stored: Config) -> HfConfig:
-        return HfConfig(stored, self.defaults)
-
-    def misfits(self, arch: Architecture) -> list[Mismatch]:
-        return missing_parts(self, arch)
-
-    def mismatches(self, arch: Architecture) -> list[Mismatch]:
-        return family_mismatches(self, arch)
-
-    def mappings(self, arch: Architecture, hf_vocab: int) -> list[WeightMapping]:
-        return weight_mappings(self, arch, hf_vocab)
-
-    def __getattr__(self, name: str) -> Any:
-        if name == "norms":
-            return self.weights.layer_norms()
-        return getattr(self.weights if name in ("modules", "embed_norm") else self.loading, name)
-
-    # TEMPORARY to here
 
 
 def missing_parts(family: Family, arch: Architecture) -> list[Mismatch]:

@@ -41,10 +41,6 @@ class ModuleSpec:
     window_method: str | None = None
     kernels: tuple[str, ...] = ()
 
-    @property
-    def narrowing(self) -> str | None:  # TEMPORARY
-        return self.window_method
-
 
 @dataclass(frozen=True)
 class WeightTable:

@@ -26,7 +26,6 @@ from olmo_hybrid.convert.weights.transforms import Chain, Permute
 
 ROTATED_WEIGHTS = ("w_q.", "w_k.", "q_norm.", "k_norm.")
 """The weights whose rows are the channels that RoPE rotates."""
-TURNED_BY_ROPE = ROTATED_WEIGHTS  # TEMPORARY
 
 # The kinds of QK norm.
 PER_HEAD = "per head"
@@ -166,14 +165,6 @@ class Attention(Mixer):
     """Scores are divided by its square root. `None` means `head_dim`, as always in OLMo-core."""
     fused_qkv: bool = False
     """Whether OLMo-core stores the three projections as one tensor."""
-
-    @property
-    def window(self) -> int | None:  # TEMPORARY
-        return self.sliding_window
-
-    @property
-    def kv_heads(self) -> int:  # TEMPORARY
-        return self.num_key_value_heads
 
     @classmethod
     def read(cls, block: Section, reader: SectionReader) -> Self:

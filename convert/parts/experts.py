@@ -190,10 +190,6 @@ class Experts(Part):
     """Whether training dropped the tokens over an expert's capacity."""
     losses: RouterLosses = field(default_factory=RouterLosses)
 
-    @property
-    def width(self) -> int:  # TEMPORARY
-        return self.intermediate_size
-
     @classmethod
     def read(cls, block: Section, reader: SectionReader) -> Self:
         fields = reader.read_required(block, cls.block_field)

@@ -63,13 +63,6 @@ class Part(ABC):
         """Return how many of its parameters a token does not use."""
         return 0
 
-    def idle_parameters(self, hidden_size: int) -> int:  # TEMPORARY
-        return self.inactive_parameters(hidden_size)
-
-    @property
-    def nickname(self) -> str:  # TEMPORARY
-        return self.block_name
-
     def notes(self) -> list[str]:
         """Return what a user should know about any export that has this part."""
         return []
