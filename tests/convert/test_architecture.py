@@ -25,6 +25,8 @@ from olmo_hybrid.convert.settings.setting import field_tables, setting
 from olmo_hybrid.convert.weights.mapping import check_coverage
 from tests.support import raises_refusal
 
+pytestmark = pytest.mark.quick
+
 ATTENTION = Attention(num_heads=2, num_key_value_heads=2, head_dim=4, bias=False)
 MLP = Mlp(intermediate_size=12)
 EXPERTS = Experts(intermediate_size=6, num_experts=2, top_k=1)
@@ -162,8 +164,6 @@ def test_parity_finds_a_settings_key():
 NEW_FAMILY = """
 from olmo_hybrid.convert.families.llama import Llama
 from olmo_hybrid.convert.families.registry import register
-
-pytestmark = pytest.mark.quick
 
 @register
 class Alpaca(Llama):
