@@ -18,9 +18,7 @@ class Refusal(Exception):
         next_step: What the user can do about it, in full sentences.
     """
 
-    def __init__(self, code: str, cause: str = "", next_step: str = "") -> None:
-        if not cause:  # TEMPORARY: a raise that has only a message.
-            code, cause = "unknown", code
+    def __init__(self, code: str, cause: str, next_step: str) -> None:
         self.code = code
         self.cause = redacted(cause)
         self.next_step = redacted(next_step)

@@ -38,7 +38,7 @@ def convert(source: Location, out: Location, options: ConvertOptions) -> Plan:
         plan.write(destination, options.progress)
         return plan
 
-    from olmo_hybrid.parity.parity import check_converted
+    from olmo_hybrid.parity.check_parity import check_converted
 
     # A remote checkpoint is downloaded once, for both the conversion and the check.
     with checkpoint.saved.read_once(destination.path, plan.nbytes):

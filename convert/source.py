@@ -254,7 +254,7 @@ def released_layout(
     shapes: dict[str, Shape],
 ) -> dict[str, StoredTensor]:
     """Return a Hugging Face model's stored tensors in the released layout, given as `shapes`."""
-    tensors = Fusion.of(family, shapes, len(architecture.layers)).recut(stored)
+    tensors = Fusion.of(family, shapes, len(architecture.layers)).to_released_layout(stored)
     if architecture.tie_word_embeddings and HEAD in tensors:
         # The tied weight may be stored under either name, or under both.
         tensors.setdefault(EMBEDDINGS, tensors[HEAD])

@@ -22,8 +22,8 @@ from olmo_hybrid.hub.run.branches import MAIN
 from olmo_hybrid.hub.run.state import file_stats, load_state, published_hashes
 from olmo_hybrid.hub.run.steps import is_finished
 from olmo_hybrid.hub.step_task import StepTask
+from olmo_hybrid.parity.check_parity import check_converted
 from olmo_hybrid.parity.hashing import file_states
-from olmo_hybrid.parity.parity import check_converted
 
 
 def convert_step(task: StepTask, wait_for_earlier_steps: Callable[[], None]) -> None:
@@ -100,7 +100,7 @@ def _errors_end_step(task: StepTask) -> Iterator[None]:
         task.end_with_error(refusal)
     except Exception as error:
         cause = f"Unexpected {type(error).__name__}: {shorten(error)}"
-        task.end_with_error(Refusal("unexpected_error", cause))
+        task.end_with_error(Refusal("unexpected_error", cause, "Run the command again."))
 
 
 @contextmanager

@@ -20,7 +20,7 @@ from olmo_hybrid.checkpoint.storage.documents import to_json
 from olmo_hybrid.checkpoint.storage.locations import Location
 from olmo_hybrid_ref.patches import torch_kernels, use_kernels, using_kernels
 
-HEAD = "lm_head.w_out.weight"
+LM_HEAD = "lm_head.w_out.weight"
 EMBEDDINGS = "embeddings.weight"
 
 # These names select a GPU kernel. Each maps to one that computes the same function on a CPU.
@@ -79,7 +79,7 @@ def model_tensors(model: Transformer, checkpoint: Checkpoint) -> dict[str, Store
     """Return the checkpoint's tensors, after checking their names and shapes against the model."""
     shapes = {name: tuple(value.shape) for name, value in model.state_dict().items()}
     return require_shapes(
-        checkpoint.tensors, shapes, optional=[HEAD] if model.tie_word_embeddings else []
+        checkpoint.tensors, shapes, optional=[LM_HEAD] if model.tie_word_embeddings else []
     )
 
 
@@ -99,7 +99,7 @@ def load_model(source: Location, *, config: Location | None = None) -> Transform
     }
     checkpoint.check_files()
     if model.tie_word_embeddings:
-        state[HEAD] = state[EMBEDDINGS]
+        state[LM_HEAD] = state[EMBEDDINGS]
     model.load_state_dict(state, assign=True)
     return model
 

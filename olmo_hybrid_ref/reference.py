@@ -23,7 +23,7 @@ from olmo_hybrid.checkpoint.formats.tensors import (
 )
 from olmo_hybrid.checkpoint.native.step import Checkpoint
 from olmo_hybrid_ref.hooks import RoutingOverride, recording
-from olmo_hybrid_ref.model import EMBEDDINGS, HEAD, build_model, model_tensors
+from olmo_hybrid_ref.model import EMBEDDINGS, LM_HEAD, build_model, model_tensors
 from olmo_hybrid_ref.patches import override_routing, record_fused_mlp, run_experts_in_groups
 from olmo_hybrid_ref.scratch import Scratch
 from olmo_hybrid_ref.settings import block_settings, is_fused
@@ -108,7 +108,7 @@ class Reference:
 
         Reading the last row also checks the tensor's CRC.
         """
-        if name == HEAD and self.model.tie_word_embeddings:
+        if name == LM_HEAD and self.model.tie_word_embeddings:
             name = EMBEDDINGS
         (rows,) = self._read([(self._tensors[name], start, stop)])
         if stop == self._tensors[name].shape[0]:
@@ -128,7 +128,7 @@ class Reference:
         names = [
             name
             for name in self._tensors
-            if not name.startswith("blocks.") and name not in (EMBEDDINGS, HEAD)
+            if not name.startswith("blocks.") and name not in (EMBEDDINGS, LM_HEAD)
         ]
         weights = self._read([self._all_rows(name) for name in names])
         return {name: weight.clone() for name, weight in zip(names, weights, strict=True)}

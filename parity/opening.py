@@ -120,7 +120,7 @@ def open_source(source: Source, rounding: dict[str, Rounding], options: RunOptio
     _, fusion = export_layout(model.model, None)
     try:
         runner, loading = load_export(
-            model.model, fusion.recut(source.tensors), fusion, options.device
+            model.model, fusion.to_released_layout(source.tensors), fusion, options.device
         )
         problems = [finding.message for finding in loading.findings]
     except ModelRunError as error:
@@ -190,7 +190,7 @@ def _read_export(export: HfModel, original: Original, run: RunResults) -> Candid
     mappings, fusion = export_layout(export, original)
     with errors_blame_model("its weights cannot be read"):
         stored = export.tensors()
-    tensors = fusion.recut(stored)
+    tensors = fusion.to_released_layout(stored)
     run.results += [check_precision(export, stored), check_tensor_layout(stored, tensors)]
     rounding = {}
     if isinstance(original, Source):

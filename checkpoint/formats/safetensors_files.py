@@ -19,9 +19,9 @@ from olmo_hybrid.checkpoint.storage.documents import parse_object, read_object, 
 from olmo_hybrid.checkpoint.storage.folders import Folder, LocalFolder, check_relative
 from olmo_hybrid.checkpoint.storage.writers import TensorWriter, create_file, write_at
 
-SINGLE = "model.safetensors"
+SAFETENSORS_FILE = "model.safetensors"
 SHARD_INDEX = "model.safetensors.index.json"
-TORCH_SINGLE = "pytorch_model.bin"
+TORCH_FILE = "pytorch_model.bin"
 TORCH_SHARD_INDEX = "pytorch_model.bin.index.json"
 
 _MAX_HEADER_BYTES = 64 << 20
@@ -94,7 +94,7 @@ def _read_torch_file(folder: Folder, file: str) -> dict[str, StoredTensor]:
 
 def weight_listing(folder: Folder) -> str | None:
     """Return the weight file or the index that transformers would load, if there is one."""
-    for file in (SINGLE, SHARD_INDEX, TORCH_SINGLE, TORCH_SHARD_INDEX):
+    for file in (SAFETENSORS_FILE, SHARD_INDEX, TORCH_FILE, TORCH_SHARD_INDEX):
         if folder.has(file):
             return file
     return None
@@ -102,8 +102,8 @@ def weight_listing(folder: Folder) -> str | None:
 
 def weight_files(folder: Folder) -> list[str]:
     """Return the names of the weight files that transformers would load."""
-    listing = weight_listing(folder) or SINGLE
-    if listing in (SINGLE, TORCH_SINGLE):
+    listing = weight_listing(folder) or SAFETENSORS_FILE
+    if listing in (SAFETENSORS_FILE, TORCH_FILE):
         return [listing]
     where = f"{folder}/{listing}"
     files = read_object(folder, listing).get("weight_map")
@@ -118,7 +118,7 @@ def weight_files(folder: Folder) -> list[str]:
 def read_model_files(folder: Folder) -> dict[str, StoredTensor]:
     """Return all tensors of a Hugging Face model by name. Their values are not read yet."""
     tensors: dict[str, StoredTensor] = {}
-    is_torch = weight_listing(folder) in (TORCH_SINGLE, TORCH_SHARD_INDEX)
+    is_torch = weight_listing(folder) in (TORCH_FILE, TORCH_SHARD_INDEX)
     for file in weight_files(folder):
         shard = _read_torch_file(folder, file) if is_torch else read_safetensors(folder, file)
         if repeated := shard.keys() & tensors.keys():
@@ -158,8 +158,8 @@ class SafetensorsWriter(TensorWriter):
             shards[-1].append(name)
             filled += size
         if len(shards) == 1:
-            self._shards = {SINGLE: shards[0]}
-            self.files = [SINGLE]
+            self._shards = {SAFETENSORS_FILE: shards[0]}
+            self.files = [SAFETENSORS_FILE]
         else:
             self._shards = {
                 f"model-{number:05}-of-{len(shards):05}.safetensors": names

@@ -58,7 +58,7 @@ class StoredTensor:
         self.folder = folder
         self.chunks = [chunk for chunk in chunks if 0 not in chunk.shape]
         self.chunks.sort(key=lambda chunk: chunk.offsets)
-        if not tiles(shape, [(chunk.offsets, chunk.shape) for chunk in self.chunks]):
+        if not covers_exactly(shape, [(chunk.offsets, chunk.shape) for chunk in self.chunks]):
             raise Refusal(
                 "damaged_checkpoint",
                 f"The chunks of {name} in {folder} overlap or leave gaps, so the checkpoint's "
@@ -300,7 +300,7 @@ def workers_for(tensors: list[StoredTensor]) -> int:
     return tensors[0].folder.workers(nbytes, sum(len(tensor.chunks) for tensor in tensors))
 
 
-def tiles(shape: Shape, blocks: list[tuple[Shape, Shape]]) -> bool:
+def covers_exactly(shape: Shape, blocks: list[tuple[Shape, Shape]]) -> bool:
     """Return whether blocks cover a shape exactly once. Each block is its offsets and its sizes."""
     if any(len(offsets) != len(shape) or len(sizes) != len(shape) for offsets, sizes in blocks):
         return False

@@ -63,7 +63,7 @@ def bad_field(path: str, value: object, wanted: str) -> Refusal:
     )
 
 
-def refuse_classes(value: Any, path: str, *, allow_olmo_core: bool) -> None:
+def check_no_classes(value: Any, path: str, *, allow_olmo_core: bool) -> None:
     """Raise an error if a config value names a class, at any level.
 
     Args:
@@ -77,10 +77,10 @@ def refuse_classes(value: Any, path: str, *, allow_olmo_core: bool) -> None:
             if not (allow_olmo_core and _OLMO_CORE_CLASS.fullmatch(label)):
                 raise unknown_class(path, label)
         for key, child in value.items():
-            refuse_classes(child, f"{path}.{key}", allow_olmo_core=allow_olmo_core)
+            check_no_classes(child, f"{path}.{key}", allow_olmo_core=allow_olmo_core)
     elif isinstance(value, list):
         for index, child in enumerate(value):
-            refuse_classes(child, f"{path}.{index}", allow_olmo_core=allow_olmo_core)
+            check_no_classes(child, f"{path}.{index}", allow_olmo_core=allow_olmo_core)
 
 
 def current_class(label: Any) -> Any:

@@ -8,8 +8,8 @@ from olmo_hybrid.checkpoint.native.classes import (
     CLASS,
     CLASSES,
     bad_field,
+    check_no_classes,
     fields_of,
-    refuse_classes,
 )
 
 # Training settings that were in the model config before they moved to the train module.
@@ -70,7 +70,7 @@ def current_block(block: dict[str, Any], path: str, layer: int, num_layers: int)
         block["sequence_mixer"] = block.pop("attention")
     fla = block.pop("fla", None)
     indices = block.pop("fla_hybrid_attention_indices", None)
-    refuse_classes(fla, f"{path}.fla", allow_olmo_core=True)
+    check_no_classes(fla, f"{path}.fla", allow_olmo_core=True)
     if block.get("name") not in ("fla", "fla_hybrid"):
         return block
 
@@ -90,7 +90,7 @@ def current_block(block: dict[str, Any], path: str, layer: int, num_layers: int)
 
     # A GatedDeltaNet layer took its number of heads from the attention config.
     attention = fields_of(block.get("sequence_mixer"), f"{path}.attention")
-    refuse_classes(attention, f"{path}.attention", allow_olmo_core=True)
+    check_no_classes(attention, f"{path}.attention", allow_olmo_core=True)
     block["name"] = "default"
     block["sequence_mixer"] = _fla_mixer(fla, attention.get("n_heads", 16), f"{path}.fla")
     return block

@@ -14,7 +14,7 @@ from olmo_hybrid.checkpoint.errors import Refusal, join_names
 from olmo_hybrid.checkpoint.formats import dcp
 from olmo_hybrid.checkpoint.formats.archives import open_archive
 from olmo_hybrid.checkpoint.formats.dcp_writer import WEIGHTS_FOLDER
-from olmo_hybrid.checkpoint.formats.safetensors_files import SINGLE, read_safetensors
+from olmo_hybrid.checkpoint.formats.safetensors_files import SAFETENSORS_FILE, read_safetensors
 from olmo_hybrid.checkpoint.formats.tensors import StoredTensor, whole_tensor, workers_for
 from olmo_hybrid.checkpoint.native.older_schemas import current_tensor_name
 from olmo_hybrid.checkpoint.parallel import Task, run_tasks
@@ -26,7 +26,7 @@ from olmo_hybrid.checkpoint.storage.opening import open_folder
 CONFIG = "config.json"
 
 _DISK_MARGIN_BYTES = 1 << 30
-_UNSHARDED = (SINGLE, "model.pt")
+_UNSHARDED = (SAFETENSORS_FILE, "model.pt")
 # The suffix is the callback's `output_suffix`. The Trainer uses "tmp" while it is saving.
 _MERGED_STEP = re.compile(r"step([0-9]{1,12})-(?!tmp$).+")
 _PLAIN_STEP = re.compile(r"step([0-9]{1,12})")

@@ -11,9 +11,9 @@ from olmo_hybrid.checkpoint.native.classes import (
     CLASS,
     CLASSES,
     bad_field,
+    check_no_classes,
     current_class,
     fields_of,
-    refuse_classes,
     unknown_class,
 )
 from olmo_hybrid.checkpoint.native.older_schemas import (
@@ -91,7 +91,7 @@ def _block_of_each_layer(
         if overrides is not None:
             raise bad_field("model.block_overrides", overrides, "absent beside a block_pattern")
         for name in block.keys() - set(names):
-            refuse_classes(block[name], f"model.block.{name}", allow_olmo_core=True)
+            check_no_classes(block[name], f"model.block.{name}", allow_olmo_core=True)
         layer_names = (names[layer % len(names)] for layer in range(num_layers))
         return [(block[name], f"model.block.{name}") for name in layer_names]
     blocks: list[tuple[Any, str]] = [(block, "model.block")] * num_layers
@@ -106,7 +106,7 @@ def _section(stored: Any, path: str, kinds: list[str]) -> dict[str, Any]:
     """Upgrade one config section and those within it. Its class must be one of `kinds`."""
     section = current_keys(fields_of(stored, path), path)
     for key in _GPU_SECTIONS:
-        refuse_classes(section.pop(key, None), f"{path}.{key}", allow_olmo_core=True)
+        check_no_classes(section.pop(key, None), f"{path}.{key}", allow_olmo_core=True)
 
     # A section names its class directly, or by a registered `type`, or not at all.
     label = section.pop(CLASS, None)
@@ -126,5 +126,5 @@ def _section(stored: Any, path: str, kinds: list[str]) -> dict[str, Any]:
         if key in _SECTIONS:
             section[key] = _section(value, f"{path}.{key}", _SECTIONS[key])
         else:
-            refuse_classes(value, f"{path}.{key}", allow_olmo_core=False)
+            check_no_classes(value, f"{path}.{key}", allow_olmo_core=False)
     return {CLASS: label, **section}

@@ -20,7 +20,7 @@ from olmo_hybrid.checkpoint.storage.locations import Location, ParsedLocation
 from olmo_hybrid.checkpoint.storage.opening import read_file
 
 
-class Base(NamedTuple):
+class BaseModelInfo(NamedTuple):
     """The preset or base model that a step takes its architecture from, if its config has none."""
 
     files: Folder | None
@@ -41,11 +41,11 @@ class Checkpoint:
     """The whole config, as it is stored."""
     model: dict[str, Any]
     """The model config, in the current schema."""
-    base: Base | None = None
+    base: BaseModelInfo | None = None
 
     @classmethod
     def of(
-        cls, saved: SavedWeights, experiment: dict[str, Any], base: Base | None = None
+        cls, saved: SavedWeights, experiment: dict[str, Any], base: BaseModelInfo | None = None
     ) -> "Checkpoint":
         """Combine weights with an experiment config, or with only a model config."""
         if "model" not in experiment and "d_model" in experiment:

@@ -105,15 +105,15 @@ def check_version(record: dict[str, Any], version: int, name: str) -> None:
 
 def to_json(document: object) -> bytes:
     """Return indented JSON with sorted keys. NaN and infinity are written as null."""
-    return (json.dumps(finite(document), indent=2, sort_keys=True) + "\n").encode()
+    return (json.dumps(replace_non_finite(document), indent=2, sort_keys=True) + "\n").encode()
 
 
-def finite(value: Any) -> Any:
+def replace_non_finite(value: Any) -> Any:
     """Return a JSON value with every NaN and infinity replaced by None."""
     if isinstance(value, dict):
-        return {key: finite(item) for key, item in value.items()}
+        return {key: replace_non_finite(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [finite(item) for item in value]
+        return [replace_non_finite(item) for item in value]
     if isinstance(value, float) and not math.isfinite(value):
         return None
     return value

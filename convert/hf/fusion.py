@@ -42,7 +42,7 @@ class Fusion:
         """Return the number of values in each tensor of a fused parameter."""
         return [math.prod(self.shapes[name]) for name in self.groups.get(fused_name, [])]
 
-    def recut(self, tensors: dict[str, StoredTensor]) -> dict[str, StoredTensor]:
+    def to_released_layout(self, tensors: dict[str, StoredTensor]) -> dict[str, StoredTensor]:
         """Return stored tensors in the released layout, if they are fused or split differently."""
         result = dict(tensors)
         for fused_name, names in self.groups.items():

@@ -10,9 +10,9 @@ from olmo_hybrid.checkpoint.errors import Refusal
 from olmo_hybrid.checkpoint.formats import dcp
 from olmo_hybrid.checkpoint.formats.dcp_writer import WEIGHTS_FOLDER
 from olmo_hybrid.checkpoint.formats.safetensors_files import (
-    SINGLE,
+    SAFETENSORS_FILE,
+    TORCH_FILE,
     TORCH_SHARD_INDEX,
-    TORCH_SINGLE,
     read_model_files,
     weight_files,
     weight_listing,
@@ -140,7 +140,7 @@ def stored_tensors(
     if weight_listing(folder) is None:
         raise Refusal(
             "not_found",
-            f"{folder} has no {SINGLE} or {TORCH_SINGLE}, whole or in shards with an index.",
+            f"{folder} has no {SAFETENSORS_FILE} or {TORCH_FILE}, in one file or in shards.",
             "Save the model with save_pretrained.",
         )
     stored = read_model_files(folder)
@@ -172,7 +172,7 @@ def download_weights(folder: Snapshot) -> None:
     """Fetch the weights that transformers would load: safetensors, or else .bin files."""
     folder.source.download(SAFETENSORS_PATTERNS)
     if weight_listing(folder) is None:
-        folder.source.download([TORCH_SINGLE, TORCH_SHARD_INDEX])
+        folder.source.download([TORCH_FILE, TORCH_SHARD_INDEX])
     # An index may give its shards any names.
     missing = [glob.escape(file) for file in weight_files(folder) if not folder.has(file)]
     if missing:

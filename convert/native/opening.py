@@ -15,7 +15,7 @@ from olmo_hybrid.checkpoint.errors import (
 )
 from olmo_hybrid.checkpoint.formats.dcp_writer import WEIGHTS_FOLDER
 from olmo_hybrid.checkpoint.native.saved import CONFIG, SavedWeights, config_folders
-from olmo_hybrid.checkpoint.native.step import Base, Checkpoint, nested_value
+from olmo_hybrid.checkpoint.native.step import BaseModelInfo, Checkpoint, nested_value
 from olmo_hybrid.checkpoint.storage.documents import parse_object, read_object
 from olmo_hybrid.checkpoint.storage.downloads import is_hub_id, local_or_hub
 from olmo_hybrid.checkpoint.storage.folders import Folder, LocalFolder
@@ -77,7 +77,7 @@ def _open_with_given_config(saved: SavedWeights, config: Location) -> Checkpoint
     if own_run:
         return _open_fine_tuned(saved, own_run, given_architecture=given)
     if given.is_hugging_face:
-        base = Base(given.folder, [_borrowed_note(given.name)])
+        base = BaseModelInfo(given.folder, [_borrowed_note(given.name)])
         return Checkpoint.of(saved, borrowed_experiment(given, saved.index.tensors), base)
     with errors_are_fatal():
         return Checkpoint.of(saved, given.config)
@@ -133,7 +133,7 @@ def _open_fine_tuned(
 
     experiment, config_notes = fine_tuned_experiment(run, trained, base, tensors)
     notes = [_borrowed_note(trained.name), *config_notes, *base_notes]
-    return Checkpoint.of(saved, experiment, Base(base.folder, notes, preset_name))
+    return Checkpoint.of(saved, experiment, BaseModelInfo(base.folder, notes, preset_name))
 
 
 def _borrowed_note(name: str) -> str:
@@ -143,7 +143,7 @@ def _borrowed_note(name: str) -> str:
     )
 
 
-def _base_of_average(step: Folder, experiment: dict[str, Any]) -> Base | None:
+def _base_of_average(step: Folder, experiment: dict[str, Any]) -> BaseModelInfo | None:
     """Return what an average remembers of steps whose architecture was borrowed."""
     record = experiment.get(BORROWED_KEY)
     if record is None:
@@ -156,7 +156,7 @@ def _base_of_average(step: Folder, experiment: dict[str, Any]) -> Base | None:
             return None
     preset = nested_value(record, "preset")
     note = "The architecture of the averaged steps was borrowed. Only their shapes confirm it."
-    return Base(
+    return BaseModelInfo(
         None,
         [note],
         preset if isinstance(preset, str) and find_preset(preset) else None,

@@ -5,7 +5,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any
 
-from olmo_hybrid.checkpoint.formats.tensors import Shape, tiles
+from olmo_hybrid.checkpoint.formats.tensors import Shape, covers_exactly
 from olmo_hybrid.convert.weights.transforms import Chain
 
 
@@ -111,7 +111,7 @@ def check_coverage(mappings: list[WeightMapping], padding: list[TensorSlice]) ->
     for name, slices in slices_by_tensor.items():
         shapes = {tensor_slice.shape for tensor_slice in slices}
         boxes = [tensor_slice.box for tensor_slice in slices if tensor_slice.rows]
-        if len(shapes) > 1 or not tiles(shapes.pop(), boxes):
+        if len(shapes) > 1 or not covers_exactly(shapes.pop(), boxes):
             raise AssertionError(f"the mappings leave gaps in {name}, or overlap")
 
 

@@ -45,7 +45,7 @@ def explain_error(
     with suppress(ModelRunError), errors_blame_model("its weights cannot be read"):
         stored = export.tensors()
     if stored:
-        for name in misfitting(fusion.recut(stored), fusion):
+        for name in misfitting(fusion.to_released_layout(stored), fusion):
             if layer_of(name) is not None:
                 result.fail(name, f"{name} is missing or misshapen", layer_of(name))
     built = read_architecture(export)

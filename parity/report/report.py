@@ -7,7 +7,7 @@ from importlib.metadata import PackageNotFoundError, version
 from typing import Any
 
 from olmo_hybrid.checkpoint.errors import format_layers, join_names
-from olmo_hybrid.checkpoint.storage.documents import finite
+from olmo_hybrid.checkpoint.storage.documents import replace_non_finite
 from olmo_hybrid.convert.weights.mapping import WeightMapping
 from olmo_hybrid.parity.results import (
     OTHER_WEIGHTS,
@@ -202,7 +202,7 @@ class Report:
         }
         details = asdict(self)
         del details["ran"]
-        return finite(summary | details)
+        return replace_non_finite(summary | details)
 
 
 def build_report(

@@ -24,7 +24,7 @@ from olmo_hybrid.parity.runners.routing import RoutingRecorder
 from olmo_hybrid.parity.runners.weights import LazyWeights, expected_weight
 from olmo_hybrid_ref import Reference
 from olmo_hybrid_ref.hooks import RoutingOverride
-from olmo_hybrid_ref.model import EMBEDDINGS, HEAD
+from olmo_hybrid_ref.model import EMBEDDINGS, LM_HEAD
 
 
 class _OlmoCoreLayer(LayerRunner):
@@ -103,7 +103,7 @@ class OlmoCoreRunner(ModelRunner):
         return self._reference.final_norm(hidden)
 
     def head(self, tokens: range) -> Head:
-        rows = self._reference.rows(HEAD, tokens.start, tokens.stop)
+        rows = self._reference.rows(LM_HEAD, tokens.start, tokens.stop)
         return Head(partial(self._reference.logits, rows=rows, start=tokens.start), rows)
 
     def outer_weights(self) -> Weights:

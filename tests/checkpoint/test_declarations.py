@@ -101,7 +101,7 @@ def assert_survives_pickling(error):
 
 def test_errors_survive_pickling():
     assert_survives_pickling(errors.Refusal("not_found", "It is missing.", "Copy it."))
-    assert_survives_pickling(errors.FatalError("invalid_option", "It is wrong."))
+    assert_survives_pickling(errors.FatalError("invalid_option", "It is wrong.", "Fix it."))
     assert_survives_pickling(errors.UnsupportedModelError("one reason", "another reason"))
 
 

@@ -13,7 +13,7 @@ from olmo_hybrid.configs import example_names
 from olmo_hybrid.convert.export import export_destination, plan_export
 from olmo_hybrid.convert.options import ExportOptions
 from olmo_hybrid.convert.source import open_model
-from olmo_hybrid.parity.parity import check_converted
+from olmo_hybrid.parity.check_parity import check_converted
 from olmo_hybrid.parity.report.report import Report
 
 
