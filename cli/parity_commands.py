@@ -18,7 +18,7 @@ from olmo_hybrid.parity.options import ParityOptions, RecordOptions
 @flags_from(ParityOptions)
 def parity(
     *,
-    # Only a list can be left out in front of a required argument.
+    # SOURCE is optional. Before a required argument, Typer allows that only for a list.
     source: Annotated[
         list[str] | None,
         typer.Argument(help="One checkpoint or export to compare with. Leave it out with --trace."),

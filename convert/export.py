@@ -68,7 +68,7 @@ def plan_export(source: NativeSource, options: ExportOptions) -> Plan:
     vocab_size = _exported_vocab_size(source, tokenizer, trim=options.trim_vocab)
     if vocab_size != architecture.vocab_size:
         mappings = weight_mappings(family, architecture, vocab_size)
-    # A tied head need not be stored.
+    # A checkpoint may leave out a head that is tied to the embeddings.
     mappings = [mapping for mapping in mappings if mapping.source.name in source.tensors]
     settings = plan_generation_settings(checkpoint, vocab_size, tokenizer, metadata)
     _require_complete(settings, options)
@@ -156,7 +156,7 @@ def _require_complete(settings: GenerationSettings, options: ExportOptions) -> N
 def _tensor_dtypes(
     shapes: dict[str, Shape], dtype: np.dtype, origin: Provenance | None, notes: list[str]
 ) -> dict[str, np.dtype]:
-    """Return each tensor's dtype. Tensors that an imported model kept in float32 stay so."""
+    """Return each tensor's dtype. Tensors that an imported model kept in float32 keep it."""
     dtypes = dict.fromkeys(shapes, dtype)
     if origin is None or dtype.name == "float32":
         return dtypes

@@ -45,7 +45,8 @@ def parity(source: Location | None, export: "Location | Module", options: Parity
     """Check that a model computes what its source does.
 
     A wrong model gives a report whose `passed` is false. Bad input raises `Refusal`. A local folder
-    that is checked against a native checkpoint gets a receipt, which `push` needs.
+    that is checked against a native checkpoint gets a receipt, which `push` needs. A native
+    checkpoint is one in OLMo-core's format.
 
     Args:
         source: A native checkpoint or an export. It is None if `trace` is given.
@@ -62,6 +63,7 @@ def parity(source: Location | None, export: "Location | Module", options: Parity
         # This refuses a wrong --runtime-python before any slow work.
         runtime_python(options)
 
+    # Only a local folder that is checked against a native checkpoint gets a receipt.
     if (
         isinstance(original, Source)
         and isinstance(original.model, NativeSource)
@@ -86,7 +88,7 @@ def check_converted(checkpoint: Checkpoint, export: Path, progress: Progress | N
     """Check a new export against the open checkpoint that it was written from.
 
     Args:
-        checkpoint: The source. It is not opened again, so it cannot have become another save.
+        checkpoint: The source. It is reused, because the trainer may have saved it again since.
         export: The export's folder, which gets a receipt.
         progress: Called after each layer.
     """

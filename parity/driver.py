@@ -63,7 +63,7 @@ def check_model(original: Original, candidate: Candidate, options: ParityOptions
         run.results += by_kind.checks_after_running(original, candidate, options, run)
         device = device_name(options.device)
 
-    # No verdict stands, and no receipt changes, if either model was saved again meanwhile.
+    # If either model was saved again during the run, refuse instead of giving a verdict.
     for model in (original, candidate):
         if isinstance(model, Source):
             model.model.check_unchanged()
@@ -177,7 +177,7 @@ def _check_coverage(
     weights: CandidateWeights,
     options: ParityOptions,
 ) -> list[CheckResult]:
-    """Report the weights and the behaviour that a finished comparison did not reach."""
+    """Report the weights and the behavior that a finished comparison did not reach."""
     results = []
     if isinstance(runner, PortRunner):
         if options.check_weights:

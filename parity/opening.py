@@ -69,7 +69,7 @@ class CandidateWeights:
 
 
 def read_weights(candidate: Candidate, original: Original, run: RunResults) -> CandidateWeights:
-    """Find out how the candidate stores its weights. What is found goes into `run`."""
+    """Return how the candidate stores its weights, and add the checks of that to `run`."""
     if isinstance(candidate, Export) and not candidate.runtime:
         return _read_export(candidate.model, original, run)
 
@@ -272,7 +272,7 @@ def _rounding_of_checkpoint(
 
 
 def _require_sizes(original: ModelRunner, num_layers: object, hidden_size: object) -> None:
-    """The candidate's sizes come from its config, so they may be of any type."""
+    """Raise if the sizes differ. The candidate's come from its config, and may have any type."""
     if num_layers != original.num_layers:
         first_unpaired = None
         if type(num_layers) is int and num_layers >= 0:
@@ -288,7 +288,7 @@ def _require_sizes(original: ModelRunner, num_layers: object, hidden_size: objec
 def _require_vocab(
     original: ModelRunner, vocab_size: int, used_vocab_size: int, *, may_add_padding: bool
 ) -> None:
-    """The candidate may drop padding. Rows that the original lacks could not be verified."""
+    """Raise if the candidate lacks used rows, or has extra rows that cannot be verified."""
     too_many = vocab_size > original.vocab_size and not may_add_padding
     if vocab_size < used_vocab_size or too_many:
         raise ModelRunError(

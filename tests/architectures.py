@@ -154,7 +154,7 @@ def _qwen35(**fields):
 
 
 def gemma3(**fields):
-    """As OLMo-core builds it, at a width whose root no 16-bit type holds."""
+    """As OLMo-core builds it. The square root of its hidden size is inexact in 16 bits."""
     sizes = {"d_model": 48, "n_layers": 3, "n_heads": 4, "n_kv_heads": 2, "hidden_size": 80}
     layers = {"head_dim": 16, "local_window_size": 24, "global_layer_interval": 3}
     config = TransformerConfig.gemma3_like(vocab_size=512, **sizes | layers | fields)

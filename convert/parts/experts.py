@@ -243,9 +243,9 @@ class Experts(Part):
                 layout.pieces[f"experts.{expert}.{matrix}"] = piece
 
     def describe(self) -> str:
-        text = f"{self.top_k} of {self.num_experts} experts of width {self.intermediate_size}"
+        text = f"{self.top_k} of {self.num_experts} experts of size {self.intermediate_size}"
         if self.latent_dim:
-            text += f" in a latent width of {self.latent_dim}"
+            text += f" with a latent size of {self.latent_dim}"
         if self.shared_intermediate_size:
             text += f", a shared one of {self.shared_intermediate_size}"
         return text

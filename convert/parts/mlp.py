@@ -71,7 +71,7 @@ class Mlp(Part):
         layout.linear("w3", self.intermediate_size, layout.hidden_size, self.bias)
 
     def describe(self) -> str:
-        return f"MLP of width {self.intermediate_size}"
+        return f"MLP of size {self.intermediate_size}"
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -77,7 +77,7 @@ class Rope:
         if self.parameters["rope_type"] != "default":
             text += f" with {self.parameters['rope_type']} scaling by {self.parameters['factor']:g}"
         if self.attention_factor != 1:
-            text += f", gain {self.attention_factor:.4g}"
+            text += f", attention factor {self.attention_factor:.4g}"
         if self.parameters.get("partial_rotary_factor", 1) != 1:
             text += f", partial_rotary_factor {self.parameters['partial_rotary_factor']:g}"
         return text

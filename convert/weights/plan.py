@@ -96,8 +96,8 @@ class Plan:
 
         Args:
             destination: The output folder.
-            progress: Is told how much is done.
-            on_ready: Is called with the temporary folder, just before its files are moved.
+            progress: Called as the work advances.
+            on_ready: Called with the temporary folder, just before its files are moved.
         """
         with destination.staged(self.files, self.nbytes, self.manifest_fields) as folder:
             self._write_weights(self.writer, folder, progress)

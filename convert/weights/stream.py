@@ -29,7 +29,7 @@ def stream(
         mappings: What to copy where.
         tensors: The sources, by name.
         writer: The output, whose files have been created.
-        progress: Is told how much is done.
+        progress: Called as the work advances.
     """
     # Two mappings have the same target if a tied weight was stored twice.
     mappings_by_target: dict[TensorSlice, list[WeightMapping]] = defaultdict(list)

@@ -14,10 +14,14 @@ class TinyConfig(PreTrainedConfig):
 class Attention(nn.Module):
     def __init__(self, config):
         super().__init__()
-        width, self.heads, self.theta = config.hidden_size, config.heads, config.theta
-        for name in ("q_proj", "k_proj", "v_proj", "o_proj"):
-            self.add_module(name, nn.Linear(width, width, bias=False))
-        self.q_norm, self.k_norm = nn.RMSNorm(width, config.eps), nn.RMSNorm(width, config.eps)
+        self.heads = config.heads
+        self.theta = config.theta
+        self.q_proj = nn.Linear(config.hidden_size, config.hidden_size, bias=False)
+        self.k_proj = nn.Linear(config.hidden_size, config.hidden_size, bias=False)
+        self.v_proj = nn.Linear(config.hidden_size, config.hidden_size, bias=False)
+        self.o_proj = nn.Linear(config.hidden_size, config.hidden_size, bias=False)
+        self.q_norm = nn.RMSNorm(config.hidden_size, config.eps)
+        self.k_norm = nn.RMSNorm(config.hidden_size, config.eps)
 
     def forward(self, x):
         q, k, v = (

@@ -1,1 +1,1 @@
-"""Each check is a function of what the two sides give, and yields what it finds."""
+"""The checks. A `Check` needs both models running, and a `check_*` function is called directly."""

@@ -92,8 +92,8 @@ def check_tensor_layout(
     """Note where an export stores tensors in a way that only transformers can load.
 
     Args:
-        stored: The tensors as the files cut them.
-        released: The same tensors, cut as in the released layout.
+        stored: The tensors as they are stored in the files.
+        released: The same tensors, split as in the released models.
     """
     result = CheckResult("layout")
     if any(name == f"model.{tensor.name}" for name, tensor in stored.items()):

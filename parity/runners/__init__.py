@@ -1,1 +1,1 @@
-"""The things that can be compared. Each is a `Side`."""
+"""The things that can be compared. Each is a `ModelRunner`."""

@@ -51,7 +51,7 @@ class Batch:
 
     @property
     def is_plain(self) -> bool:
-        """Whether the ids say everything: there is no padding, packing or earlier step."""
+        """Whether the batch has no padding, no packing and no earlier generation step."""
         in_order = self.position_ids == torch.arange(self.input_ids.shape[1])
         return bool(self.attention_mask.all() and in_order.all())
 
@@ -161,7 +161,7 @@ class ModelRunner(ABC):
 
     @abstractmethod
     def layer(self, index: int) -> AbstractContextManager[LayerRunner]:
-        """Load one layer for the length of a `with` block."""
+        """Load one layer until the `with` block ends."""
 
     @abstractmethod
     def final_norm(self, hidden: Tensor) -> Tensor:

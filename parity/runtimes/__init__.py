@@ -1,1 +1,1 @@
-"""Runtimes that serve models. Each runs in a process and an environment of its own."""
+"""Start mlx-lm or vLLM in its own environment. `runners/runtime.py` reads what it writes."""

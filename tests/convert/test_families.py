@@ -159,7 +159,7 @@ def test_reports_what_the_capacity_limit_would_drop(tmp_path, out):
 @pytest.mark.parametrize(
     "name", ["flex_olmo", "flex_olmo/capacity", "qwen3_moe", "qwen3_moe/fused", "olmo3moe"]
 )
-def test_neither_side_holds_a_layers_experts(name, tmp_path, out, monkeypatch):
+def test_neither_model_loads_all_experts_at_once(name, tmp_path, out, monkeypatch):
     from olmo_hybrid.parity.checks.weights import WeightsCheck
 
     def counted(self, comparison, pair):

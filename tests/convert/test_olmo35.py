@@ -1,4 +1,4 @@
-"""OLMo 3.5: its stored form, its two modeling files, and OLMo-core's side of the round trip."""
+"""OLMo 3.5: its stored form, its two modeling files, and loading it back in OLMo-core."""
 
 import shutil
 import subprocess
