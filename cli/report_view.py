@@ -43,6 +43,10 @@ def _show_outputs(report: "Report", *, layerwise: bool) -> None:
         _show_comparisons("Output", report.points if layerwise else _main_outputs(report))
     if report.generation:
         _show_comparisons("Logits in generation", report.generation)
+    if report.packed:
+        for call in report.packed.calls:
+            outputs = call.outputs if layerwise else _main_packed_outputs(call.outputs)
+            _show_comparisons(f"Packed, {call.name}", outputs)
     if report.inside:
         layer = report.inside[0].layer
         outputs = [output for output in report.inside if output.layer == layer]
@@ -57,6 +61,13 @@ def _main_outputs(report: "Report") -> list["OutputComparison"]:
         shown = sorted(layers, key=lambda output: output.relative)[-1:]
     names = {output.name for output in shown[:_MAX_FINDINGS]}
     return [output for output in report.points if output.layer is None or output.name in names]
+
+
+def _main_packed_outputs(outputs: list["OutputComparison"]) -> list["OutputComparison"]:
+    """Return the first layers that are wrong by themselves, and the logits."""
+    *layers, logits = outputs
+    wrong = [output for output in layers if not output.own.passed]
+    return [*wrong[:_MAX_FINDINGS], logits]
 
 
 def _show_comparisons(title: str, outputs: Sequence["OutputComparison"]) -> None:

@@ -14,7 +14,7 @@ from olmo_hybrid.convert.hf.model import HfFolder, HfModel
 from olmo_hybrid.convert.metadata.export_metadata import read_export_metadata
 from olmo_hybrid.hub.card_metadata import Value, decode_card, newline_of
 from olmo_hybrid.hub.card_settings import PLACEHOLDER, CardSettings
-from olmo_hybrid.parity.report.receipt import Receipt, ReceiptSource, RuntimeResult
+from olmo_hybrid.parity.report.receipt import PackedRecord, Receipt, ReceiptSource, RuntimeResult
 from olmo_hybrid.parity.report.report import noise_in_words
 
 BEGIN = "<!-- olmo-hybrid: begin -->"
@@ -291,12 +291,36 @@ def _parity(receipt: Receipt | None) -> str:
         for figure in (point.max_abs, point.relative, point.isolated_relative):
             cells.append("" if figure is None else f"{figure:.1e}")
         lines.append(f"| {' | '.join(cells)} |")
+    if receipt.packed:
+        lines += ["", _packed_verdict(receipt.packed)]
     if receipt.runtimes:
         lines += ["", "| Other runtime | Result |", "|---|---|"]
         for result in receipt.runtimes.values():
             runtime = f"{_escape(result.name)} {_escape(result.version)}"
             lines.append(f"| {runtime} | {_runtime_verdict(result)} |")
     return "\n".join(lines)
+
+
+def _packed_verdict(packed: PackedRecord) -> str:
+    """Say whether documents that share a row stay apart, and which calls that was checked with."""
+    version = _escape(packed.transformers)
+    if packed.passed:
+        sentences = [f"Packed documents stay apart in transformers {version}."]
+    else:
+        where = "" if packed.first_layer is None else f" from layer {packed.first_layer}"
+        causes = f" ({_escape(' and '.join(packed.causes))})" if packed.causes else ""
+        sentences = [
+            f"**Packed documents are not kept apart**{where}{causes}.",
+            f"This is a fault in the class that transformers {version} has for this model, as it "
+            "runs without GPU kernels. Train on padded rows of one document each.",
+        ]
+    if packed.calls:
+        calls = [", ".join(_escape(argument) for argument in call) for call in packed.calls]
+        sentences.append(
+            "The row came from `DataCollatorWithFlattening`. With no cache and no attention mask, "
+            f"the model was called with {'; and with '.join(calls)}."
+        )
+    return " ".join(sentences)
 
 
 def _runtime_verdict(result: RuntimeResult) -> str:

@@ -115,7 +115,7 @@ def _check_and_write_receipt(
                 in_transformers = replace(candidate, runtime=None)
             paced = replace(options, progress=_pace_hashing(hasher, options.progress))
             report = check_model(original, in_transformers, paced)
-            hashes = hasher.result() if report.passed else {}
+            hashes = hasher.result() if report.export_passed else {}
             try:
                 write_receipt(folder, report, hashes, source)
             except Refusal:

@@ -13,6 +13,7 @@ from olmo_hybrid.parity.checks.costs import CapacityCheck, RoundingCheck
 from olmo_hybrid.parity.checks.generation import GenerationCheck
 from olmo_hybrid.parity.checks.log_probabilities import check_log_probabilities
 from olmo_hybrid.parity.checks.outputs import Tolerances
+from olmo_hybrid.parity.checks.packed import packed_check
 from olmo_hybrid.parity.checks.settings import SettingsCheck
 from olmo_hybrid.parity.checks.weights import WeightsCheck, check_all_mapped
 from olmo_hybrid.parity.compare import compare
@@ -142,6 +143,8 @@ def _choose_checks(
         checks.append(WeightsCheck())
     if options.generation or in_other_runtime:
         checks.append(GenerationCheck())
+    if options.packed:
+        checks.append(packed_check(runner))
     if options.rounding and isinstance(original, Source):
         checks.append(RoundingCheck(lambda: open_source(original, {}, options)))
     # The diagnosis comes last, because it explains what the other checks found.

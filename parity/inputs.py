@@ -14,7 +14,7 @@ from olmo_hybrid.convert.metadata.source_tokenizer import SourceTokenizer
 from olmo_hybrid.parity.options import DEFAULT_LENGTH, ParityOptions, RunOptions
 
 MAX_LENGTH = 131_072
-_MIN_LENGTH_FOR_GENERATION = 8
+_MIN_LENGTH_TO_SPLIT = 8
 _MAX_FILE_BYTES = 4 << 20
 _SEPARATORS = re.compile(r"""[\s,;\[\]"']+""")
 _STARTS_LIKE_IDS = re.compile(r"""[\s\["']*(-?[0-9]+([\s,;\]"']|$)|$)""")
@@ -51,14 +51,19 @@ def choose_input(
 
 
 def check_generation_length(options: ParityOptions, length: int) -> None:
-    """Refuse an input that is too short to split into a prompt and decoded tokens."""
-    if (options.generation or options.runtime) and length < _MIN_LENGTH_FOR_GENERATION:
-        flag = "--generation" if options.generation else "--runtime"
-        raise Refusal(
-            "invalid_input",
-            f"{flag} needs at least {_MIN_LENGTH_FOR_GENERATION} tokens.",
-            "Give a longer input.",
-        )
+    """Refuse an input that is too short to split into steps of decoding, or into documents."""
+    splits_input = {
+        "--generation": options.generation,
+        "--runtime": options.runtime,
+        "--packed": options.packed,
+    }
+    for flag, is_given in splits_input.items():
+        if is_given and length < _MIN_LENGTH_TO_SPLIT:
+            raise Refusal(
+                "invalid_input",
+                f"{flag} needs at least {_MIN_LENGTH_TO_SPLIT} tokens.",
+                "Give a longer input.",
+            )
 
 
 def _check_length(length: int) -> None:

@@ -33,6 +33,7 @@ _NOT_WITH_A_TRACE = (
     "input_ids",
     "length",
     "rounding",
+    "packed",
     "kernels",
     "config",
     "tokenizer",
@@ -133,7 +134,9 @@ def read_models(
         original = _read_source(source, options, None)
         candidate = ModelObject(type(export).__name__, export)
     elif is_native(export, otherwise=False) and is_native(source, otherwise=True):
-        options.reject(["generation", "rounding", "runtime", "modules"], "two native checkpoints")
+        options.reject(
+            ["generation", "packed", "rounding", "runtime", "modules"], "two native checkpoints"
+        )
         original = _read_source(source, options, None)
         candidate = _read_source(export, options, None)
     else:

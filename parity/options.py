@@ -78,6 +78,7 @@ class ParityOptions(RunOptions, SourceOptions):
     )
     revision: str | None = option(None, "The branch, tag or commit of a Hub model.", metavar="REF")
     generation: bool = option(False, "Also check cached, split and left-padded decoding.")
+    packed: bool = option(False, "Also check several documents packed in one row.")
     rounding: bool = option(False, "Also measure what rounding to the export's dtype cost.")
     check_weights: bool = option(True, "Compare every weight exactly.", "--weights/--no-weights")
     atol: float = option(TOLERANCES["atol"], "The absolute tolerance.", metavar="X")
@@ -127,6 +128,8 @@ class ParityOptions(RunOptions, SourceOptions):
                 f"Unknown runtime '{shorten(self.runtime)}'.",
                 f"Choose {' or '.join(RUNTIMES)}.",
             )
+        if self.runtime:
+            self.reject(["packed"], "another runtime")
         if self.runtime_python and not self.runtime:
             raise Refusal("missing_option", "--runtime-python needs --runtime.", "Add it.")
         if not self.runtime_timeout > 0:

@@ -127,6 +127,41 @@ class GenerationResult(CheckResult):
     """Errors that become findings unless float32 noise explains them."""
 
 
+@dataclass
+class PackedCall:
+    """One way of calling the model on a row of several documents."""
+
+    name: str
+    arguments: list[str]
+    """What the model was given, besides `use_cache=False`."""
+    outputs: list[OutputComparison] = field(default_factory=list)
+    """Each layer and the logits, compared with the original's on each document alone."""
+
+
+@dataclass
+class Packing:
+    """What `--packed` ran and found."""
+
+    documents: list[int]
+    """The length of each document in the row."""
+    stock_class: bool
+    """Whether the code that ran is transformers' own, which the export's author cannot fix."""
+    calls: list[PackedCall] = field(default_factory=list)
+    causes: list[str] = field(default_factory=list)
+    """What leaks between documents, such as "recurrent state"."""
+
+
+@dataclass(kw_only=True)
+class PackedResult(CheckResult):
+    """The result of `--packed`."""
+
+    packing: Packing
+    outputs: list[OutputComparison] = field(default_factory=list)
+    """The outputs of the calls in which every layer is right by itself."""
+    past_tolerance: list[tuple[Finding, Measure]] = field(default_factory=list)
+    """Errors in those outputs, which become findings unless float32 noise explains them."""
+
+
 @dataclass(kw_only=True)
 class NoiseResult(CheckResult):
     """Some outputs are past a tolerance, but float32 noise explains all of them."""

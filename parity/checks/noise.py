@@ -16,6 +16,7 @@ from olmo_hybrid.parity.results import (
     Measure,
     NoiseResult,
     OutputsResult,
+    PackedResult,
 )
 from olmo_hybrid.parity.runners.base import NORMED, ModelRunner, first_input
 from olmo_hybrid.parity.runners.routing import replay_routing
@@ -36,7 +37,9 @@ def check_accumulated_error(comparison: Comparison) -> CheckResult | None:
         return None
     # A trace cannot be run again. The candidate can, and each of its layers agrees with the trace.
     runner = comparison.original.live or comparison.full_pass.live
-    if runner and not comparison.findings:
+    # A leak between packed documents says nothing about the error in a plain row.
+    is_wrong = any(finding.check != "packed" for finding in comparison.findings)
+    if runner and not is_wrong:
         drift = _measure_drift(runner, comparison)
         unexplained = [
             (finding, error)
@@ -57,7 +60,7 @@ def check_accumulated_error(comparison: Comparison) -> CheckResult | None:
 
     # Later outputs inherit the error, so each check reports only its first.
     result = CheckResult("noise")
-    for check in ("function", "generation"):
+    for check in ("function", "generation", "packed"):
         findings = [finding for finding, _ in suspects if finding.check == check]
         result.findings += findings[:1]
     return result
@@ -65,21 +68,21 @@ def check_accumulated_error(comparison: Comparison) -> CheckResult | None:
 
 def _past_tolerance(results: list[CheckResult]) -> list[tuple[Finding, Measure]]:
     """Return each output that is past a tolerance, as the finding that it would be."""
-    in_generation = []
+    in_other_passes = []
     in_full_pass: list[tuple[Finding, Measure]] = []
     for result in results:
-        if isinstance(result, GenerationResult):
-            in_generation += result.past_tolerance
+        if isinstance(result, GenerationResult | PackedResult):
+            in_other_passes += result.past_tolerance
         elif isinstance(result, OutputsResult):
             for output in result.outputs:
                 if not output.passed:
                     in_full_pass.append((output_finding(output, output), output))
-    return in_generation + in_full_pass
+    return in_other_passes + in_full_pass
 
 
 def _mark_as_passed(results: list[CheckResult]) -> None:
     for result in results:
-        if isinstance(result, OutputsResult | GenerationResult):
+        if isinstance(result, OutputsResult | GenerationResult | PackedResult):
             for output in result.outputs:
                 output.passed = True
 

@@ -16,7 +16,7 @@ from olmo_hybrid.checkpoint.storage.staging import write_file
 from olmo_hybrid.convert.hf.files import RECEIPT, TOKENIZER_FILES, matches
 from olmo_hybrid.convert.metadata.export_metadata import KEY, read_export_metadata
 from olmo_hybrid.parity.options import DEFAULT_LENGTH, TOLERANCES
-from olmo_hybrid.parity.report.report import Report
+from olmo_hybrid.parity.report.report import Report, library_versions
 
 RECEIPT_VERSION = 1
 _DAMAGED = "its parity receipt is damaged"
@@ -74,6 +74,22 @@ class RuntimeResult:
 
 
 @dataclass(frozen=True)
+class PackedRecord:
+    """The result of `parity --packed`."""
+
+    passed: bool
+    transformers: str
+    """The version that ran. A later run that keeps this record may have another."""
+    stock_class: bool = False
+    documents: list[int] = field(default_factory=list)
+    calls: list[list[str]] = field(default_factory=list)
+    """The names of the model's arguments in each call."""
+    first_layer: int | None = None
+    """The first layer that failed."""
+    causes: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
 class Receipt:
     """The contents of `parity_receipt.json`. Most fields are those of the `Report`."""
 
@@ -94,6 +110,7 @@ class Receipt:
     code: dict[str, Any] | None = None
     versions: dict[str, str] = field(default_factory=dict)
     runtimes: dict[str, RuntimeResult] = field(default_factory=dict)
+    packed: PackedRecord | None = None
     version: int = RECEIPT_VERSION
 
     def problem(self) -> str | None:
@@ -193,10 +210,15 @@ def write_receipt(
     figures = report.to_dict()
     # What other runtimes found still holds if neither the files nor the source have changed.
     earlier = current_receipt(folder, files, source)
+    packed = _packed_record(report, earlier)
+    checks = report.checks
+    if packed:
+        checks["packed"] = "passed" if packed.passed else "failed"
     receipt = Receipt(
-        passed=report.passed,
+        passed=report.export_passed,
         files=files,
-        checks=report.checks,
+        checks=checks,
+        packed=packed,
         tolerances=figures["tolerances"],
         length=report.length,
         dtype=report.dtype,
@@ -220,6 +242,28 @@ def write_receipt(
     if metadata:
         document[KEY] = replace(metadata, tokenizer_place=None).to_record()
     _write_document(folder, _without_parent_folders(document))
+
+
+def _packed_record(report: Report, earlier: Receipt | None) -> PackedRecord | None:
+    """Return this run's result on packed documents, or else that of an earlier run on the files."""
+    if report.packed:
+        findings = [finding for finding in report.findings if finding.check == "packed"]
+        layers = [finding.layer for finding in findings if finding.layer is not None]
+        return PackedRecord(
+            passed=not findings,
+            transformers=library_versions()["transformers"],
+            stock_class=report.packed.stock_class,
+            documents=report.packed.documents,
+            calls=[call.arguments for call in report.packed.calls],
+            first_layer=min(layers, default=None),
+            causes=report.packed.causes,
+        )
+    if earlier is None or earlier.packed is None:
+        return None
+    if earlier.packed.passed and earlier.problem():
+        # A pass with loose tolerances or a short input must not become part of a strict receipt.
+        return None
+    return earlier.packed
 
 
 def add_runtime(folder: Path, report: Report, files: dict[str, str]) -> None:

@@ -20,6 +20,8 @@ from olmo_hybrid.parity.results import (
     NoiseResult,
     OutputComparison,
     OutputsResult,
+    PackedResult,
+    Packing,
     RoundingResult,
     RunResults,
 )
@@ -31,6 +33,7 @@ CHECKS = {
     "function": "the outputs agree",
     "settings": "the loaded settings are the source's",
     "generation": "cached and padded decoding agree",
+    "packed": "packed documents stay apart",
     "tokenizer": "the tokenizer is the source's",
     "files": "no other code or weights would be loaded",
     "precision": "every tensor has the export's precision",
@@ -57,6 +60,7 @@ class Report:
     inside: list[OutputComparison] = field(default_factory=list)
     """Projections, convolutions, norms and gates of the first failing layers, isolated."""
     generation: list[OutputComparison] = field(default_factory=list)
+    packed: Packing | None = None
     rounding: dict[str, float] | None = None
     capacity: dict[str, int] | None = None
     noise: dict[str, Any] | None = None
@@ -75,6 +79,13 @@ class Report:
     def passed(self) -> bool:
         """Whether the outputs were compared to the end, and no check found anything wrong."""
         return "function" in self.ran and not self.findings
+
+    @property
+    def export_passed(self) -> bool:
+        """Whether the run passed, or failed only where transformers' own class mixes documents."""
+        if self.packed and self.packed.stock_class and "function" in self.ran:
+            return all(finding.check == "packed" for finding in self.findings)
+        return self.passed
 
     @property
     def checks(self) -> dict[str, str]:
@@ -124,6 +135,8 @@ class Report:
         verdict = f"First failure in {where}: {first.message}."
         if len(self.failing_layers) > 1:
             verdict += f" Blamed: {format_layers(self.failing_layers)}."
+        if self.export_passed:
+            verdict += " The fault is in transformers' own class, so it does not block push."
         return verdict
 
     @property
@@ -174,6 +187,13 @@ class Report:
             remarks.append(
                 f"Nothing could be paired with {join_names(self.unpaired, 12)}. "
                 "Name your own modules with --module ROLE=NAME."
+            )
+        if self.packed and self.packed.calls:
+            calls = "; and with ".join(", ".join(call.arguments) for call in self.packed.calls)
+            lengths = ", ".join(str(length) for length in self.packed.documents)
+            remarks.append(
+                f"The packed row had documents of {lengths} tokens. With no cache and no attention "
+                f"mask, the model was called with {calls}."
             )
         if self.rounding:
             remarks.append(
@@ -232,6 +252,8 @@ def build_report(
                 report.inside += result.inside
             case GenerationResult():
                 report.generation += result.outputs
+            case PackedResult():
+                report.packed = result.packing
             case NoiseResult():
                 report.noise = result.noise
             case RoundingResult():

@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
+from copy import copy
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -26,6 +27,7 @@ from olmo_hybrid.parity.runners.base import (
     Weights,
     output_names,
 )
+from olmo_hybrid.parity.runners.packing import on_device
 from olmo_hybrid.parity.runners.port.modules import Modules
 from olmo_hybrid.parity.runners.recording import Recording
 from olmo_hybrid.parity.runners.routing import Routing, replay_routing
@@ -128,6 +130,20 @@ class PortRunner(ModelRunner):
         self._pages = MappedPages(model.parameters())
         self._last_head_input: Tensor | None = None
         self._last_logits = NO_OUTPUT
+        self._arguments: dict[str, Any] = {}
+
+    def accepts(self, argument: str) -> bool:
+        """Return whether the model's `forward` takes a keyword, by name or through `**kwargs`."""
+        parameters = inspect.signature(self.model.forward).parameters
+        takes_any = any(one.kind is one.VAR_KEYWORD for one in parameters.values())
+        return takes_any or argument in parameters
+
+    def with_arguments(self, arguments: dict[str, Any]) -> "PortRunner":
+        """Return a runner for another pass, in which the model also gets these keywords."""
+        other = copy(self)
+        other.calls = {}
+        other._arguments = arguments
+        return other
 
     def record(self, batch: Batch, routings: Sequence[Routing | None]) -> Recording:
         """Run the model's own forward pass, and return the output of each stage.
@@ -274,8 +290,9 @@ class PortRunner(ModelRunner):
 
     def _forward(self) -> Tensor:
         """Run the model on the recorded input, and return its logits."""
-        takes_use_cache = "use_cache" in inspect.signature(self.model.forward).parameters
-        kwargs = {"use_cache": False} if takes_use_cache else {}
+        kwargs = on_device(self._arguments, self._input_ids.device)
+        if self.accepts("use_cache"):
+            kwargs["use_cache"] = False
         with errors_blame_model(CANNOT_RUN):
             output = self.model(self._input_ids, **kwargs)
             if isinstance(output, dict):

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from copy import copy
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
@@ -116,6 +117,12 @@ class TransformersLayer(LayerRunner):
                 )
             self._forward(hidden)
         return {name: output for name, output in outputs.items() if isinstance(output, Tensor)}
+
+    def called_as(self, call: patches.LayerCall) -> "TransformersLayer":
+        """Return this loaded layer with the masks and the positions of another forward pass."""
+        layer = copy(self)
+        layer._call = call
+        return layer
 
     @cached_property
     def settings(self) -> Settings:  # type: ignore[override]

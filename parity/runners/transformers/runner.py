@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from copy import copy
 from operator import attrgetter
 from typing import Any
 
@@ -14,6 +15,7 @@ from olmo_hybrid.convert.families.family import EMBEDDINGS, HEAD
 from olmo_hybrid.convert.hf.model import HfModel
 from olmo_hybrid.parity.failures import errors_blame_model
 from olmo_hybrid.parity.runners.base import Batch, Embedded, Head, ModelRunner, Weights
+from olmo_hybrid.parity.runners.packing import on_device
 from olmo_hybrid.parity.runners.transformers import patches
 from olmo_hybrid.parity.runners.transformers.layer import CANNOT_RUN, TransformersLayer
 from olmo_hybrid.parity.runners.transformers.weights import ExportWeights
@@ -61,6 +63,12 @@ class TransformersRunner(ModelRunner):
             use_cache=True,
             **self._mask_and_positions(step),
         )
+
+    def layer_calls(self, input_ids: Tensor, **arguments: Any) -> list[patches.LayerCall]:
+        """Return what each layer gets in another forward pass. The current pass is unaffected."""
+        other = copy(self)
+        other._start_pass(input_ids, use_cache=False, **on_device(arguments, self._device))
+        return other._calls
 
     @contextmanager
     def layer(self, index: int) -> Iterator[TransformersLayer]:
