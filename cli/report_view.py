@@ -27,6 +27,8 @@ def show_report(report: "Report", *, layerwise: bool) -> None:
     # If the model has another checkpoint's weights, everything differs and details do not help.
     if not report.other_weights:
         _show_outputs(report, layerwise=layerwise)
+        _show_settled(report)
+        _show_loss(report)
         _show_error_by_token(report)
         _show_checks(report)
         _show_findings(report)
@@ -60,6 +62,8 @@ def _main_outputs(report: "Report") -> list["OutputComparison"]:
     if not shown:
         shown = sorted(layers, key=lambda output: output.relative)[-1:]
     names = {output.name for output in shown[:_MAX_FINDINGS]}
+    # The input of a layer has a row only if the model changed it.
+    names |= {f"{name}.input" for name in names}
     return [output for output in report.points if output.layer is None or output.name in names]
 
 
@@ -79,6 +83,26 @@ def _show_comparisons(title: str, outputs: Sequence["OutputComparison"]) -> None
         rows.append((output.name, max_abs, relative, isolated, output.verdict))
     isolated_title = "Isolated" if any(output.isolated for output in outputs) else ""
     show_table((title, "Max abs", "Relative", isolated_title, "Verdict"), rows)
+    echo()
+
+
+def _show_settled(report: "Report") -> None:
+    if not report.settled:
+        return
+    rows = [
+        (output.label, f"{output.float32_relative:.1e}", f"{output.float64_relative:.1e}")
+        for output in report.settled
+    ]
+    show_table(("Settled in float64", "Relative in float32", "In float64"), rows)
+    echo()
+
+
+def _show_loss(report: "Report") -> None:
+    if not report.loss:
+        return
+    labels = {"source": "source", "export": "export", "uniform": "a uniform guess"}
+    rows = [(label, f"{report.loss[key]:.4f}") for key, label in labels.items()]
+    show_table(("Loss on the prompt", "Nats per token"), rows)
     echo()
 
 

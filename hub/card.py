@@ -15,7 +15,7 @@ from olmo_hybrid.convert.metadata.export_metadata import read_export_metadata
 from olmo_hybrid.hub.card_metadata import Value, decode_card, newline_of
 from olmo_hybrid.hub.card_settings import PLACEHOLDER, CardSettings
 from olmo_hybrid.parity.report.receipt import PackedRecord, Receipt, ReceiptSource, RuntimeResult
-from olmo_hybrid.parity.report.report import noise_in_words
+from olmo_hybrid.parity.report.report import SETTLED_IN_WORDS, noise_in_words
 
 BEGIN = "<!-- olmo-hybrid: begin -->"
 END = "<!-- olmo-hybrid: end -->"
@@ -293,6 +293,12 @@ def _parity(receipt: Receipt | None) -> str:
         lines.append(f"| {' | '.join(cells)} |")
     if receipt.packed:
         lines += ["", _packed_verdict(receipt.packed)]
+    if receipt.settled:
+        header = "| Settled in float64 | Relative in float32 | Relative in float64 |"
+        lines += ["", SETTLED_IN_WORDS, "", header, "|---|---|---|"]
+        for output in receipt.settled:
+            figures = f"{output.float32_relative:.1e} | {output.float64_relative:.1e}"
+            lines.append(f"| {_escape(output.label)} | {figures} |")
     if receipt.runtimes:
         lines += ["", "| Other runtime | Result |", "|---|---|"]
         for result in receipt.runtimes.values():

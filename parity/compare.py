@@ -14,8 +14,10 @@ from torch import Tensor
 from olmo_hybrid.checkpoint.parallel import Progress
 from olmo_hybrid.convert.weights.mapping import WeightMapping
 from olmo_hybrid.parity.checks.base import Check, Comparison, HeadPair, LayerPair
+from olmo_hybrid.parity.checks.between_layers import check_input
 from olmo_hybrid.parity.checks.noise import check_accumulated_error
 from olmo_hybrid.parity.checks.outputs import Difference, Tolerances, output_finding
+from olmo_hybrid.parity.checks.sublayers import isolate_sublayers
 from olmo_hybrid.parity.failures import ModelRunError
 from olmo_hybrid.parity.results import Finding, OutputComparison, OutputsResult
 from olmo_hybrid.parity.runners.base import (
@@ -80,10 +82,12 @@ def compare(
         hidden = _compare_embeddings(comparison)
 
         for index in range(original.num_layers):
+            comparison.add(check_input(comparison, index))
             hidden = _compare_layer(comparison, index, hidden, checks)
             if progress:
                 progress("Comparing", index + 1, num_steps)
 
+        comparison.add(check_input(comparison, original.num_layers))
         _compare_head(comparison, hidden, checks)
         if progress:
             progress("Comparing", num_steps, num_steps)
@@ -152,6 +156,8 @@ def _compare_layer(
 
         mappings = comparison.mappings_of(index)
         pair = LayerPair(index, original, candidate, hidden.original, expected, outputs, mappings)
+        isolate_sublayers(pair, comparison.tolerances)
+        comparison.add(_stage_result(list(outputs.values())))
         for check in checks:
             comparison.add(check.after_layer(comparison, pair))
     return _Hidden(expected.hidden, full.hidden)
@@ -219,11 +225,12 @@ def _compare_logits(
         expected = original.logits(normed.original).flatten(0, 1)[:, : len(shared_tokens)]
         candidate = comparison.candidate.head(shared_tokens)
         full_head = recorded_pass.head(shared_tokens) if recorded_pass else candidate
-        full.add(expected, full_head.logits(normed.candidate))
+        actual = full_head.logits(normed.candidate)
+        full.add(expected, actual)
         if isolated is not None:
             isolated.add(expected, candidate.logits(normed.original))
         for check in checks:
-            check.see_head(HeadPair(shared_tokens, original, candidate, expected))
+            check.see_head(HeadPair(shared_tokens, original, candidate, expected, actual))
     return comparison.tolerances.compare("logits", None, full, isolated)
 
 

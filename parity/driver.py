@@ -1,6 +1,7 @@
 """One parity run, for any original and any candidate: open both, compare them, make the report."""
 
 from contextlib import ExitStack
+from functools import partial
 
 import torch
 
@@ -12,7 +13,9 @@ from olmo_hybrid.parity.checks.base import Check
 from olmo_hybrid.parity.checks.costs import CapacityCheck, RoundingCheck
 from olmo_hybrid.parity.checks.generation import GenerationCheck
 from olmo_hybrid.parity.checks.log_probabilities import check_log_probabilities
+from olmo_hybrid.parity.checks.loss import LossCheck
 from olmo_hybrid.parity.checks.outputs import Tolerances
+from olmo_hybrid.parity.checks.overflow import OverflowCheck
 from olmo_hybrid.parity.checks.packed import packed_check
 from olmo_hybrid.parity.checks.settings import SettingsCheck
 from olmo_hybrid.parity.checks.weights import WeightsCheck, check_all_mapped
@@ -21,6 +24,7 @@ from olmo_hybrid.parity.diagnosis.diagnoser import Diagnoser
 from olmo_hybrid.parity.diagnosis.inside import SubmoduleCheck
 from olmo_hybrid.parity.diagnosis.load_failure import explain_error
 from olmo_hybrid.parity.failures import ModelRunError, errors_blame_machine
+from olmo_hybrid.parity.float64 import run_and_settle
 from olmo_hybrid.parity.inputs import check_generation_length
 from olmo_hybrid.parity.models import (
     Candidate,
@@ -58,7 +62,8 @@ def check_model(original: Original, candidate: Candidate, options: ParityOptions
     with errors_blame_machine(), exact_arithmetic(options.device):
         run.results += by_kind.checks_before_loading(original, candidate)
         try:
-            _run_models(original, candidate, options, run)
+            run_models = partial(_run_models, original, candidate, options)
+            run_and_settle(run_models, run, Tolerances(**options.tolerances))
         except ModelRunError as error:
             run.results.append(explain_error(error, original, candidate, run))
         run.results += by_kind.checks_after_running(original, candidate, options, run)
@@ -120,7 +125,7 @@ def _run_models(
             original_runner,
             candidate_runner,
             batch,
-            _choose_checks(original, candidate, candidate_runner, options),
+            _choose_checks(original, candidate, candidate_runner, weights.dtype, options),
             tolerances=Tolerances(**options.tolerances),
             mappings=mappings,
             load_findings=[finding for finding in run.findings if finding.check == "load"],
@@ -134,7 +139,11 @@ def _run_models(
 
 
 def _choose_checks(
-    original: Original, candidate: Candidate, runner: ModelRunner, options: ParityOptions
+    original: Original,
+    candidate: Candidate,
+    runner: ModelRunner,
+    dtype: str,
+    options: ParityOptions,
 ) -> list[Check]:
     """Return the checks that `compare` runs besides comparing the outputs."""
     in_other_runtime = isinstance(candidate, Export) and candidate.runtime is not None
@@ -147,6 +156,10 @@ def _choose_checks(
         checks.append(packed_check(runner))
     if options.rounding and isinstance(original, Source):
         checks.append(RoundingCheck(lambda: open_source(original, {}, options)))
+    if dtype == "float16" and isinstance(runner, TransformersRunner | PortRunner):
+        checks.append(OverflowCheck())
+    if options.prompt is not None:
+        checks.append(LossCheck())
     # The diagnosis comes last, because it explains what the other checks found.
     if isinstance(runner, TransformersRunner) and isinstance(candidate, Export):
         checks.append(Diagnoser(runner, candidate.model.config, Tolerances(**options.tolerances)))
@@ -169,7 +182,12 @@ def _compare_with_vllm(
     run.results.append(CheckResult("load"))
     tolerances = Tolerances(**options.tolerances)
     run.results += check_log_probabilities(
-        original_runner, actual, batch.num_tokens, tolerances, options.progress
+        original_runner,
+        actual,
+        batch.num_tokens,
+        tolerances,
+        options.progress,
+        with_loss=options.prompt is not None,
     )
 
 

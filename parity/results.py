@@ -187,6 +187,44 @@ class CapacityResult(CheckResult):
     routed: int
 
 
+@dataclass(frozen=True)
+class SettledOutput:
+    """The error of one output in float32, and with the model's recurrences in float64."""
+
+    name: str
+    isolated: bool
+    """Whether the figures are those of the isolated run, and not of the full run."""
+    float32_max_abs: float
+    float32_relative: float
+    float64_max_abs: float
+    float64_relative: float
+
+    @classmethod
+    def of(cls, name: str, first: Measure, second: Measure, *, isolated: bool) -> "SettledOutput":
+        return cls(name, isolated, first.max_abs, first.relative, second.max_abs, second.relative)
+
+    @property
+    def label(self) -> str:
+        return f"{self.name} isolated" if self.isolated else self.name
+
+
+@dataclass(kw_only=True)
+class SettledResult(CheckResult):
+    """The outputs that failed narrowly in float32 and agree in float64, and the logits."""
+
+    outputs: list[SettledOutput]
+
+
+@dataclass(kw_only=True)
+class LossResult(CheckResult):
+    """The mean cross-entropy of each next token of the prompt, in nats."""
+
+    source: float
+    export: float
+    uniform: float
+    """The loss of giving every token the same probability."""
+
+
 @dataclass
 class RunResults:
     """Every result of one run, and what it ran on. The `Report` explains the fields."""

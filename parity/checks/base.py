@@ -112,6 +112,8 @@ class HeadPair:
     candidate: Head
     expected: Tensor
     """The original's logits for these token ids, with one row for each position."""
+    actual: Tensor
+    """The candidate's, from its full pass."""
 
 
 class Check:

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from olmo_hybrid.checkpoint.parallel import Progress
+from olmo_hybrid.parity.checks.loss import loss_result
 from olmo_hybrid.parity.checks.outputs import Difference, Tolerances
 from olmo_hybrid.parity.results import CheckResult, GenerationResult, OutputsResult
 from olmo_hybrid.parity.runners.base import Batch, ModelRunner, first_input
@@ -19,6 +20,8 @@ def check_log_probabilities(
     prompt_length: int,
     tolerances: Tolerances,
     progress: Progress | None,
+    *,
+    with_loss: bool,
 ) -> list[CheckResult]:
     """Compare the log-probabilities of the prompt, and those of the tokens decoded after it."""
     prompt = OutputsResult("function")
@@ -56,7 +59,14 @@ def check_log_probabilities(
         result.outputs.append(output)
         if not output.passed:
             result.fail(name, f"they are {output}")
-    return [prompt, decoded]
+    if not with_loss:
+        return [prompt, decoded]
+
+    positions = torch.arange(prompt_length - 1)
+    is_next_token = actual.tokens[positions] == actual.input_ids[0, positions + 1, None]
+    next_tokens = (positions, is_next_token.int().argmax(-1))
+    loss = loss_result(expected[next_tokens], actual.values[next_tokens], actual.vocab_size)
+    return [prompt, decoded, loss]
 
 
 def _rms(error: Tensor) -> float:

@@ -17,6 +17,7 @@ from olmo_hybrid.convert.hf.files import RECEIPT, TOKENIZER_FILES, matches
 from olmo_hybrid.convert.metadata.export_metadata import KEY, read_export_metadata
 from olmo_hybrid.parity.options import DEFAULT_LENGTH, TOLERANCES
 from olmo_hybrid.parity.report.report import Report, library_versions
+from olmo_hybrid.parity.results import SettledOutput
 
 RECEIPT_VERSION = 1
 _DAMAGED = "its parity receipt is damaged"
@@ -107,6 +108,7 @@ class Receipt:
     unchecked: list[str] = field(default_factory=list)
     rounding: dict[str, float | None] | None = None
     noise: dict[str, Any] | None = None
+    settled: list[SettledOutput] = field(default_factory=list)
     code: dict[str, Any] | None = None
     versions: dict[str, str] = field(default_factory=dict)
     runtimes: dict[str, RuntimeResult] = field(default_factory=dict)
@@ -228,6 +230,8 @@ def write_receipt(
         unchecked=report.unchecked,
         rounding=figures["rounding"],
         noise=figures["noise"],
+        # A failed run may have figures that are NaN, and it gets no card.
+        settled=report.settled if report.passed else [],
         code=figures["code"],
         versions=figures["versions"],
         runtimes=earlier.runtimes if earlier else {},

@@ -17,6 +17,7 @@ from olmo_hybrid.parity.results import (
     DiagnosisResult,
     Finding,
     GenerationResult,
+    LossResult,
     NoiseResult,
     OutputComparison,
     OutputsResult,
@@ -24,6 +25,8 @@ from olmo_hybrid.parity.results import (
     Packing,
     RoundingResult,
     RunResults,
+    SettledOutput,
+    SettledResult,
 )
 
 REPORT_VERSION = 1
@@ -36,9 +39,13 @@ CHECKS = {
     "packed": "packed documents stay apart",
     "tokenizer": "the tokenizer is the source's",
     "files": "no other code or weights would be loaded",
-    "precision": "every tensor has the export's precision",
+    "precision": "tensors and activations fit the dtype",
     "config": "every runtime reads the source's config",
 }
+SETTLED_IN_WORDS = (
+    "Its chunked linear attention loses digits in float32, so the check was run again with the "
+    "same code and tolerances, and with that part in float64. The other figures are that run's."
+)
 
 
 @dataclass
@@ -65,6 +72,10 @@ class Report:
     capacity: dict[str, int] | None = None
     noise: dict[str, Any] | None = None
     """Where float32 noise builds up past a tolerance, the error beside the original's own drift."""
+    settled: list[SettledOutput] = field(default_factory=list)
+    """Both figures of each output that failed narrowly in float32 and agrees in float64."""
+    loss: dict[str, float] | None = None
+    """With a prompt, the loss of the `source`, of the `export` and of a `uniform` guess."""
     runtime: dict[str, Any] | None = None
     """The name, version and dtype of what ran the export, where that is not transformers."""
     code: dict[str, Any] | None = None
@@ -120,6 +131,8 @@ class Report:
         if first is None:
             in_runtime = f" in {self.runner}" if self.runtime else ""
             sentences = [f"The export matches its source{in_runtime} on {self.length} tokens."]
+            if self.settled:
+                sentences.append(SETTLED_IN_WORDS)
             if self.noise:
                 sentences.append(noise_in_words(self.noise))
             if self.unchecked:
@@ -256,6 +269,14 @@ def build_report(
                 report.packed = result.packing
             case NoiseResult():
                 report.noise = result.noise
+            case SettledResult():
+                report.settled = result.outputs
+            case LossResult():
+                report.loss = {
+                    "source": result.source,
+                    "export": result.export,
+                    "uniform": result.uniform,
+                }
             case RoundingResult():
                 report.rounding = {
                     "mean_kl": result.mean_kl,

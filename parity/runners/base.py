@@ -7,8 +7,9 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from olmo_hybrid.parity.checks.outputs import Difference
 from olmo_hybrid.parity.runners.routing import Routing
 from olmo_hybrid_ref.hooks import RoutingOverride
 
@@ -122,6 +123,10 @@ class LayerRunner(ABC):
 
     settings: Settings | None = None
     weights: Weights | None = None
+    module: nn.Module | None = None
+    """The layer itself, if it is a torch module that checks can hook into."""
+    sublayers: Mapping[str, nn.Module] = {}
+    """The modules of its mixer and its MLP, by role, as far as it has them."""
 
     @abstractmethod
     def run(self, hidden: Tensor, routing_override: RoutingOverride | None = None) -> LayerOutput:
@@ -144,6 +149,8 @@ class ModelRunner(ABC):
     hidden_size: int
     vocab_size: int
     is_tied = False
+    changed_inputs: Mapping[int, Difference] = {}
+    """What the model's own forward pass did between its layers. See `watch_between_layers`."""
     recorded_pass: "ModelRunner | None" = None
     """The model's own full forward pass, if that ran beforehand, as a port's does.
 

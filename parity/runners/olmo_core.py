@@ -35,6 +35,9 @@ class _OlmoCoreLayer(LayerRunner):
         self._index = index
         self.settings = reference.settings(index)
         self.weights = weights
+        children = dict(reference.model.get_submodule(f"blocks.{index}").named_children())
+        roles = {"attention": "mixer", "feed_forward": "mlp", "feed_forward_moe": "mlp"}
+        self.sublayers = {role: children[name] for name, role in roles.items() if name in children}
 
     def run(self, hidden: Tensor, routing_override: RoutingOverride | None = None) -> LayerOutput:
         recorder = RoutingRecorder(routing_override)

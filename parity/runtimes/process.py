@@ -26,6 +26,13 @@ _POLL_SECONDS = 0.2
 _MAX_LOG_BYTES = 1 << 20
 _ERROR_LINE = re.compile(r"\b\w*(?:Error|Exception): .+")
 _ENGINE_ERROR = re.compile("Engine|Worker")
+# How vLLM and CUDA say that other processes hold the device or its memory, or that there is none.
+_DEVICE_UNAVAILABLE = re.compile(
+    r"less than (desired [CG]PU memory utilization|requested memory)|Error in memory profiling"
+    r"|No available memory for the cache blocks|available KV cache memory \("
+    r"|busy or unavailable|CUBLAS_STATUS_(ALLOC_FAILED|NOT_INITIALIZED)|CUDNN_STATUS_ALLOC_FAILED"
+    r"|unhandled cuda error|No CUDA GPUs are available|Failed to infer device type"
+)
 _LAUNCHER = Path(__file__).parent / "scripts" / "launch.py"
 # These keep a runtime offline, in one process, and in full float32.
 _ENVIRONMENT = {
@@ -113,7 +120,19 @@ def run_script(options: ParityOptions, folder: Path, request: dict[str, Any]) ->
             f"{python} cannot import {name} ({error}).",
             "Install it in an environment of its own, and pass that python as --runtime-python.",
         )
-    if lacks_memory(error):
+    # An engine's own error may say only that a worker died, and any worker may have logged why.
+    errors = [status["error"]]
+    if _ENGINE_ERROR.search(status["error"]):
+        errors += _ERROR_LINE.findall(log)
+    for logged_error in errors:
+        if _DEVICE_UNAVAILABLE.search(logged_error):
+            raise UnavailableError(
+                "device_unavailable",
+                f"{runtime} found its device busy or unavailable, so there is no verdict. "
+                f"It said: {shorten(logged_error, 400).rstrip('.')}.",
+                "Wait until the device is free, or choose another with CUDA_VISIBLE_DEVICES.",
+            )
+    if any(lacks_memory(logged_error) for logged_error in errors):
         raise UnavailableError(
             "out_of_memory",
             f"{runtime} ran out of memory ({error}), so there is no verdict.",

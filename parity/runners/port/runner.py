@@ -27,6 +27,7 @@ from olmo_hybrid.parity.runners.base import (
     Weights,
     output_names,
 )
+from olmo_hybrid.parity.runners.between_layers import watch_between_layers
 from olmo_hybrid.parity.runners.packing import on_device
 from olmo_hybrid.parity.runners.port.modules import Modules
 from olmo_hybrid.parity.runners.recording import Recording
@@ -76,10 +77,13 @@ class _PortLayer(LayerRunner):
         self.weights = port.weights
         self._port = port
         self._index = index
+        if index in port.calls:
+            _, self.module = port.modules.layers[index]
+            self.sublayers = port.modules.sublayers[index]
 
     def run(self, hidden: Tensor, routing_override: RoutingOverride | None = None) -> LayerOutput:
-        sublayers = self._port.modules.sublayers[self._index] if self._port.calls else {}
-        return LayerOutput.from_roles(self._rerun(sublayers, "layer", hidden, routing_override))
+        outputs = self._rerun(dict(self.sublayers), "layer", hidden, routing_override)
+        return LayerOutput.from_roles(outputs)
 
     def parts(
         self, hidden: Tensor, routing_override: RoutingOverride | None = None
@@ -172,7 +176,12 @@ class PortRunner(ModelRunner):
             self.calls[index] = _LayerCall(args, kwargs, result)
             return result
 
-        with self._in_float32(record_layer), recording(recorded_modules, _copy_output) as outputs:
+        layers = [layer for _, layer in self.modules.layers]
+        with (
+            self._in_float32(record_layer),
+            recording(recorded_modules, _copy_output) as outputs,
+            watch_between_layers(layers, self.modules.norm) as self.changed_inputs,
+        ):
             outputs["logits"] = self._forward()
         embedding_matrix = getattr(self.modules.embeddings, "weight", None)
         if isinstance(embedding_matrix, Tensor):

@@ -85,6 +85,8 @@ class TransformersLayer(LayerRunner):
         for part_class, spec in family.weights.modules.items():
             if type(children.get(spec.path)).__name__.endswith(spec.class_suffix):
                 self._sublayers[ROLES[part_class]] = _Sublayer(spec, children[spec.path])
+        self.module = self._layer
+        self.sublayers = {role: sublayer.module for role, sublayer in self._sublayers.items()}
         # One norm order may use a subset of another's norms, so take the one that uses the most.
         norms = family.weights.layer_norms()
         possible = [order for order, names in norms.items() if set(names) <= children.keys()]
@@ -92,8 +94,7 @@ class TransformersLayer(LayerRunner):
         self._norm_names = norms[self._norm_order]
 
     def run(self, hidden: Tensor, routing_override: RoutingOverride | None = None) -> LayerOutput:
-        modules = {role: sublayer.module for role, sublayer in self._sublayers.items()}
-        with self._patched(routing_override) as recorder, recording(modules) as outputs:
+        with self._patched(routing_override) as recorder, recording(self.sublayers) as outputs:
             outputs["layer"] = self._forward(hidden)
         by_role = {}
         for role, output in outputs.items():

@@ -117,7 +117,8 @@ def skip_layers(base_model: Any) -> Iterator[list[LayerCall]]:
 
     def skip(hidden: Tensor, **kwargs: Any) -> Tensor:
         calls.append(LayerCall(hidden, kwargs))
-        return hidden
+        # The first layer's input must stay as it is, even if the model changes an output in place.
+        return hidden.clone() if len(calls) == 1 else hidden
 
     with ExitStack() as stack:
         for layer in base_model.layers:

@@ -15,6 +15,7 @@ from olmo_hybrid.convert.families.family import EMBEDDINGS, HEAD
 from olmo_hybrid.convert.hf.model import HfModel
 from olmo_hybrid.parity.failures import errors_blame_model
 from olmo_hybrid.parity.runners.base import Batch, Embedded, Head, ModelRunner, Weights
+from olmo_hybrid.parity.runners.between_layers import watch_between_layers
 from olmo_hybrid.parity.runners.packing import on_device
 from olmo_hybrid.parity.runners.transformers import patches
 from olmo_hybrid.parity.runners.transformers.layer import CANNOT_RUN, TransformersLayer
@@ -123,6 +124,9 @@ class TransformersRunner(ModelRunner):
         norm_path = self._embedding_norm_path()
         with ExitStack() as stack:
             self._calls = stack.enter_context(patches.skip_layers(base_model))
+            self.changed_inputs = stack.enter_context(
+                watch_between_layers(base_model.layers, base_model.norm)
+            )
             stack.enter_context(patches.lazy_masks())
             stack.enter_context(patches.replace_embeddings(base_model.embed_tokens, rows))
             if norm_path is not None:
@@ -130,7 +134,4 @@ class TransformersRunner(ModelRunner):
             with errors_blame_model(CANNOT_RUN):
                 output = base_model(input_ids=row_ids, **kwargs)
                 self._cache = output.cache
-                hidden = output.last_hidden_state
-        if any(call.hidden is not hidden for call in self._calls):
-            raise AssertionError("the model changes its hidden states between its layers")
-        return Embedded(rows.view(*input_ids.shape, -1), hidden)
+        return Embedded(rows.view(*input_ids.shape, -1), self._calls[0].hidden)

@@ -11,6 +11,8 @@ from safetensors.numpy import save_file
 VERSION = vllm.__version__
 _TOP_K = 20
 _CACHE_BYTES = 2 << 30
+# vLLM starts only if this share of the GPU is free. With a given cache size, it limits nothing.
+_GPU_SHARE = 0.05
 
 
 def run(request: dict[str, Any], folder: Path, update_status: Callable[..., None]) -> None:
@@ -25,6 +27,7 @@ def run(request: dict[str, Any], folder: Path, update_status: Callable[..., None
         generation_config="vllm",
         max_model_len=len(ids) + num_decoded + 1,
         max_num_seqs=1,
+        gpu_memory_utilization=_GPU_SHARE,
         kv_cache_memory_bytes=max(_CACHE_BYTES, 2 * request["cache_bytes"]),
     )
     update_status(stage="run")
