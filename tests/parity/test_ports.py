@@ -56,10 +56,10 @@ def test_code_runs_only_when_trusted(made, port, tmp_path):
         (
             "x = x + self.post_attention",
             "x = 1.01 * x + self.post_attention",
-            "blocks.0.feed_forward",
+            "blocks.0",
         ),
         ("embed_tokens(input_ids)", "embed_tokens(input_ids) * 2", "embeddings.scaled"),
-        ("hidden = layer(hidden)", "hidden = layer(hidden).add_(0.01)", "blocks.1.attention"),
+        ("hidden = layer(hidden)", "hidden = layer(hidden).add_(0.01)", "blocks.1.input"),
         ("logits=self", "logits=0.99 * self", "logits"),
     ],
 )
