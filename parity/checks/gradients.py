@@ -20,7 +20,7 @@ from olmo_hybrid.parity.checks.gradient_sketch import GradientDifference, Sketch
 from olmo_hybrid.parity.checks.noise import NOISE_MULTIPLE
 from olmo_hybrid.parity.diagnosis.gradient_causes import explain_gradients
 from olmo_hybrid.parity.failures import ModelRunError, errors_blame_model
-from olmo_hybrid.parity.results import CheckResult, GradientComparison, GradientsResult
+from olmo_hybrid.parity.results import CheckResult, Diagnosis, GradientComparison, GradientsResult
 from olmo_hybrid.parity.runners.backward import BackwardPass
 from olmo_hybrid.parity.runners.base import NO_OUTPUT, ModelRunner
 from olmo_hybrid.parity.runners.routing import Routing, RoutingRecorder, replay_routing
@@ -114,11 +114,20 @@ class GradientsCheck(Check):
                 "Only the gradients of the layers' inputs were compared. Those of the weights were "
                 "not, because the two models' weights could not be paired."
             )
-        if comparison.candidate.padding_idx is not None:
+        padding_idx = comparison.candidate.padding_idx
+        pad_token_id = comparison.candidate.pad_token_id
+        if padding_idx is not None and pad_token_id not in (None, padding_idx):
+            message = (
+                f"the embedding of token {padding_idx} gets no gradient, because it is the "
+                f"padding_idx, but the padding token is {pad_token_id}"
+            )
+            result.fail("embeddings", message)
+            fix = "Give the embeddings the config's pad_token_id, or no padding_idx."
+            result.diagnoses.append(Diagnosis(None, "missing gradient", message, fix))
+        elif padding_idx is not None:
             result.notes.append(
-                f"Token {comparison.candidate.padding_idx} is the embeddings' padding_idx, so in "
-                "transformers its embedding gets no gradient from the input. OLMo-core has no such "
-                "exception. That token was left out of the embeddings' gradient."
+                f"The embedding of token {padding_idx} was left out of the gradients. It is the "
+                "padding_idx, which transformers does not train, although OLMo-core does."
             )
         return result
 

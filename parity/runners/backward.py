@@ -3,13 +3,18 @@
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
 from functools import partial
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.weak import WeakIdKeyDictionary
 
+if TYPE_CHECKING:
+    from olmo_hybrid.parity.runners.base import Head
+
+LogitsGradients = Iterable[tuple[range, Tensor]]
+"""Consecutive ranges of token ids, each with the gradient of their logits."""
 GradientSink = Callable[[str, Tensor, int], None]
 """Receives a weight's name, the gradient of some of its rows, and the index of the first row."""
 Split = Callable[[str, Tensor], Mapping[str, Tensor]]
@@ -78,6 +83,9 @@ class BackwardPass:
         hidden = hidden.detach().requires_grad_()
         names_by_parameter: dict[Tensor, list[str]] = {}
         for name, parameter in parameters:
+            if parameter.is_meta:
+                # It stands for experts that are streamed.
+                continue
             if parameter.is_floating_point() and (parameter.requires_grad or unfreeze):
                 names_by_parameter.setdefault(parameter, []).append(name)
             else:
@@ -100,6 +108,17 @@ class BackwardPass:
             )
         return gradients[0]
 
+    def run_head(
+        self, head: "Head", names: list[str], tokens: range, normed: Tensor, output_gradient: Tensor
+    ) -> Tensor:
+        """Do as `run` for the rows of the head that score `tokens`. A tied head has two names."""
+        assert head.weight is not None
+        chunk = BackwardPass(lambda name, gradient, _: self.sink(name, gradient, tokens.start))
+        parameters = [(name, head.weight) for name in names]
+        gradient = chunk.run(head.logits, normed, output_gradient, parameters)
+        assert gradient is not None
+        return gradient
+
     def streaming(self) -> saved_tensors_hooks:
         """Return the context in which a stage that has `streamed` weights must run.
 
@@ -118,8 +137,10 @@ class BackwardPass:
         self._readers[weight] = read
         return weight
 
-    def report_lookup(self, names: Iterable[str], input_ids: Tensor, gradient: Tensor) -> None:
+    def report_lookup(self, names: Iterable[str], input_ids: Tensor, gradient: Tensor | None) -> None:
         """Report the embedding matrix's gradient, given that of the rows that were looked up."""
+        if gradient is None:
+            return
         for name in names:
             for token, row in zip(input_ids.flatten().tolist(), gradient.flatten(0, -2), strict=True):
                 self.sink(name, row[None], token)
