@@ -27,6 +27,7 @@ def show_report(report: "Report", *, layerwise: bool) -> None:
     # If the model has another checkpoint's weights, everything differs and details do not help.
     if not report.other_weights:
         _show_outputs(report, layerwise=layerwise)
+        _show_gradients(report, layerwise=layerwise)
         _show_settled(report)
         _show_loss(report)
         _show_error_by_token(report)
@@ -103,6 +104,29 @@ def _show_loss(report: "Report") -> None:
     labels = {"source": "source", "export": "export", "uniform": "a uniform guess"}
     rows = [(label, f"{report.loss[key]:.4f}") for key, label in labels.items()]
     show_table(("Loss on the prompt", "Nats per token"), rows)
+    echo()
+
+
+def _show_gradients(report: "Report", *, layerwise: bool) -> None:
+    """Show the embeddings, the head, and the failing layers or else the least accurate."""
+    stages = report.gradients
+    if not stages:
+        return
+    if not layerwise:
+        layers = [stage for stage in stages if stage.layer is not None]
+        shown = [stage for stage in layers if not stage.passed][:_MAX_FINDINGS]
+        if not shown:
+            shown = sorted(layers, key=lambda stage: stage.largest_error)[-1:]
+        stages = [stage for stage in stages if stage.layer is None or stage in shown]
+    rows = []
+    for stage in stages:
+        worst = stage.worst_weight
+        input_error = "" if stage.input is None else f"{stage.input:.1e}"
+        weight_error = f"{stage.weights[worst]:.1e}" if worst else ""
+        weight_name = (worst or "").split(f".{stage.layer}.", 1)[-1].removesuffix(".weight")
+        verdict = "ok" if stage.passed else "FAIL"
+        rows.append((stage.name, input_error, weight_error, weight_name, verdict))
+    show_table(("Gradient", "Input", "Weights", "Least accurate", "Verdict"), rows)
     echo()
 
 

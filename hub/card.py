@@ -273,6 +273,12 @@ def _parity(receipt: Receipt | None) -> str:
         sentences.append(noise_in_words(receipt.noise | {"name": _escape(receipt.noise["name"])}))
     else:
         sentences.append(f"In the whole forward pass they agree to {receipt.tolerances['rtol']:g}.")
+    if receipt.gradients and receipt.gradients.relative is not None:
+        compared = "input and weights" if receipt.gradients.weights else "input"
+        sentences.append(
+            f"The gradients of each layer's {compared} agree to a relative "
+            f"{receipt.gradients.relative:.1e}."
+        )
     if receipt.code:
         model_class = _escape(receipt.code["class"])
         files = ", ".join(_escape(file) for file in receipt.code["files"])

@@ -5,8 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
 
 _L2_EPS = 1e-6
+_TOKENS_PER_CHECKPOINT = 32
 
 
 class GatedRmsNorm(nn.Module):
@@ -87,6 +89,23 @@ def gated_delta_rule(
 
     inputs = [time_first(x) for x in (q / key_dim**0.5, k, v, g.exp(), beta)]
     state = v.new_zeros(batch_size * num_heads, key_dim, v.shape[-1])
+    if torch.is_grad_enabled():
+        # Autograd would keep the state of every token. This keeps a few, and recomputes the rest.
+        pieces = []
+        for chunk in zip(*(x.split(_TOKENS_PER_CHECKPOINT) for x in inputs), strict=True):
+            piece, state = checkpoint(
+                _recurrence, state, *chunk, use_reentrant=False, preserve_rng_state=False
+            )
+            pieces.append(piece)
+        output = torch.cat(pieces)
+    else:
+        output, _ = _recurrence(state, *inputs)
+    output = output.reshape(seq_len, batch_size, num_heads, -1)
+    return output.transpose(0, 1).contiguous(), None
+
+
+def _recurrence(state: Tensor, *inputs: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the output of each token, and the last state. The inputs have time first."""
     outputs = []
     for query, key, value, decay, strength in zip(*inputs, strict=True):
         # Training needs the state of every step. Inference is much faster in place.
@@ -97,8 +116,7 @@ def gated_delta_rule(
             state.mul_(decay.mT)
             state.addcmul_(key.mT, strength * (value - key @ state))
         outputs.append(query @ state)
-    output = torch.stack(outputs).reshape(seq_len, batch_size, num_heads, -1)
-    return output.transpose(0, 1).contiguous(), None
+    return torch.stack(outputs), state
 
 
 def kimi_delta_rule(

@@ -67,6 +67,8 @@ def _fast_linear() -> AbstractContextManager[object]:
     def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         if (
             threading.get_ident() == thread
+            # oneDNN's call has no backward pass.
+            and not torch.is_grad_enabled()
             and weight.numel() >= _LARGE_WEIGHT
             and input.numel()
             and input.ndim > 1

@@ -12,6 +12,7 @@ from olmo_hybrid.parity.checks import by_kind
 from olmo_hybrid.parity.checks.base import Check
 from olmo_hybrid.parity.checks.costs import CapacityCheck, RoundingCheck
 from olmo_hybrid.parity.checks.generation import GenerationCheck
+from olmo_hybrid.parity.checks.gradients import GradientsCheck
 from olmo_hybrid.parity.checks.log_probabilities import check_log_probabilities
 from olmo_hybrid.parity.checks.loss import LossCheck
 from olmo_hybrid.parity.checks.outputs import Tolerances
@@ -154,6 +155,8 @@ def _choose_checks(
         checks.append(GenerationCheck())
     if options.packed:
         checks.append(packed_check(runner))
+    if options.gradients:
+        checks.append(GradientsCheck())
     if options.rounding and isinstance(original, Source):
         checks.append(RoundingCheck(lambda: open_source(original, {}, options)))
     if dtype == "float16" and isinstance(runner, TransformersRunner | PortRunner):

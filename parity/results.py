@@ -1,5 +1,6 @@
 """The typed results that checks return. A report is made from these and nothing else."""
 
+import math
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -160,6 +161,38 @@ class PackedResult(CheckResult):
     """The outputs of the calls in which every layer is right by itself."""
     past_tolerance: list[tuple[Finding, Measure]] = field(default_factory=list)
     """Errors in those outputs, which become findings unless float32 noise explains them."""
+
+
+@dataclass
+class GradientComparison:
+    """The gradients of one stage in both models: the embeddings, a layer or the head."""
+
+    name: str
+    layer: int | None
+    passed: bool
+    input: float | None
+    """The relative error of the input's gradient. The embeddings have no such input."""
+    weights: dict[str, float]
+    """The relative error of each weight's gradient."""
+    noise: list[str]
+    """The gradients that have no figure, because float32 rounding is all that they differ by."""
+
+    @property
+    def largest_error(self) -> float:
+        return max([self.input or 0.0, *self.weights.values()])
+
+    @property
+    def worst_weight(self) -> str | None:
+        """The weight with the largest error. NaN counts as the largest."""
+        errors = self.weights
+        return max(errors, key=lambda name: (math.isnan(errors[name]), errors[name]), default=None)
+
+
+@dataclass
+class GradientsResult(CheckResult):
+    """The gradients of some stages, compared."""
+
+    stages: list[GradientComparison] = field(default_factory=list)
 
 
 @dataclass(kw_only=True)

@@ -52,6 +52,16 @@ class ReceiptPoint:
 
 
 @dataclass(frozen=True)
+class ReceiptGradients:
+    """The result of `parity --gradients`."""
+
+    relative: float | None
+    """The largest relative error of any gradient."""
+    weights: bool = False
+    """Whether the weights' gradients were compared, besides those of the layers' inputs."""
+
+
+@dataclass(frozen=True)
 class RuntimeFailurePoint:
     """Where another runtime first failed. The message is left out, since it may quote a path."""
 
@@ -107,6 +117,7 @@ class Receipt:
     points: list[ReceiptPoint] = field(default_factory=list)
     unchecked: list[str] = field(default_factory=list)
     rounding: dict[str, float | None] | None = None
+    gradients: ReceiptGradients | None = None
     noise: dict[str, Any] | None = None
     settled: list[SettledOutput] = field(default_factory=list)
     code: dict[str, Any] | None = None
@@ -229,6 +240,7 @@ def write_receipt(
         points=points,
         unchecked=report.unchecked,
         rounding=figures["rounding"],
+        gradients=_gradients(report),
         noise=figures["noise"],
         # A failed run may have figures that are NaN, and it gets no card.
         settled=report.settled if report.passed else [],
@@ -268,6 +280,13 @@ def _packed_record(report: Report, earlier: Receipt | None) -> PackedRecord | No
         # A pass with loose tolerances or a short input must not become part of a strict receipt.
         return None
     return earlier.packed
+
+
+def _gradients(report: Report) -> ReceiptGradients | None:
+    if report.checks["gradients"] != "passed":
+        return None
+    relative = max(stage.largest_error for stage in report.gradients)
+    return ReceiptGradients(relative, any(stage.weights for stage in report.gradients))
 
 
 def add_runtime(folder: Path, report: Report, files: dict[str, str]) -> None:

@@ -17,6 +17,8 @@ from olmo_hybrid.parity.results import (
     DiagnosisResult,
     Finding,
     GenerationResult,
+    GradientComparison,
+    GradientsResult,
     LossResult,
     NoiseResult,
     OutputComparison,
@@ -37,6 +39,7 @@ CHECKS = {
     "settings": "the loaded settings are the source's",
     "generation": "cached and padded decoding agree",
     "packed": "packed documents stay apart",
+    "gradients": "the gradients agree",
     "tokenizer": "the tokenizer is the source's",
     "files": "no other code or weights would be loaded",
     "precision": "tensors and activations fit the dtype",
@@ -68,6 +71,8 @@ class Report:
     """Projections, convolutions, norms and gates of the first failing layers, isolated."""
     generation: list[OutputComparison] = field(default_factory=list)
     packed: Packing | None = None
+    gradients: list[GradientComparison] = field(default_factory=list)
+    """The embeddings, each layer and the head."""
     rounding: dict[str, float] | None = None
     capacity: dict[str, int] | None = None
     noise: dict[str, Any] | None = None
@@ -267,6 +272,10 @@ def build_report(
                 report.generation += result.outputs
             case PackedResult():
                 report.packed = result.packing
+            case GradientsResult():
+                report.gradients += result.stages
+                # The embeddings are compared after the layers, but are listed first.
+                report.gradients.sort(key=lambda stage: stage.name != "embeddings")
             case NoiseResult():
                 report.noise = result.noise
             case SettledResult():

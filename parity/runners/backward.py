@@ -137,12 +137,16 @@ class BackwardPass:
         self._readers[weight] = read
         return weight
 
-    def report_lookup(self, names: Iterable[str], input_ids: Tensor, gradient: Tensor | None) -> None:
+    def report_lookup(
+        self, names: Iterable[str], input_ids: Tensor, gradient: Tensor | None
+    ) -> None:
         """Report the embedding matrix's gradient, given that of the rows that were looked up."""
         if gradient is None:
             return
         for name in names:
-            for token, row in zip(input_ids.flatten().tolist(), gradient.flatten(0, -2), strict=True):
+            for token, row in zip(
+                input_ids.flatten().tolist(), gradient.flatten(0, -2), strict=True
+            ):
                 self.sink(name, row[None], token)
 
     def _report(self, names: list[str], split: Split, gradient: Tensor) -> Tensor:

@@ -9,7 +9,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from olmo_hybrid.convert.weights.mapping import WeightMapping
 from olmo_hybrid.parity.checks.outputs import Difference
+from olmo_hybrid.parity.runners.backward import BackwardPass, LogitsGradients
 from olmo_hybrid.parity.runners.routing import Routing
 from olmo_hybrid_ref.hooks import RoutingOverride
 
@@ -138,6 +140,16 @@ class LayerRunner(ABC):
         """Run the layer, and return the output of every module in it by the runner's own names."""
         return {}
 
+    def backward(
+        self,
+        hidden: Tensor,
+        output_gradient: Tensor,
+        backward: BackwardPass,
+        routing_override: RoutingOverride | None,
+    ) -> Tensor | None:
+        """Run the layer and its backward pass, and return the gradient of `hidden`."""
+        raise TypeError(f"{type(self).__name__} has no backward pass")
+
 
 class ModelRunner(ABC):
     """Runs a model one stage at a time, so that only one layer's weights are in memory.
@@ -149,6 +161,9 @@ class ModelRunner(ABC):
     hidden_size: int
     vocab_size: int
     is_tied = False
+    padding_idx: int | None = None
+    """The token whose embedding gets no gradient from the input."""
+    pad_token_id: int | None = None
     changed_inputs: Mapping[int, Difference] = {}
     """What the model's own forward pass did between its layers. See `watch_between_layers`."""
     recorded_pass: "ModelRunner | None" = None
@@ -181,6 +196,20 @@ class ModelRunner(ABC):
     def decode(self) -> Tensor:
         """Return the logits of the batch's last tokens, from the model's own cached decoding."""
         raise TypeError(f"{type(self).__name__} has no decoding loop of its own")
+
+    def embed_backward(self, batch: Batch, output_gradient: Tensor, backward: BackwardPass) -> None:
+        """Run the backward pass from the first layer's input to the embedding matrix."""
+        raise TypeError(f"{type(self).__name__} has no backward pass")
+
+    def head_backward(
+        self, hidden: Tensor, logits_gradients: LogitsGradients, backward: BackwardPass
+    ) -> Tensor | None:
+        """Run the final norm and the head backwards, and return the gradient of `hidden`."""
+        raise TypeError(f"{type(self).__name__} has no backward pass")
+
+    def mapping_to_original(self, mapping: WeightMapping) -> WeightMapping:
+        """Return the mapping from the weight that this runner computes with to the original's."""
+        return mapping.reversed()
 
     def embeddings(self, tokens: range) -> Tensor | None:
         """Return rows of the embedding matrix, or None if the runner has no weights."""

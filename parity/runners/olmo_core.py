@@ -1,8 +1,9 @@
 """Run a native checkpoint with OLMo-core's own modules."""
 
 from collections import defaultdict
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -10,6 +11,8 @@ from torch import Tensor
 
 from olmo_hybrid.checkpoint.formats.read_ahead import reading_ahead
 from olmo_hybrid.convert.weights.mapping import WeightMapping
+from olmo_hybrid.convert.weights.transforms import Chain
+from olmo_hybrid.parity.runners.backward import BackwardPass, LogitsGradients, parameters_of
 from olmo_hybrid.parity.runners.base import (
     Batch,
     Embedded,
@@ -25,6 +28,8 @@ from olmo_hybrid.parity.runners.weights import LazyWeights, expected_weight
 from olmo_hybrid_ref import Reference
 from olmo_hybrid_ref.hooks import RoutingOverride
 from olmo_hybrid_ref.model import EMBEDDINGS, LM_HEAD
+
+_HEAD_BIAS = "lm_head.w_out.bias"
 
 
 class _OlmoCoreLayer(LayerRunner):
@@ -55,6 +60,28 @@ class _OlmoCoreLayer(LayerRunner):
     ) -> dict[str, Tensor]:
         recorder = RoutingRecorder(routing_override)
         return self._reference.run_layer(self._index, hidden, recorder, inside=True).outputs
+
+    def backward(
+        self,
+        hidden: Tensor,
+        output_gradient: Tensor,
+        backward: BackwardPass,
+        routing_override: RoutingOverride | None,
+    ) -> Tensor | None:
+        path = f"blocks.{self._index}"
+
+        def forward(hidden: Tensor) -> Tensor:
+            # The model is in eval mode, so its routers attach no auxiliary loss.
+            return self.run(hidden, routing_override).hidden
+
+        def load(name: str, first_row: int, read: Callable[[], Tensor]) -> Tensor:
+            return backward.streamed(
+                read, lambda gradient: backward.sink(name, gradient, first_row)
+            )
+
+        parameters = parameters_of(self._reference.model, path)
+        with self._reference.one_expert_at_a_time(path, load), backward.streaming():
+            return backward.run(forward, hidden, output_gradient, parameters)
 
 
 class OlmoCoreRunner(ModelRunner):
@@ -109,6 +136,45 @@ class OlmoCoreRunner(ModelRunner):
         rows = self._reference.rows(LM_HEAD, tokens.start, tokens.stop)
         return Head(partial(self._reference.logits, rows=rows, start=tokens.start), rows)
 
+    def embed_backward(self, batch: Batch, output_gradient: Tensor, backward: BackwardPass) -> None:
+        rows = self.embed(batch).rows
+        gradient = self._outer_backward(
+            "embedding_norm", self._reference.first_input, rows, output_gradient, backward
+        )
+        backward.report_lookup(self._tied_names(EMBEDDINGS), batch.input_ids, gradient)
+
+    def head_backward(
+        self, hidden: Tensor, logits_gradients: LogitsGradients, backward: BackwardPass
+    ) -> Tensor | None:
+        normed = self.final_norm(hidden)
+        gradient = torch.zeros_like(normed)
+        for tokens, logits_gradient in logits_gradients:
+            head = self.head(tokens)
+            gradient += backward.run_head(
+                head, self._tied_names(LM_HEAD), tokens, normed, logits_gradient
+            )
+            backward.sink(_HEAD_BIAS, logits_gradient.flatten(0, -2).sum(0), tokens.start)
+        return self._outer_backward("lm_head.norm", self.final_norm, hidden, gradient, backward)
+
+    def _outer_backward(
+        self,
+        norm_path: str,
+        forward: Callable[[Tensor], Tensor],
+        hidden: Tensor,
+        output_gradient: Tensor,
+        backward: BackwardPass,
+    ) -> Tensor | None:
+        """Run a stage backwards whose only weights are those of a norm, which may be absent."""
+        with ExitStack() as stack:
+            parameters = []
+            if self._reference.stored(norm_path):
+                stack.enter_context(self._reference.kept_loaded(norm_path))
+                parameters = parameters_of(self._reference.model, norm_path)
+            return backward.run(forward, hidden, output_gradient, parameters)
+
+    def _tied_names(self, name: str) -> list[str]:
+        return [EMBEDDINGS, LM_HEAD] if self._reference.model.tie_word_embeddings else [name]
+
     def outer_weights(self) -> Weights:
         return self._presented(self._reference.outer_weights())
 
@@ -131,6 +197,13 @@ class SecondCheckpointRunner(OlmoCoreRunner):
         self._mappings: dict[str, list[WeightMapping]] = defaultdict(list)
         for mapping in mappings:
             self._mappings[mapping.target.name].append(mapping)
+
+    def mapping_to_original(self, mapping: WeightMapping) -> WeightMapping:
+        # The way to the original leads through the export's layout.
+        candidates = self._mappings[mapping.target.name]
+        own = next(found for found in candidates if found.target == mapping.target)
+        steps = own.transform.steps + mapping.transform.inverse().steps
+        return replace(own, target=mapping.source, transform=Chain(steps))
 
     def _presented(self, weights: Weights) -> Weights:
         names = {

@@ -6,12 +6,14 @@ from copy import copy
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from olmo_hybrid.convert.families.modules import ModuleSpec
 from olmo_hybrid.convert.hf.model import HfModel
 from olmo_hybrid.convert.parts import ROLES
 from olmo_hybrid.parity.failures import ModelRunError, errors_blame_model
+from olmo_hybrid.parity.runners.backward import BackwardPass
 from olmo_hybrid.parity.runners.base import (
     LayerOutput,
     LayerRunner,
@@ -125,6 +127,25 @@ class TransformersLayer(LayerRunner):
         layer._call = call
         return layer
 
+    def backward(
+        self,
+        hidden: Tensor,
+        output_gradient: Tensor,
+        backward: BackwardPass,
+        routing_override: RoutingOverride | None,
+    ) -> Tensor | None:
+        def report(names: list[str], gradient: Tensor) -> None:
+            for name, part in zip(names, gradient.chunk(len(names)), strict=True):
+                backward.sink(name, part, 0)
+
+        def read_expert(names: list[str]) -> Tensor:
+            return backward.streamed(partial(self._read_expert, names), partial(report, names))
+
+        parameters = self._layer.named_parameters(self.prefix.rstrip("."))
+        split = self._export_weights.split_fused
+        with self._patched(routing_override, read_expert), backward.streaming():
+            return backward.run(self._forward, hidden, output_gradient, parameters, split=split)
+
     @cached_property
     def settings(self) -> Settings:  # type: ignore[override]
         settings = {"norm_order": f"{self._norm_order}-norm"}
@@ -192,6 +213,10 @@ class TransformersLayer(LayerRunner):
         override_class = SETTING_OVERRIDES.get(key, SettingOverride)
         return override_class(module, paths, self._call, self._config)
 
+    def _read_expert(self, names: list[str]) -> Tensor:
+        weights = [self.weights[name] for name in names]
+        return weights[0] if len(weights) == 1 else torch.cat(weights)
+
     def _get_weight(self, name: str) -> Tensor:
         if name in self._upcast_weights:
             return self._upcast_weights[name]
@@ -215,7 +240,11 @@ class TransformersLayer(LayerRunner):
                 outputs[name.removesuffix(".weight")] = output
 
     @contextmanager
-    def _patched(self, routing_override: RoutingOverride | None) -> Iterator[RoutingRecorder]:
+    def _patched(
+        self,
+        routing_override: RoutingOverride | None,
+        read_expert: patches.ReadWeights | None = None,
+    ) -> Iterator[RoutingRecorder]:
         """Apply the patches that the layer needs to run exactly, and in little memory."""
         recorder = RoutingRecorder(routing_override)
         with ExitStack() as stack:
@@ -230,7 +259,8 @@ class TransformersLayer(LayerRunner):
                     experts = module.get_submodule(spec.experts)
                     path = f"{self.prefix}{spec.path}.{spec.experts}"
                     fused = self._export_weights.fused_experts(path)
-                    stack.enter_context(patches.stream_experts(experts, path, fused, self.weights))
+                    read = read_expert or self._read_expert
+                    stack.enter_context(patches.stream_experts(experts, path, fused, read))
             if self._export.upstream:
                 stack.enter_context(olmo3moe_on_cpu())
             yield recorder

@@ -26,6 +26,8 @@ Patch = AbstractContextManager[Any]
 
 FusedExperts = dict[str, list[list[str]]]
 """For each fused parameter, and each expert in it, the names of the stored tensors."""
+ReadWeights = Callable[[list[str]], Tensor]
+"""Takes the names of stored tensors, and returns their values, concatenated."""
 
 
 class LayerCall(NamedTuple):
@@ -195,15 +197,15 @@ class _LazyFusedParameter:
     """Replaces a parameter that holds all the experts. The model indexes one expert at a time."""
 
     names: list[list[str]]
-    weights: Mapping[str, Tensor]
+    read: ReadWeights
 
     def __getitem__(self, expert: Any) -> Tensor:
-        return torch.cat([self.weights[name] for name in self.names[int(expert)]])
+        return self.read(self.names[int(expert)])
 
 
 @contextmanager
 def stream_experts(
-    experts: nn.Module, path: str, fused: FusedExperts, weights: Mapping[str, Tensor]
+    experts: nn.Module, path: str, fused: FusedExperts, read: ReadWeights
 ) -> Iterator[None]:
     """Give each expert its float32 weights only while it runs.
 
@@ -211,21 +213,21 @@ def stream_experts(
         experts: The module that holds the experts.
         path: Its path in the model.
         fused: Its fused parameters. If it has none, each expert is a submodule.
-        weights: Reads a stored tensor by its name.
+        read: Reads an expert's weights.
     """
 
     def run_expert(expert: nn.Module, expert_path: str, hidden: Tensor) -> Tensor:
         with ExitStack() as stack:
             for name, child in expert.named_children():
                 if isinstance(child, nn.Linear):
-                    weight = weights[f"{expert_path}.{name}.weight"]
+                    weight = read([f"{expert_path}.{name}.weight"])
                     stack.enter_context(patch.dict(vars(child), weight=weight))
             return type(expert).forward(expert, hidden)
 
     with ExitStack() as stack:
         if fused:
             for name, stored_names in fused.items():
-                parameter = _LazyFusedParameter(stored_names, weights)
+                parameter = _LazyFusedParameter(stored_names, read)
                 stack.enter_context(patch.object(experts, name.removeprefix(f"{path}."), parameter))
         else:
             for number, expert in experts.named_children():

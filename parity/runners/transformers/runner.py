@@ -1,7 +1,7 @@
 """Run a loaded export in float32, one layer at a time."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from copy import copy
 from operator import attrgetter
 from typing import Any
@@ -14,6 +14,7 @@ from olmo_hybrid.checkpoint.formats.read_ahead import reading_ahead
 from olmo_hybrid.convert.families.family import EMBEDDINGS, HEAD
 from olmo_hybrid.convert.hf.model import HfModel
 from olmo_hybrid.parity.failures import errors_blame_model
+from olmo_hybrid.parity.runners.backward import BackwardPass, LogitsGradients, parameters_of
 from olmo_hybrid.parity.runners.base import Batch, Embedded, Head, ModelRunner, Weights
 from olmo_hybrid.parity.runners.between_layers import watch_between_layers
 from olmo_hybrid.parity.runners.packing import on_device
@@ -36,6 +37,7 @@ class TransformersRunner(ModelRunner):
         self.hidden_size = model.config.hidden_size
         self.vocab_size = model.config.vocab_size
         self.is_tied = weights.is_tied
+        self.padding_idx = model.model.embed_tokens.padding_idx
         self._export = export
         self._device = device
         self._calls: list[patches.LayerCall] = []
@@ -103,6 +105,37 @@ class TransformersRunner(ModelRunner):
                     weights.update({name: weight.clone() for name, weight in upcast.items()})
         return weights
 
+    def embed_backward(self, batch: Batch, output_gradient: Tensor, backward: BackwardPass) -> None:
+        def forward(rows: Tensor) -> Tensor:
+            hidden = self._start_pass(batch.input_ids, rows, use_cache=False).hidden
+            assert hidden is not None
+            return hidden
+
+        rows = self.weights.embedding_rows(batch.input_ids.flatten())
+        norm_path = self._embedding_norm_path()
+        # The weights stay in float32 until the backward pass has run too.
+        with self.weights.upcast(norm_path) if norm_path else nullcontext():
+            parameters = parameters_of(self.model, norm_path)
+            gradient = backward.run(forward, rows, output_gradient, parameters)
+        backward.report_lookup(self._tied_names(EMBEDDINGS), batch.input_ids, gradient)
+
+    def head_backward(
+        self, hidden: Tensor, logits_gradients: LogitsGradients, backward: BackwardPass
+    ) -> Tensor | None:
+        normed = self.final_norm(hidden)
+        gradient = torch.zeros_like(normed)
+        for tokens, logits_gradient in logits_gradients:
+            head = self.head(tokens)
+            gradient += backward.run_head(
+                head, self._tied_names(HEAD), tokens, normed, logits_gradient
+            )
+        with self.weights.upcast("model.norm"):
+            parameters = parameters_of(self.model, "model.norm")
+            return backward.run(self.model.model.norm, hidden, gradient, parameters)
+
+    def _tied_names(self, name: str) -> list[str]:
+        return [EMBEDDINGS, HEAD] if self.is_tied else [name]
+
     def _embedding_norm_path(self) -> str | None:
         """Return the path of the norm that follows the embeddings, if the model has one."""
         family = self._export.family
@@ -115,11 +148,12 @@ class TransformersRunner(ModelRunner):
             "position_ids": batch.position_ids.to(self._device),
         }
 
-    def _start_pass(self, input_ids: Tensor, **kwargs: Any) -> Embedded:
+    def _start_pass(self, input_ids: Tensor, rows: Tensor | None = None, **kwargs: Any) -> Embedded:
         """Run the model's forward pass without its layers, and keep the arguments of each."""
         base_model = self.model.model
         # Only the input's own embeddings are upcast, so the model looks token i up in row i.
-        rows = self.weights.embedding_rows(input_ids.flatten())
+        if rows is None:
+            rows = self.weights.embedding_rows(input_ids.flatten())
         row_ids = torch.arange(input_ids.numel(), device=self._device).view(input_ids.shape)
         norm_path = self._embedding_norm_path()
         with ExitStack() as stack:

@@ -113,7 +113,7 @@ class ExportWeights:
             for (name, weight), buffer in zip(loaded.items(), buffers, strict=True):
                 copy = self._copy_to_float32(weight, buffer)
                 parameters[name].data = copy
-                for stored_name, view in self._split_fused(name, copy).items():
+                for stored_name, view in self.split_fused(name, copy).items():
                     if self._was_cast(stored_name, view):
                         view.copy_(self.read_stored(stored_name))
                     views[stored_name] = self._round(stored_name, view)
@@ -147,7 +147,7 @@ class ExportWeights:
             return False
         return getattr(torch, stored.dtype.name) != self._model.config.dtype
 
-    def _split_fused(self, name: str, weight: Tensor) -> dict[str, Tensor]:
+    def split_fused(self, name: str, weight: Tensor) -> dict[str, Tensor]:
         """Return views of the stored tensors that make up a parameter."""
         sizes = self.fusion.sizes(name)
         if sum(sizes) != weight.numel():
