@@ -4,6 +4,7 @@ import ast
 import doctest
 import os
 import re
+import runpy
 import shlex
 import shutil
 import subprocess
@@ -48,6 +49,11 @@ def test_commands(page, step, verified, hub, tmp_path, monkeypatch):
             continue
         if words[0] == "olmo-hybrid":
             cli(*words[1:], status=int("exits 1" in line))
+        elif words[0] == "python" and words[1].endswith(".py"):
+            # A new process would spend most of its time importing torch.
+            monkeypatch.syspath_prepend(os.path.dirname(words[1]))
+            monkeypatch.setattr("sys.argv", words[1:])
+            runpy.run_path(words[1], run_name="__main__")
         else:
             subprocess.run(line, shell=True, check=True)
 

@@ -53,6 +53,9 @@ def compare_submodules(pair: LayerPair, tolerances: Tolerances) -> list[OutputCo
         hf_name = mapping.target.name.removesuffix(".weight")
         if not isinstance(original_outputs.get(name), Tensor) or hf_name not in candidate_outputs:
             continue
+        # In a port's transposed weight, the rows are not the output channels.
+        if mapping.source.columns or mapping.target.columns:
+            continue
         # Only a transform that reorders a weight's rows also reorders the module's outputs.
         reordering = Chain(tuple(step for step in mapping.transform.steps if step.row_group > 1))
         expected = _select_channels(original_outputs[name], mapping.source, num_tokens)

@@ -132,10 +132,11 @@ def differing_weights(
 
 def _matches(mapping: WeightMapping, source: Weights, loaded: Weights) -> bool:
     weight = loaded.get(mapping.target.name)
-    if weight is None or weight.shape != mapping.target.shape:
+    target = mapping.target
+    if weight is None or weight.shape != (target.stored or target.shape):
         return False
     _, sizes = mapping.source.box
-    rows = weight[mapping.target.start : mapping.target.stop]
+    rows = target.select_columns(weight.reshape(target.shape)[target.start : target.stop])
     rows = rows.reshape(sizes[::-1] if mapping.transform.transposes else sizes)
     # Undo the transform on the loaded values. Applying a shift to the source's would round them.
     restored = transformed(mapping.transform.inverse(), rows)

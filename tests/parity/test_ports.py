@@ -22,10 +22,9 @@ def made(tmp_path_factory):
 
 @pytest.fixture
 def port(made, tmp_path):
-    """The example with its bug fixed."""
+    """A correct port of the export."""
     folder = shutil.copytree(made / "export", tmp_path / "port")
-    shutil.copytree(ROOT / "docs" / "example_port", folder, dirs_exist_ok=True)
-    rewrite(folder, "F.gelu", "F.silu")
+    shutil.copytree(ROOT / "tests" / "parity" / "tiny_port", folder, dirs_exist_ok=True)
     return folder
 
 

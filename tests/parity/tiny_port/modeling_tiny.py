@@ -1,4 +1,4 @@
-"""A port of a small OLMo 2, written from scratch. It has one bug, which docs/porting.md finds."""
+"""A port of a small OLMo 2, written from scratch."""
 
 import torch
 from torch import nn
@@ -47,7 +47,7 @@ class Mlp(nn.Module):
         self.down_proj = nn.Linear(config.intermediate_size, config.hidden_size, bias=False)
 
     def forward(self, x):
-        return self.down_proj(F.gelu(self.gate_proj(x)) * self.up_proj(x))
+        return self.down_proj(F.silu(self.gate_proj(x)) * self.up_proj(x))
 
 
 class Layer(nn.Module):
