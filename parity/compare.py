@@ -152,7 +152,6 @@ def _compare_layer(
             )
             if output is not None:
                 outputs[role] = output
-        comparison.add(_stage_result(list(outputs.values())))
 
         mappings = comparison.mappings_of(index)
         pair = LayerPair(index, original, candidate, hidden.original, expected, outputs, mappings)
