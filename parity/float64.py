@@ -19,6 +19,7 @@ from olmo_hybrid.parity.results import (
     GenerationResult,
     OutputComparison,
     OutputsResult,
+    PackedResult,
     RunResults,
     SettledOutput,
     SettledResult,
@@ -134,4 +135,8 @@ def _outputs(run: RunResults) -> dict[str, OutputComparison]:
     for result in run.results:
         if isinstance(result, OutputsResult | GenerationResult):
             outputs.update({output.name: output for output in result.outputs})
+        elif isinstance(result, PackedResult):
+            for call in result.packing.calls:
+                for output in call.outputs:
+                    outputs[f"{output.name} on a packed row ({call.name})"] = output
     return outputs

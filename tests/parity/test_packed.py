@@ -16,7 +16,7 @@ from olmo_hybrid.parity import parity
 from olmo_hybrid.parity.runners.packing import document_lengths
 from olmo_hybrid_ref import load_model
 from tests import architectures as a
-from tests.support import cli, editing, fixture, read_json, refused, token_ids
+from tests.support import cli, editing, editing_weights, fixture, read_json, refused, token_ids
 
 RECEIPT = "parity_receipt.json"
 PORT = """
@@ -127,6 +127,22 @@ def test_leaks_in_a_recurrent_layer(convolution, state, expected, hybrid, export
     reset_kernels(monkeypatch, convolution=convolution, state=state)
     report = parity(hybrid, export, packed=True)
     assert (report.passed, causes(report)) == (not expected, expected)
+
+
+def test_fast_decays_are_no_leak(step, out, monkeypatch):
+    with editing_weights(step) as state:
+        for name in state:
+            if name.endswith("A_log"):
+                state[name] += 5
+    convert(step, out)
+    reset_kernels(monkeypatch, convolution=True, state=True)
+    report = parity(step, out, packed=True)
+    assert report.passed and report.settled and report.checks["packed"] == "passed"
+
+
+def test_a_large_leak_is_not_run_again_in_float64(hybrid, export, monkeypatch):
+    monkeypatch.delattr("olmo_hybrid.parity.float64.Float64Recurrences")
+    assert parity(hybrid, export, packed=True).checks["packed"] == "failed"
 
 
 def test_positions_that_run_on_are_named(dense, monkeypatch):
