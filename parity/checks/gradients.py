@@ -259,7 +259,7 @@ def _only_noise(
 
 
 def _use_every_expert(routing: Routing | None) -> Routing | None:
-    """Return the routing with a token moved to each idle expert, which has no gradient otherwise."""
+    """Return the routing with a token moved to each idle expert, so that it has a gradient."""
     if routing is None or routing.scores is None:
         return routing
     chosen = routing.chosen.flatten().tolist()
