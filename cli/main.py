@@ -75,6 +75,11 @@ COMMANDS = {
         "Save a checkpoint's activations, for `parity --trace`.",
         ["run/step1000 trace.safetensors"],
     ),
+    "extract": Command(
+        "parity_commands.extract",
+        "Write any checkpoint's weights under OLMo-core's names, to start a port.",
+        ["run/step1000 my-port"],
+    ),
     "demo": Command(
         "parity_commands.demo",
         "Build, convert and check a small hybrid. Works offline.",

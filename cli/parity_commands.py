@@ -1,4 +1,4 @@
-"""The commands of the `parity` package: `parity`, `record` and `demo`.
+"""The commands of the `parity` package: `parity`, `record`, `extract` and `demo`.
 
 Each imports its function only when it runs, so that `--help` starts quickly.
 """
@@ -8,11 +8,11 @@ from typing import Annotated, Any
 import typer
 
 from olmo_hybrid.checkpoint.errors import Refusal
-from olmo_hybrid.cli.flags import LayerwiseFlag, SourceArgument, flags_from
+from olmo_hybrid.cli.flags import LayerwiseFlag, OutArgument, SourceArgument, flags_from
 from olmo_hybrid.cli.report_view import show_report
 from olmo_hybrid.cli.results import CommandResult, check_status
-from olmo_hybrid.cli.terminal import echo, progress_bar
-from olmo_hybrid.parity.options import ParityOptions, RecordOptions
+from olmo_hybrid.cli.terminal import echo, format_size, progress_bar, show_notes
+from olmo_hybrid.parity.options import ExtractOptions, ParityOptions, RecordOptions
 
 
 @flags_from(ParityOptions)
@@ -55,6 +55,20 @@ def record(
         path = record(source, trace, progress=progress, **options)
     echo(str(path), label="Wrote", color="green")
     return CommandResult(lambda: {"trace": str(path)})
+
+
+@flags_from(ExtractOptions)
+def extract(source: SourceArgument, out: OutArgument, **options: Any) -> CommandResult:
+    """Call `extract`, and show what it wrote."""
+    from olmo_hybrid.parity import extract
+
+    with progress_bar() as progress:
+        plan = extract(source, out, progress=progress, **options)
+    size = f"{format_size(plan.nbytes)} in {plan.dtype.name}"
+    echo(f"{out}: {len(plan.tensors):,} tensors, {size}", label="Wrote", color="green")
+    show_notes(plan.notes)
+    echo("Add your modeling code next. Run `olmo-hybrid docs porting` to see how.")
+    return CommandResult(plan.to_dict)
 
 
 def demo(

@@ -73,20 +73,29 @@ class SourceOptions(TokenizerOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
-class ExportOptions(SourceOptions):
-    """Everything that changes the files of an export. `series` shares these."""
+class WeightFileOptions(SourceOptions):
+    """For every command that writes a checkpoint's weights as safetensors."""
 
     dtype: str = option("bfloat16", _DTYPE_HELP, metavar="DTYPE")
+    max_shard_size: str | int = option("50GB", "The largest weight file.", metavar="SIZE")
+
+    def __post_init__(self) -> None:
+        _check_dtype(self.dtype)
+        parse_size(self.max_shard_size)
+        super().__post_init__()
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExportOptions(WeightFileOptions):
+    """Everything that changes the files of an export. `series` shares these."""
+
     no_tokenizer: bool = option(False, "Write no tokenizer.")
     trim_vocab: bool = option(False, "Drop the embedding rows that are only padding.")
-    max_shard_size: str | int = option("50GB", "The largest weight file.", metavar="SIZE")
     custom_code: bool = option(
         False, "Bundle a modeling file if the stock model cannot express the hybrid."
     )
 
     def __post_init__(self) -> None:
-        _check_dtype(self.dtype)
-        parse_size(self.max_shard_size)
         super().__post_init__()
         if self.no_tokenizer and (self.tokenizer or self.chat_template):
             raise Refusal(

@@ -9,6 +9,7 @@ from typing import Any, Literal, overload
 from olmo_hybrid.checkpoint.errors import Refusal
 from olmo_hybrid.checkpoint.formats.tensors import Shape, StoredTensor
 from olmo_hybrid.checkpoint.native.saved import CONFIG
+from olmo_hybrid.checkpoint.native.schema import current_model_config
 from olmo_hybrid.checkpoint.native.step import Checkpoint, require_shapes, step_number
 from olmo_hybrid.checkpoint.storage.documents import read_object
 from olmo_hybrid.checkpoint.storage.downloads import Snapshot, is_hub_id
@@ -116,7 +117,7 @@ class NativeSource(ModelSource):
     @cached_property
     def support(self) -> Support:
         """Whether the model converts, and to which family."""
-        return assess_support(self.checkpoint.model)
+        return assess_support(current_model_config(self.checkpoint.experiment["model"]))
 
     @cached_property
     def lineage(self) -> Lineage:

@@ -170,7 +170,7 @@ def _fused_block_kernels() -> AbstractContextManager[None]:
 def use_kernels(model: Any, kernels: str, *, fused: bool) -> None:
     """Make each block of a model apply `using_kernels` while it runs."""
     for block in model.blocks.values():
-        block.forward = using_kernels(kernels, fused=fused)(block.forward)
+        block.forward = partial(_forward_with_kernels, block, kernels, fused)
     for module in model.modules():
         if isinstance(module, TorchAttentionBackend):
             module._get_sliding_window_mask = partial(_window_mask, module._get_sliding_window_mask)  # type: ignore[method-assign]
@@ -178,6 +178,12 @@ def use_kernels(model: Any, kernels: str, *, fused: bool) -> None:
         if isinstance(module, DroplessMoEMLP):
             del module._gmm
             module._gmm = None
+
+
+def _forward_with_kernels(block: Any, kernels: str, fused: bool, *args: Any, **kwargs: Any) -> Any:
+    # Unlike a closure, a partial of this function runs the right block in a deep copy.
+    with using_kernels(kernels, fused=fused):
+        return type(block).forward(block, *args, **kwargs)
 
 
 def _window_mask(
@@ -236,6 +242,7 @@ def run_experts_in_groups(
     """
     forward = experts.forward
     num_experts = experts.num_experts
+    counts = [name for name in ("num_experts", "num_local_experts") if name in vars(experts)]
 
     def forward_in_groups(x: Tensor, tokens_per_expert: Tensor | None = None) -> Tensor:
         if tokens_per_expert is None:
@@ -251,7 +258,7 @@ def run_experts_in_groups(
                 continue
             with (
                 patch.dict(experts._parameters, load(range(start, stop))),
-                patch.object(experts, "num_experts", stop - start),
+                patch.multiple(experts, **dict.fromkeys(counts, stop - start)),
             ):
                 if tokens_per_expert is None:
                     outputs.append(forward(tokens))

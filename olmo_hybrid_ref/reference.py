@@ -1,17 +1,20 @@
 """Run the original model one layer at a time, with only that layer's weights in memory."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
+from unittest.mock import patch
 
 import numpy as np
 import torch
+from olmo_core.nn.transformer import Transformer
 from torch import Tensor
-from torch.nn import functional as F
+from torch.func import functional_call
 
+from olmo_hybrid.checkpoint.errors import Refusal
 from olmo_hybrid.checkpoint.formats.dtypes import checked_cast
 from olmo_hybrid.checkpoint.formats.streaming import RowJob, run_row_jobs
 from olmo_hybrid.checkpoint.formats.tensors import (
@@ -22,14 +25,24 @@ from olmo_hybrid.checkpoint.formats.tensors import (
     workers_for,
 )
 from olmo_hybrid.checkpoint.native.step import Checkpoint
+from olmo_hybrid.checkpoint.storage.locations import Location
+from olmo_hybrid_ref.config_classes import is_from_olmo_core
 from olmo_hybrid_ref.hooks import RoutingOverride, recording
-from olmo_hybrid_ref.model import EMBEDDINGS, LM_HEAD, build_model, model_tensors
+from olmo_hybrid_ref.model import (
+    EMBEDDINGS,
+    LM_HEAD,
+    build_model,
+    model_tensors,
+    set_buffers,
+    unsaved_buffers,
+)
+from olmo_hybrid_ref.objects import copy_without_weights, object_tensors
 from olmo_hybrid_ref.patches import override_routing, record_fused_mlp, run_experts_in_groups
 from olmo_hybrid_ref.scratch import Scratch
 from olmo_hybrid_ref.settings import block_settings, is_fused
 
 _EXPERTS = ("feed_forward_moe.experts.mlp", "routed_experts")
-_ROUTERS = ("feed_forward_moe.router", "routed_experts_router")
+_ROUTERS = ("feed_forward_moe.router", "routed_experts_router", "attention.routed_experts_router")
 _EXPERT_GROUP_BYTES = 64 << 20
 
 
@@ -38,8 +51,6 @@ class BlockOutputs(NamedTuple):
 
     outputs: dict[str, Tensor]
     """The output of each module, by its name in OLMo-core."""
-    mlp: str
-    """The key of the MLP's output."""
     capacity: int | None
     """The number of tokens that each expert would accept in training, if there is a limit."""
 
@@ -72,26 +83,41 @@ class Reference:
     """OLMo-core's model on the meta device. It reads each module's weights when they are needed.
 
     Args:
-        checkpoint: The original checkpoint.
+        original: A checkpoint, or a model object, which is not changed.
         rounding: How to round each weight, by name, so that it equals the export's.
         device: The device to compute on.
         kernels: `torch` for our PyTorch kernels, or `fla` for flash-linear-attention.
+        import_modules: The modules or .py files that define the user's own config classes.
     """
 
     def __init__(
         self,
-        checkpoint: Checkpoint,
+        original: Checkpoint | Transformer,
         rounding: Mapping[str, Rounding] | None = None,
         *,
         device: str = "cpu",
         kernels: str = "torch",
+        import_modules: Sequence[Location] = (),
     ) -> None:
-        self.model: Any = build_model(checkpoint.model, "meta", kernels)
-        self._tensors = model_tensors(self.model, checkpoint)
-        locate_large_chunks(list(checkpoint.tensors.values()))
+        self.model: Any
+        if isinstance(original, Checkpoint):
+            self.model = build_model(original.model, "meta", kernels, import_modules)
+            self._tensors = model_tensors(self.model, original)
+        else:
+            self._tensors = object_tensors(original)
+            self.model = copy_without_weights(original, kernels)
+        if not is_from_olmo_core(type(self.model).forward):
+            raise Refusal(
+                "unsupported_model",
+                f"{type(self.model).__name__} has its own forward, so it cannot be run one layer "
+                "at a time.",
+                "Move what it adds into its blocks or its LM head, or run it with load_model.",
+            )
+        self._unsaved_buffers = unsaved_buffers(self.model)
+        locate_large_chunks(list(self._tensors.values()))
         self._rounding = rounding or {}
         self._device = device
-        self._workers = workers_for(list(checkpoint.tensors.values()))
+        self._workers = workers_for(list(self._tensors.values()))
         self._scratch = Scratch()
         self._expert_scratch = Scratch()
 
@@ -143,7 +169,9 @@ class Reference:
         module = self.model.get_submodule(path)
         names = [f"{path}.{name}" for name in module.state_dict()]
         experts = {
-            f"{path}.{name}": child for name, child in module.named_modules() if name in _EXPERTS
+            f"{path}.{name}": child
+            for name, child in module.named_modules()
+            if name in _EXPERTS and is_from_olmo_core(type(module))
         }
         streamed = [name for name in names if name.rpartition(".")[0] in experts]
         in_memory = [name for name in names if name not in streamed]
@@ -156,6 +184,12 @@ class Reference:
             stack.callback(module.to, "meta")
             state = {name.removeprefix(f"{path}."): weight for name, weight in weights.items()}
             module.load_state_dict(state, strict=False, assign=True)
+            buffers = {
+                name: buffer
+                for name, buffer in self._unsaved_buffers.items()
+                if name.startswith(f"{path}.")
+            }
+            set_buffers(self.model, buffers, self._device)
             for experts_path, experts_module in experts.items():
                 stack.enter_context(self._stream_experts(experts_path, experts_module))
             for name in in_memory:
@@ -199,16 +233,15 @@ class Reference:
             for name, module in modules.items()
             if name and (inside or "." not in name)
         }
-        mlp_name = "feed_forward_moe" if "feed_forward_moe" in modules else "feed_forward"
-        mlp_path = f"{path}.{mlp_name}"
         routers = [modules[name] for name in _ROUTERS if name in modules]
         kwargs = {}
         with ExitStack() as stack:
             outputs = stack.enter_context(recording(recorded))
             if is_fused(block):
-                stack.enter_context(record_fused_mlp(block, outputs, mlp_path))
+                stack.enter_context(record_fused_mlp(block, outputs, f"{path}.feed_forward"))
             for router in routers:
-                stack.enter_context(override_routing(router, override))
+                is_stock = is_from_olmo_core(type(router))
+                stack.enter_context(override_routing(router, override, required=is_stock))
                 if getattr(router, "requires_segment_ids", False):
                     # Pass one document. Boundaries have no effect if the pool has every expert.
                     kwargs["segment_ids"] = hidden.new_zeros(hidden.shape[:2], dtype=torch.long)
@@ -218,20 +251,38 @@ class Reference:
         experts: Any = modules.get("feed_forward_moe.experts")
         if hasattr(experts, "expert_capacity"):
             capacity = experts.expert_capacity(hidden.shape[:-1].numel())
-        return BlockOutputs(outputs, mlp_path, capacity)
+        return BlockOutputs(outputs, capacity)
+
+    @property
+    def can_split_head(self) -> bool:
+        """Whether the head can run on part of the vocabulary. A user's own head may not."""
+        return is_from_olmo_core(type(self.model.lm_head))
 
     def final_norm(self, hidden: Tensor) -> Tensor:
-        """Apply the norm that comes before the LM head."""
+        """Apply the norm that comes before the LM head, if there is one."""
+        if getattr(self.model.lm_head, "norm", None) is None:
+            return hidden
         with self.loaded("lm_head.norm"):
             return self.model.lm_head.norm(hidden)
 
     def logits(self, normed: Tensor, rows: Tensor, start: int) -> Tensor:
         """Return the logits for part of the vocabulary. `rows` are the LM head's from `start`."""
-        bias = self._tensors.get("lm_head.w_out.bias")
-        if bias is None:
-            return F.linear(normed, rows)
-        values = bias.read_all()[start : start + len(rows)].astype(np.float32)
-        return F.linear(normed, rows, torch.from_numpy(values).to(self._device))
+        head = self.model.lm_head
+        weights = {"w_out.weight": rows}
+        for name, tensor in self._tensors.items():
+            if not name.startswith("lm_head.") or name.startswith(("lm_head.norm.", LM_HEAD)):
+                continue
+            # In OLMo-core's heads these are a bias or a scale, with one value for each token id.
+            weight = StoredRows(self._fill, tensor, self._device)[0 : tensor.shape[0]]
+            tensor.verify()
+            if self.can_split_head:
+                weight = weight[start : start + len(rows)]
+            weights[name.removeprefix("lm_head.")] = weight
+        for name, buffer in self._unsaved_buffers.items():
+            if name.startswith("lm_head."):
+                weights[name.removeprefix("lm_head.")] = buffer.to(self._device)
+        with patch.dict(head._modules, norm=torch.nn.Identity()):
+            return functional_call(head, weights, (normed,), tie_weights=False)
 
     def _all_rows(self, name: str) -> tuple[StoredTensor, int, int]:
         return self._tensors[name], 0, self._tensors[name].shape[0]

@@ -8,16 +8,28 @@ from olmo_core.nn.attention.kda import KimiDeltaAttention
 from olmo_core.nn.feed_forward import FeedForward
 from olmo_core.nn.moe import MoEBase
 from olmo_core.nn.transformer import (
+    LayerNormScaledTransformerBlock,
+    MoEHybridReorderedNormTransformerBlock,
+    MoEHybridTransformerBlock,
     MoEReorderedNormTransformerBlock,
+    MoETransformerBlock,
     PeriNormTransformerBlock,
     ReorderedNormTransformerBlock,
+    TransformerBlock,
 )
 from torch import Tensor
 from torch.nn import functional as F
 
+from olmo_hybrid_ref.config_classes import is_from_olmo_core
+
 Settings = dict[str, Any]
 
 _NORM_ORDERS = {
+    TransformerBlock: "pre-norm",
+    LayerNormScaledTransformerBlock: "pre-norm",
+    MoETransformerBlock: "pre-norm",
+    MoEHybridTransformerBlock: "pre-norm",
+    MoEHybridReorderedNormTransformerBlock: "post-norm",
     ReorderedNormTransformerBlock: "post-norm",
     MoEReorderedNormTransformerBlock: "post-norm",
     PeriNormTransformerBlock: "peri-norm",
@@ -27,20 +39,24 @@ _NORM_ORDERS = {
 def is_fused(block: Any) -> bool:
     """Return whether a block is an `OLMoDDPTransformerBlock`, the block of OLMo 3.5."""
     # Compare the name, because the class is slow to import.
-    return type(block).__name__ == "OLMoDDPTransformerBlock"
+    return any(base.__name__ == "OLMoDDPTransformerBlock" for base in type(block).__mro__)
 
 
 def block_settings(block: Any) -> Settings:
     """Return the settings that a block computes with, such as its norm order, as plain data."""
-    settings = {
-        "norm_order": _NORM_ORDERS.get(type(block), "pre-norm"),
-        "norm_eps": block.attention_norm.eps,
-    }
+    settings: Settings = {}
+    if type(block) in _NORM_ORDERS:
+        settings["norm_order"] = _NORM_ORDERS[type(block)]
+    # Nemotron's blocks have only one norm, and nGPT's have none.
+    norm = getattr(block, "attention_norm", getattr(block, "norm", None))
+    if norm is not None and hasattr(norm, "eps"):
+        settings["norm_eps"] = norm.eps
     if is_fused(block):
         settings |= _fused(block)
     for part in block.children():
         for part_class, read_settings in _PARTS.items():
-            if isinstance(part, part_class):
+            # A user's subclass may not compute with the attributes that it inherits.
+            if isinstance(part, part_class) and is_from_olmo_core(type(part)):
                 settings |= read_settings(part)
     return settings
 

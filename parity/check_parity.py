@@ -41,7 +41,9 @@ _NO_RECEIPT = "The export's folder cannot be written to, so it has no new receip
 
 
 @keyword_options(ParityOptions)
-def parity(source: Location | None, export: "Location | Module", options: ParityOptions) -> Report:
+def parity(
+    source: "Location | Module | None", export: "Location | Module", options: ParityOptions
+) -> Report:
     """Check that a model computes what its source does.
 
     A wrong model gives a report whose `passed` is false. Bad input raises `Refusal`. A local folder
@@ -49,7 +51,8 @@ def parity(source: Location | None, export: "Location | Module", options: Parity
     checkpoint is one in OLMo-core's format.
 
     Args:
-        source: A native checkpoint or an export. It is None if `trace` is given.
+        source: A native checkpoint, an export or an OLMo-core model object. It is None if `trace`
+            is given.
         export: A Hugging Face folder, a Hub id, a model object or a second native checkpoint.
     """
     inputs = [source, export, options.trace, options.input_ids]

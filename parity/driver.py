@@ -79,9 +79,10 @@ def check_model(original: Original, candidate: Candidate, options: ParityOptions
 
     kernels = "recorded" if isinstance(original, TraceFile) else options.kernels
     report = build_report(run, original.name, candidate.name, options.tolerances, device, kernels)
-    if report.findings and isinstance(original, Source):
-        architecture = original.model.architecture
+    if report.findings and isinstance(original, Source) and original.architecture:
+        architecture = original.architecture
         family = family_of(candidate, original)
+        assert family
         mappings = weight_mappings(family, architecture, architecture.vocab_size)
         report.findings = add_native_names(report.findings, mappings)
     return report
@@ -180,7 +181,8 @@ def _compare_with_vllm(
     run: RunResults,
 ) -> None:
     """vLLM shows no layers, so only its log-probabilities are compared."""
-    actual = run_vllm(export.model, original.model.architecture, batch, options)
+    assert original.architecture
+    actual = run_vllm(export.model, original.architecture, batch, options)
     run.runtime = {"name": RUNTIMES["vllm"], "version": actual.version, "dtype": actual.dtype}
     run.results.append(CheckResult("load"))
     tolerances = Tolerances(**options.tolerances)
@@ -213,7 +215,7 @@ def _check_coverage(
             results.append(by_kind.check_port_weights_known(unknown, absent))
         results.append(
             by_kind.check_port_coverage(
-                original.model.architecture,
+                original.architecture,
                 len(original.input_ids),
                 found_layers=bool(runner.calls),
             )
@@ -221,6 +223,6 @@ def _check_coverage(
     is_conversion = isinstance(runner, TransformersRunner) and isinstance(
         original.model, NativeSource
     )
-    if is_conversion and options.check_weights:
+    if is_conversion and options.check_weights and weights.mappings:
         results.append(check_all_mapped(weights.mappings, original.tensors))
     return results

@@ -7,13 +7,17 @@ input be refused before the slow import of torch.
 import os
 from contextlib import suppress
 from dataclasses import dataclass, fields
+from functools import cached_property
 from typing import Any
 
+import numpy as np
+
 from olmo_hybrid.checkpoint.errors import Refusal
-from olmo_hybrid.checkpoint.formats.tensors import StoredTensor
+from olmo_hybrid.checkpoint.formats.dtypes import DTYPES
+from olmo_hybrid.checkpoint.formats.tensors import StoredTensor, main_dtype
 from olmo_hybrid.checkpoint.storage.locations import Location, ParsedLocation
 from olmo_hybrid.checkpoint.storage.staging import read_manifest
-from olmo_hybrid.convert.architecture import Architecture
+from olmo_hybrid.convert.architecture import Architecture, Mismatch
 from olmo_hybrid.convert.families.family import Family, weight_mappings
 from olmo_hybrid.convert.hf.fusion import Fusion
 from olmo_hybrid.convert.hf.model import HfFolder, HfModel
@@ -35,6 +39,7 @@ _NOT_WITH_A_TRACE = (
     "rounding",
     "packed",
     "kernels",
+    "import_modules",
     "config",
     "tokenizer",
     "chat_template",
@@ -47,10 +52,22 @@ _NOT_WITH_A_TRACE = (
 
 
 @dataclass(frozen=True)
-class Source:
-    """A native checkpoint or an export, with the input to run it on."""
+class ObjectSource:
+    """An OLMo-core model in the caller's memory, as the original. It has no config."""
 
-    model: NativeSource | HfSource
+    name: str
+    module: Any
+    notes: tuple[str, ...] = ("A model object has no config, tokenizer or generation settings.",)
+
+    def check_unchanged(self) -> None:
+        """Do nothing, because it has no files that could change."""
+
+
+@dataclass(frozen=True)
+class Source:
+    """A native checkpoint, an export or an OLMo-core model object, with the input to run it on."""
+
+    model: NativeSource | HfSource | ObjectSource
     tensors: dict[str, StoredTensor]
     tokenizer: SourceTokenizer | None
     used_vocab_size: int
@@ -62,6 +79,35 @@ class Source:
     @property
     def name(self) -> str:
         return self.model.name
+
+    @cached_property
+    def architecture(self) -> Architecture | None:
+        """The converter's description of the model, or None if the converter cannot read it."""
+        if isinstance(self.model, ObjectSource):
+            return None
+        with suppress(Refusal):
+            return self.model.architecture
+        return None
+
+    @property
+    def family(self) -> Family | None:
+        """The family that fits the model best, if its architecture is known."""
+        if isinstance(self.model, ObjectSource) or self.architecture is None:
+            return None
+        return self.model.family
+
+    @property
+    def unsupported_settings(self) -> list[Mismatch]:
+        """The settings of the model that `architecture` leaves out."""
+        if isinstance(self.model, ObjectSource) or self.architecture is None:
+            return []
+        return self.model.unsupported_settings
+
+    def mappings(self, family: Family | None) -> list[WeightMapping]:
+        """Return the mappings to an export in that family. An unknown architecture has none."""
+        if isinstance(self.model, ObjectSource) or self.architecture is None or family is None:
+            return []
+        return self.model.mappings(family)
 
 
 @dataclass(frozen=True)
@@ -103,9 +149,7 @@ Candidate = Export | Port | ModelObject | Source
 """A `Source` as the candidate is a second native checkpoint."""
 
 
-def read_models(
-    source: Location | None, export: Any, options: ParityOptions
-) -> tuple[Original, Candidate]:
+def read_models(source: Any, export: Any, options: ParityOptions) -> tuple[Original, Candidate]:
     """Decide what kind of model each argument of `parity` is, and read its metadata."""
     if (source is None) == (options.trace is None):
         raise Refusal(
@@ -133,7 +177,7 @@ def read_models(
         options.reject(["runtime", "rounding"], "a model object")
         original = _read_source(source, options, None)
         candidate = ModelObject(type(export).__name__, export)
-    elif is_native(export, otherwise=False) and is_native(source, otherwise=True):
+    elif is_native(export, otherwise=False) and _is_olmo_core(source):
         options.reject(
             ["generation", "packed", "rounding", "runtime", "modules"], "two native checkpoints"
         )
@@ -142,6 +186,8 @@ def read_models(
     else:
         candidate = _read_folder(export, options)
         original = _read_source(source, options, candidate.model)
+    if original.architecture is None:
+        options.reject(["runtime"], "a source that convert does not know")
     check_generation_length(options, len(original.input_ids))
     return original, candidate
 
@@ -176,7 +222,27 @@ def _download_export(source: HfSource) -> HfModel:
     return model
 
 
-def _read_source(location: Location, options: ParityOptions, export: HfFolder | None) -> Source:
+def _is_olmo_core(source: Any) -> bool:
+    return not isinstance(source, str | os.PathLike) or is_native(source, otherwise=True)
+
+
+def _read_object(module: Any, options: ParityOptions) -> Source:
+    # Whoever has a model object has imported torch already.
+    from olmo_hybrid_ref.objects import object_tensors
+
+    unused = ["config", "chat_template", "eos_tokens", "max_sequence_length", "runtime"]
+    options.reject(unused, "a model object as the original")
+    tensors = object_tensors(module)
+    _, tokenizer = read_options(options, ExportMetadata())
+    vocab_size = min(module.vocab_size, tokenizer.size) if tokenizer else module.vocab_size
+    input_ids = choose_input(options, vocab_size, tokenizer)
+    source = ObjectSource(type(module).__name__, module)
+    return Source(source, tensors, tokenizer, vocab_size, input_ids, None)
+
+
+def _read_source(location: Any, options: ParityOptions, export: HfFolder | None) -> Source:
+    if not isinstance(location, str | os.PathLike):
+        return _read_object(location, options)
     source = open_model(location, config=options.config)
     if isinstance(source, NativeSource):
         return read_checkpoint(source, options, export)
@@ -208,7 +274,7 @@ def read_checkpoint(source: NativeSource, options: RunOptions, export: HfFolder 
     """Find a checkpoint's tokenizer and choose its input. `export` is the folder to be checked."""
     source.check_unchanged()
     checkpoint = source.checkpoint
-    vocab_size = source.architecture.vocab_size
+    vocab_size = checkpoint.vocab_size
     tensors = source.tensors
     # Of the options of convert that matter here, `record` has only the tokenizer.
     convert_options = SourceOptions(tokenizer=options.tokenizer)
@@ -253,11 +319,30 @@ def receipt_source(source: NativeSource, expected: Expected) -> dict[str, Any]:
     return record
 
 
-def family_of(candidate: Candidate, original: Source) -> Family:
+def family_of(candidate: Candidate, original: Source) -> Family | None:
     """Return the family whose tensor names the candidate is expected to have."""
     if isinstance(candidate, Export | Port) and isinstance(candidate.model, HfModel):
         return candidate.model.family
-    return original.model.family
+    return original.family
+
+
+def shared_mappings(
+    first: Source, second: Source
+) -> tuple[list[WeightMapping], list[WeightMapping]]:
+    """Return the mappings of two checkpoints to one family, through which they can be compared.
+
+    Both are empty unless the converter can describe both models completely.
+    """
+    for source in (first, second):
+        if source.architecture is None or source.unsupported_settings:
+            return [], []
+    return first.mappings(first.family), second.mappings(first.family)
+
+
+def smaller_dtype(first: Source, second: Source) -> np.dtype:
+    """Return the dtype of whichever of two checkpoints has fewer bits."""
+    dtypes = [DTYPES[main_dtype(first.tensors)], DTYPES[main_dtype(second.tensors)]]
+    return min(dtypes, key=lambda dtype: dtype.itemsize)
 
 
 def read_architecture(export: HfModel) -> Architecture | None:
@@ -269,9 +354,9 @@ def read_architecture(export: HfModel) -> Architecture | None:
 
 def export_layout(export: HfModel, original: Original | None) -> tuple[list[WeightMapping], Fusion]:
     """Return the tensors that an export should have: by its source, or else by its own config."""
-    if isinstance(original, Source):
-        architecture: Architecture | None = original.model.architecture
-        mappings = original.model.mappings(export.family)
+    if isinstance(original, Source) and original.architecture:
+        architecture: Architecture | None = original.architecture
+        mappings = original.mappings(export.family)
     else:
         architecture = read_architecture(export)
         mappings = []

@@ -28,11 +28,14 @@ from olmo_hybrid.parity.models import (
     Candidate,
     Export,
     ModelObject,
+    ObjectSource,
     Original,
     Port,
     Source,
     export_layout,
     family_of,
+    shared_mappings,
+    smaller_dtype,
 )
 from olmo_hybrid.parity.options import RUNTIMES, ParityOptions, RunOptions
 from olmo_hybrid.parity.results import CheckResult, RunResults
@@ -74,7 +77,7 @@ def read_weights(candidate: Candidate, original: Original, run: RunResults) -> C
         return _read_export(candidate.model, original, run)
 
     assert isinstance(original, Source), "a trace can only be compared with an export"
-    mappings = original.model.mappings(family_of(candidate, original))
+    mappings = original.mappings(family_of(candidate, original))
     module = None
     match candidate:
         case Export():
@@ -94,11 +97,20 @@ def read_weights(candidate: Candidate, original: Original, run: RunResults) -> C
             run.code = {"class": class_name, "files": []}
             precision = Precision.of_module(module)
         case Source():
-            dtype = _smaller_dtype(original, candidate)
+            dtype = smaller_dtype(original, candidate)
+            mappings = shared_mappings(original, candidate)[0]
             rounding = _rounding_of_checkpoint(original, dtype, mappings)
             return CandidateWeights(dtype.name, mappings, rounding)
-    rounding = precision.rounding(mappings)
+    rounding = source_rounding(original, precision, mappings)
     return CandidateWeights(precision.usual.name, mappings, rounding, module=module)
+
+
+def source_rounding(
+    source: Source, precision: Precision, mappings: list[WeightMapping]
+) -> dict[str, Rounding]:
+    """Return how to round each of a source's tensors, including those that have no mapping."""
+    unmapped = {name: Rounding(precision.dtype(name)) for name in source.tensors}
+    return unmapped | precision.rounding(mappings)
 
 
 def open_original(
@@ -112,7 +124,7 @@ def open_original(
 
 def open_source(source: Source, rounding: dict[str, Rounding], options: RunOptions) -> ModelRunner:
     """Return a runner of a checkpoint or an export, with the tensors in `rounding` rounded."""
-    if isinstance(source.model, NativeSource):
+    if not isinstance(source.model, HfSource):
         reference = _reference(source.model, rounding, options)
         return OlmoCoreRunner(reference, torch.tensor([source.input_ids]))
 
@@ -174,8 +186,8 @@ def open_candidate(
     match candidate:
         case Export():
             assert isinstance(original_runner, Recording)
-            architecture = original.model.architecture
-            mlx = run_mlx(candidate.model, architecture, original_runner, batch, options)
+            assert original.architecture
+            mlx = run_mlx(candidate.model, original.architecture, original_runner, batch, options)
             run.runtime = {"name": RUNTIMES["mlx"], "version": mlx.version, "dtype": "float32"}
             run.results.append(CheckResult("load"))
             return mlx
@@ -194,13 +206,14 @@ def _read_export(export: HfModel, original: Original, run: RunResults) -> Candid
     run.results += [check_precision(export, stored), check_tensor_layout(stored, tensors)]
     rounding = {}
     if isinstance(original, Source):
-        rounding = Precision.of_files(tensors).rounding(mappings)
+        mappings = original.mappings(export.family)
+        rounding = source_rounding(original, Precision.of_files(tensors), mappings)
     return CandidateWeights(main_dtype(stored), mappings, rounding, tensors, fusion)
 
 
 def _open_port(
     weights: CandidateWeights,
-    family: Family,
+    family: Family | None,
     original: Source,
     original_runner: ModelRunner,
     batch: Batch,
@@ -218,8 +231,7 @@ def _open_port(
 
     # The port's full pass replays the original's routing, so that has to be known first.
     routings: list[Routing | None] = [None] * original_runner.num_layers
-    architecture = original.model.architecture
-    if any(part.inactive_parameters(architecture.hidden_size) for part in architecture.every_part):
+    if any("router." in name or "mlp.gate." in name for name in original.tensors):
         routings = [output.routing for _, output in run_layers(original_runner, batch)]
 
     for module in model.modules():
@@ -240,26 +252,27 @@ def _open_second_checkpoint(
     options: RunOptions,
 ) -> ModelRunner:
     assert isinstance(candidate.model, NativeSource)
-    architecture = candidate.model.architecture
-    _require_sizes(original_runner, len(architecture.layers), architecture.hidden_size)
+    checkpoint = candidate.model.checkpoint
+    _require_sizes(original_runner, checkpoint.model["n_layers"], checkpoint.model.get("d_model"))
     _require_vocab(
-        original_runner, architecture.vocab_size, original.used_vocab_size, may_add_padding=True
+        original_runner, checkpoint.vocab_size, original.used_vocab_size, may_add_padding=True
     )
-    mappings = candidate.model.mappings(original.model.family)
-    rounding = _rounding_of_checkpoint(candidate, _smaller_dtype(original, candidate), mappings)
+    _, mappings = shared_mappings(original, candidate)
+    rounding = _rounding_of_checkpoint(candidate, smaller_dtype(original, candidate), mappings)
     reference = _reference(candidate.model, rounding, options)
     return SecondCheckpointRunner(reference, batch.input_ids, mappings)
 
 
 def _reference(
-    source: NativeSource, rounding: dict[str, Rounding], options: RunOptions
+    source: NativeSource | ObjectSource, rounding: dict[str, Rounding], options: RunOptions
 ) -> Reference:
-    return Reference(source.checkpoint, rounding, device=options.device, kernels=options.kernels)
-
-
-def _smaller_dtype(first: Source, second: Source) -> np.dtype:
-    dtypes = [DTYPES[main_dtype(first.tensors)], DTYPES[main_dtype(second.tensors)]]
-    return min(dtypes, key=lambda dtype: dtype.itemsize)
+    return Reference(
+        source.checkpoint if isinstance(source, NativeSource) else source.module,
+        rounding,
+        device=options.device,
+        kernels=options.kernels,
+        import_modules=options.import_modules,
+    )
 
 
 def _rounding_of_checkpoint(
@@ -268,7 +281,7 @@ def _rounding_of_checkpoint(
     """Of two checkpoints, one in float32 is rounded to the other's dtype."""
     stored = main_dtype(checkpoint.tensors)
     dtype = smaller_dtype if stored == "float32" else DTYPES[stored]
-    return Precision(dtype, {}).rounding(mappings)
+    return source_rounding(checkpoint, Precision(dtype, {}), mappings)
 
 
 def _require_sizes(original: ModelRunner, num_layers: object, hidden_size: object) -> None:

@@ -1,4 +1,4 @@
-"""The options of `parity` and `record`. The command line's flags come from these."""
+"""The options of `parity`, `record` and `extract`. The command line's flags come from these."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -9,7 +9,12 @@ from olmo_hybrid.checkpoint.native.platforms import require_olmo_core
 from olmo_hybrid.checkpoint.options import flag_name, option
 from olmo_hybrid.checkpoint.parallel import Progress
 from olmo_hybrid.checkpoint.storage.locations import Location
-from olmo_hybrid.convert.options import SourceOptions, TokenizerOptions
+from olmo_hybrid.convert.options import (
+    OutputOptions,
+    SourceOptions,
+    TokenizerOptions,
+    WeightFileOptions,
+)
 
 # Longer than two 64-token chunks, so that recurrent state is carried over twice.
 DEFAULT_LENGTH = 135
@@ -19,7 +24,24 @@ MODULE_ROLES = ("layers", "mixer", "mlp", "embeddings", "norm")
 
 
 @dataclass(frozen=True, kw_only=True)
-class RunOptions(TokenizerOptions):
+class BuildOptions:
+    """For every command that has OLMo-core build a checkpoint's model."""
+
+    import_modules: Sequence[Location] = option(
+        (),
+        "Import this module or .py file, which defines your own config classes. Repeatable.",
+        "--import-module",
+        metavar="MODULE",
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExtractOptions(OutputOptions, BuildOptions, WeightFileOptions):
+    """The options of `extract`."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunOptions(BuildOptions, TokenizerOptions):
     """The input that the original runs on, and where it runs."""
 
     prompt: str | None = option(None, "Run on this text.", metavar="TEXT")

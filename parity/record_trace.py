@@ -61,18 +61,19 @@ def _record_trace(
     import torch
 
     from olmo_hybrid.parity.arithmetic import exact_arithmetic
-    from olmo_hybrid.parity.opening import open_source
+    from olmo_hybrid.parity.opening import open_source, source_rounding
     from olmo_hybrid.parity.runners.base import Batch
     from olmo_hybrid.parity.runners.recording import record_pass
     from olmo_hybrid.parity.runners.trace import trace_bytes, trace_tensors
     from olmo_hybrid.parity.runners.weights import Precision
 
     batch = Batch.from_ids(torch.tensor([original.input_ids]))
-    mappings = checkpoint.mappings(checkpoint.support.stock)
+    mappings = original.mappings(checkpoint.support.stock if original.architecture else None)
     tensors = {"input_ids": batch.input_ids}
     with errors_blame_machine(), exact_arithmetic(options.device):
         for dtype in dtypes:
-            runner = open_source(original, Precision(dtype, {}).rounding(mappings), options)
+            rounding = source_rounding(original, Precision(dtype, {}), mappings)
+            runner = open_source(original, rounding, options)
             recording = record_pass(runner, batch, options.progress, f"Recording {dtype.name}")
             tensors |= trace_tensors(recording, dtype.name)
         model_config = checkpoint.checkpoint.experiment["model"]

@@ -235,6 +235,15 @@ def whole_tensor(name: str, view: View, folder: Folder, file: str) -> StoredTens
     return StoredTensor(name, view.shape, view.dtype, [chunk], folder)
 
 
+def at_least_1d(tensor: StoredTensor) -> StoredTensor:
+    """Return a scalar as a tensor with one row, so that it can be read like any other."""
+    if tensor.shape:
+        return tensor
+    (chunk,) = tensor.chunks
+    view = replace(tensor.locate(chunk), shape=(1,), strides=(1,))
+    return whole_tensor(tensor.name, view, tensor.folder, chunk.file)
+
+
 def splice(name: str, shape: Shape, parts: list[StoredTensor], skip: int = 0) -> StoredTensor:
     """Return a view of the concatenated values of several tensors. Nothing is copied.
 

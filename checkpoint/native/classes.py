@@ -4,7 +4,6 @@ import re
 from typing import Any
 
 from olmo_hybrid.checkpoint.errors import (
-    SEE_SUPPORTED_MODELS,
     Refusal,
     UnsupportedModelError,
     shorten,
@@ -42,6 +41,11 @@ CLASSES = {
 """The full path of each known config class, by its short name."""
 KINDS = {path: kind for kind, path in CLASSES.items()}
 """The short name of each known config class, by its full path."""
+
+SEE_IMPORT_MODULE = (
+    "If the class is your own, name its module or its .py file with --import-module "
+    "(import_modules in Python)."
+)
 
 _PATH_BY_CLASS_NAME = {path.rpartition(".")[2]: path for path in KINDS}
 _OLMO_CORE_CLASS = re.compile(r"(?:olmo_core\.nn\.(?:\w+\.)*)?(\w+Config(?:V\d)?)")
@@ -100,7 +104,8 @@ def unknown_class(path: str, label: object) -> Refusal:
         "unknown_class",
         f"In the config, {path} has {CLASS} '{shorten(label)}', which is not one of the OLMo-core "
         "config classes that can be converted there. Nothing was imported.",
-        SEE_SUPPORTED_MODELS,
+        "If the class is your own, write a port and check it with parity --import-module. Run "
+        "`olmo-hybrid docs porting`.",
     )
 
 

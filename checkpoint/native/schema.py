@@ -1,7 +1,6 @@
 """Upgrade the model config of any OLMo-core release to the current schema, as plain data.
 
-The converter and the reference both start from the result. Each of its sections names a known
-config class, so a checkpoint can never make us import a module of its choice.
+The converter and the reference both start from the result. Nothing is imported here.
 """
 
 import re
@@ -56,11 +55,17 @@ _MIXER_TYPES = {
     "kimi_delta_attention": "KimiDeltaAttention",
 }
 # These sections say how experts run on GPUs. They do not affect the weights, so they are dropped.
-_GPU_SECTIONS = ("ep", "rowwise_fp8")
+GPU_SECTIONS = ("ep", "rowwise_fp8")
 
 
-def current_model_config(stored: Any) -> dict[str, Any]:
-    """Return a `model` config in the current schema, with one entry in `blocks` per layer."""
+def current_model_config(stored: Any, *, any_class: bool = False) -> dict[str, Any]:
+    """Return a `model` config in the current schema, with one entry in `blocks` per layer.
+
+    Args:
+        stored: The config as it was saved.
+        any_class: Keep the sections whose classes are not in `CLASSES`, instead of refusing them.
+            Their class names are untrusted.
+    """
     # Stored receipts identify a checkpoint by a digest of the result, so 2.0 and 2 must agree.
     model = current_model(fields_of(whole_floats_as_ints(stored), "model"))
     num_layers = model.get("n_layers")
@@ -69,18 +74,18 @@ def current_model_config(stored: Any) -> dict[str, Any]:
     block = model.pop("block", None)
     pattern = model.pop("block_pattern", None)
     overrides = model.pop("block_overrides", None)
-    config = _section(model, "model", ["Transformer", "OLMoDDPModel"])
+    config = _section(model, "model", ["Transformer", "OLMoDDPModel"], any_class)
     config["blocks"] = []
-    stored_blocks = _block_of_each_layer(block, pattern, overrides, num_layers)
+    stored_blocks = _block_of_each_layer(block, pattern, overrides, num_layers, any_class)
     for layer, (stored_block, path) in enumerate(stored_blocks):
         upgraded = current_block(fields_of(stored_block, path), path, layer, num_layers)
         kinds = ["TransformerBlock", "OLMoDDPTransformerBlock"]
-        config["blocks"].append(_section(upgraded, path, kinds))
+        config["blocks"].append(_section(upgraded, path, kinds, any_class))
     return config
 
 
 def _block_of_each_layer(
-    block: Any, pattern: Any, overrides: Any, num_layers: int
+    block: Any, pattern: Any, overrides: Any, num_layers: int, any_class: bool
 ) -> list[tuple[Any, str]]:
     """Return each layer's stored block config, and its dotted path for messages."""
     block = fields_of(block, "model.block")
@@ -90,8 +95,9 @@ def _block_of_each_layer(
             raise bad_field("model.block_pattern", pattern, "a list of names from model.block")
         if overrides is not None:
             raise bad_field("model.block_overrides", overrides, "absent beside a block_pattern")
-        for name in block.keys() - set(names):
-            check_no_classes(block[name], f"model.block.{name}", allow_olmo_core=True)
+        if not any_class:
+            for name in block.keys() - set(names):
+                check_no_classes(block[name], f"model.block.{name}", allow_olmo_core=True)
         layer_names = (names[layer % len(names)] for layer in range(num_layers))
         return [(block[name], f"model.block.{name}") for name in layer_names]
     blocks: list[tuple[Any, str]] = [(block, "model.block")] * num_layers
@@ -102,10 +108,10 @@ def _block_of_each_layer(
     return blocks
 
 
-def _section(stored: Any, path: str, kinds: list[str]) -> dict[str, Any]:
-    """Upgrade one config section and those within it. Its class must be one of `kinds`."""
+def _section(stored: Any, path: str, kinds: list[str], any_class: bool) -> dict[str, Any]:
+    """Upgrade one config section and those within it. `kinds` are the classes that we know."""
     section = current_keys(fields_of(stored, path), path)
-    for key in _GPU_SECTIONS:
+    for key in GPU_SECTIONS:
         check_no_classes(section.pop(key, None), f"{path}.{key}", allow_olmo_core=True)
 
     # A section names its class directly, or by a registered `type`, or not at all.
@@ -120,11 +126,14 @@ def _section(stored: Any, path: str, kinds: list[str]) -> dict[str, Any]:
         label = CLASSES.get(kind, registered_type)
     label = current_class(label)
     if label not in [CLASSES[kind] for kind in kinds]:
+        if any_class:
+            # Its fields may mean anything, so they are left as they are.
+            return dict(stored)
         raise unknown_class(path, label)
 
     for key, value in section.items():
         if key in _SECTIONS:
-            section[key] = _section(value, f"{path}.{key}", _SECTIONS[key])
-        else:
+            section[key] = _section(value, f"{path}.{key}", _SECTIONS[key], any_class)
+        elif not any_class:
             check_no_classes(value, f"{path}.{key}", allow_olmo_core=False)
     return {CLASS: label, **section}

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 from olmo_hybrid.checkpoint.errors import Refusal, join_names, shorten
 from olmo_hybrid.checkpoint.formats.tensors import Shape, StoredTensor, reshaped
+from olmo_hybrid.checkpoint.native.classes import bad_field
 from olmo_hybrid.checkpoint.native.saved import SavedWeights
 from olmo_hybrid.checkpoint.native.schema import current_model_config
 from olmo_hybrid.checkpoint.storage.documents import parse_object
@@ -40,7 +41,7 @@ class Checkpoint:
     experiment: dict[str, Any]
     """The whole config, as it is stored."""
     model: dict[str, Any]
-    """The model config, in the current schema."""
+    """The model config, in the current schema. The classes that it names are not checked."""
     base: BaseModelInfo | None = None
 
     @classmethod
@@ -50,7 +51,8 @@ class Checkpoint:
         """Combine weights with an experiment config, or with only a model config."""
         if "model" not in experiment and "d_model" in experiment:
             experiment = {"model": experiment}
-        return cls(saved, experiment, current_model_config(experiment.get("model")), base)
+        model = current_model_config(experiment.get("model"), any_class=True)
+        return cls(saved, experiment, model, base)
 
     @property
     def step(self) -> Folder:
@@ -59,6 +61,14 @@ class Checkpoint:
     @property
     def tensors(self) -> dict[str, StoredTensor]:
         return self.saved.index.tensors
+
+    @property
+    def vocab_size(self) -> int:
+        """The number of rows in the embedding matrix."""
+        size = self.model.get("vocab_size")
+        if type(size) is not int or size < 1:
+            raise bad_field("model.vocab_size", size, "a positive whole number")
+        return size
 
     @property
     def notes(self) -> list[str]:

@@ -1,10 +1,12 @@
 """The checks that run no model, chosen by the kind of the original and of the candidate."""
 
+from contextlib import suppress
 from typing import Any
 
-from olmo_hybrid.checkpoint.errors import join_names
+from olmo_hybrid.checkpoint.errors import Refusal, join_names
 from olmo_hybrid.checkpoint.formats.tensors import StoredTensor
 from olmo_hybrid.checkpoint.native.saved import CONFIG
+from olmo_hybrid.checkpoint.native.schema import current_model_config
 from olmo_hybrid.convert.architecture import (
     Architecture,
     Mismatch,
@@ -17,10 +19,19 @@ from olmo_hybrid.convert.hf.model import HfModel
 from olmo_hybrid.convert.parts import Attention
 from olmo_hybrid.parity.checks.config import check_config
 from olmo_hybrid.parity.checks.files import check_files
+from olmo_hybrid.parity.checks.same_tensors import check_same_tensors
 from olmo_hybrid.parity.checks.tokenizer import check_tokenizer
 from olmo_hybrid.parity.checks.usage import check_usage
-from olmo_hybrid.parity.checks.weights import check_all_mapped
-from olmo_hybrid.parity.models import Candidate, Export, Original, Port, Source, TraceFile
+from olmo_hybrid.parity.models import (
+    Candidate,
+    Export,
+    Original,
+    Port,
+    Source,
+    TraceFile,
+    shared_mappings,
+    smaller_dtype,
+)
 from olmo_hybrid.parity.options import RUNTIMES, ParityOptions
 from olmo_hybrid.parity.results import CheckResult, Diagnosis, RunResults
 
@@ -32,9 +43,10 @@ def checks_before_loading(original: Original, candidate: Candidate) -> list[Chec
     match candidate:
         case Export(runtime=None):
             return [
-                _check_source_settings(original.model.unsupported_settings),
+                _check_source_settings(original.unsupported_settings),
                 check_files(candidate.model),
-                check_config(candidate.model, original.model.architecture),
+                check_config(candidate.model, original.architecture),
+                _check_architecture_known(original),
                 check_usage(candidate.model, original.expected),
             ]
         case Port():
@@ -46,10 +58,12 @@ def checks_before_loading(original: Original, candidate: Candidate) -> list[Chec
 
 
 def checks_with_trace(export: HfModel, model_config: dict[str, Any] | None) -> list[CheckResult]:
-    """Check an export's files and config. A trace from another program has no architecture."""
-    if not model_config:
-        return [check_files(export), check_config(export, None)]
-    architecture, unsupported_settings = read_native(model_config)
+    """Check an export's files and config. The trace's architecture may not be known."""
+    architecture = None
+    unsupported_settings: list[Mismatch] = []
+    if model_config:
+        with suppress(Refusal):
+            architecture, unsupported_settings = read_native(current_model_config(model_config))
     return [
         _check_source_settings(unsupported_settings),
         check_files(export),
@@ -75,6 +89,17 @@ def checks_after_running(
     if isinstance(candidate, Export | Port) and original.expected:
         return [check_tokenizer(candidate.model, original.expected)]
     return []
+
+
+def _check_architecture_known(original: Source) -> CheckResult:
+    """Say what cannot be checked in an export if the converter does not know its source."""
+    result = CheckResult("coverage", ran=False)
+    if original.architecture is None:
+        result.unchecked.append(
+            "convert does not know the source's architecture, so the export's config and weights "
+            "were not compared with the source's."
+        )
+    return result
 
 
 def _check_source_settings(unsupported_settings: list[Mismatch]) -> CheckResult:
@@ -126,12 +151,15 @@ def check_port_weights_known(unknown: list[str], absent: list[str]) -> CheckResu
     return result
 
 
-def check_port_coverage(source: Architecture, length: int, *, found_layers: bool) -> CheckResult:
+def check_port_coverage(
+    source: Architecture | None, length: int, *, found_layers: bool
+) -> CheckResult:
     """Say what a run of a port on `length` tokens cannot show."""
     result = CheckResult("coverage")
     if not found_layers:
         result.unchecked.append("No layers were found, so only the logits were compared.")
-    window = max((part.sliding_window or 0 for part in source.parts(Attention)), default=0)
+    attentions = source.parts(Attention) if source else []
+    window = max((part.sliding_window or 0 for part in attentions), default=0)
     if window >= length:
         result.unchecked.append(
             f"The source has a window of {window:,} tokens, which this input does not fill. "
@@ -146,27 +174,36 @@ def check_port_coverage(source: Architecture, length: int, *, found_layers: bool
 def _check_two_checkpoints(
     original: Source, other: Source, *, check_weights: bool
 ) -> list[CheckResult]:
-    """Compare the configs and the tokenizers of two native checkpoints."""
-    first = original.model
-    second = other.model
-    config = CheckResult("config")
-    mismatches = architecture_mismatches(first.architecture, second.architecture, "the other")
-    for text in summarize_mismatches(mismatches):
-        config.fail(CONFIG, text)
-    in_only_one = set(first.unsupported_settings) ^ set(second.unsupported_settings)
-    for text in summarize_mismatches(sorted(in_only_one, key=str)):
-        config.fail(CONFIG, f"in only one of the two, {text}")
-    if check_weights and check_all_mapped(first.mappings(first.family), original.tensors).findings:
-        config.unchecked.append(
-            "Tensors that no family has were run but not compared. diff compares them."
-        )
+    """Compare the configs, the tokenizers and the unmapped weights of two OLMo-core models."""
+    if original.architecture and other.architecture:
+        config = CheckResult("config")
+        mismatches = architecture_mismatches(original.architecture, other.architecture, "the other")
+        for text in summarize_mismatches(mismatches):
+            config.fail(CONFIG, text)
+        in_only_one = set(original.unsupported_settings) ^ set(other.unsupported_settings)
+        for text in summarize_mismatches(sorted(in_only_one, key=str)):
+            config.fail(CONFIG, f"in only one of the two, {text}")
+    else:
+        note = "The configs were not compared, because convert does not know the architecture."
+        config = CheckResult("config", ran=False, notes=[note])
+
+    weights = CheckResult("weights", ran=False)
+    if check_weights:
+        unmapped: set[str] = set()
+        for source, mappings in zip(
+            (original, other), shared_mappings(original, other), strict=True
+        ):
+            unmapped |= source.tensors.keys() - {mapping.source.name for mapping in mappings}
+        if unmapped:
+            dtype = smaller_dtype(original, other)
+            weights = check_same_tensors(unmapped, original.tensors, other.tensors, dtype)
 
     tokenizer = CheckResult("tokenizer", ran=False)
     if original.tokenizer and other.tokenizer:
         tokenizer.ran = True
         for text in original.tokenizer.differences(other.tokenizer):
             tokenizer.fail("tokenizer", f"the tokenizers' {text}")
-    return [config, tokenizer]
+    return [config, weights, tokenizer]
 
 
 def _explain_by_runtime_limits(export: HfModel, runtime: str, layer: int | None) -> CheckResult:

@@ -49,10 +49,8 @@ def explain_error(
             if layer_of(name) is not None:
                 result.fail(name, f"{name} is missing or misshapen", layer_of(name))
     built = read_architecture(export)
-    if built and isinstance(original, Source):
-        for text, layer in architecture_mismatches(
-            original.model.architecture, built, "the export"
-        ):
+    if built and isinstance(original, Source) and original.architecture:
+        for text, layer in architecture_mismatches(original.architecture, built, "the export"):
             result.findings.append(Finding("settings", layer, CONFIG, text))
             fix = "Fix config.json, or convert again."
             result.diagnoses.append(Diagnosis(layer, "config", text, fix))

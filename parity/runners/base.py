@@ -1,7 +1,7 @@
 """The interface of everything that can be compared: a model that runs, or a recording of one."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -63,7 +63,7 @@ class SublayerOutput(NamedTuple):
     """The output of a mixer or an MLP."""
 
     role: str
-    """Either "mixer" or "mlp". Two models' sublayers are paired by their role."""
+    """One of "mixer", "mlp" and "moe" (experts beside an MLP). Sublayers are paired by role."""
     module: str
     """OLMo-core's name for it within the block, such as "feed_forward_moe"."""
     hidden: Tensor
@@ -230,6 +230,22 @@ def output_names(index: int, modules: Mapping[str, str] = USUAL_SUBLAYERS) -> di
     """Return the name that reports and traces use for each output of a layer, by role."""
     names = {role: f"blocks.{index}.{module}" for role, module in modules.items()}
     return names | {"layer": f"blocks.{index}"}
+
+
+def sublayer_modules(index: int, names: Container[str]) -> dict[str, str]:
+    """Return the module name of each sublayer of a layer, by role, given its outputs' names.
+
+    A Nemotron block has only a mixer. A hybrid MoE block has experts beside its dense MLP.
+    """
+    modules = {
+        role: module
+        for role, module in USUAL_SUBLAYERS.items()
+        if f"blocks.{index}.{module}" in names
+    }
+    if f"blocks.{index}.feed_forward_moe" in names:
+        role = "moe" if "mlp" in modules else "mlp"
+        modules[role] = "feed_forward_moe"
+    return modules
 
 
 def first_input(runner: ModelRunner, batch: Batch) -> Tensor:

@@ -22,6 +22,7 @@ from olmo_hybrid.parity.runners.base import (
     ModelRunner,
     SublayerOutput,
     Weights,
+    sublayer_modules,
 )
 from olmo_hybrid.parity.runners.routing import RoutingRecorder
 from olmo_hybrid.parity.runners.weights import LazyWeights, expected_weight
@@ -48,7 +49,13 @@ class _OlmoCoreLayer(LayerRunner):
         recorder = RoutingRecorder(routing_override)
         result = self._reference.run_layer(self._index, hidden, recorder)
         path = f"blocks.{self._index}"
-        modules = {"mixer": "attention", "mlp": result.mlp.rpartition(".")[2]}
+        # A user's module may return a tuple or a tensor of another size, which cannot be paired.
+        names = {
+            name
+            for name, output in result.outputs.items()
+            if isinstance(output, Tensor) and output.shape == hidden.shape
+        }
+        modules = sublayer_modules(self._index, names)
         sublayers = [
             SublayerOutput(role, module, result.outputs[f"{path}.{module}"])
             for role, module in modules.items()
@@ -174,6 +181,12 @@ class OlmoCoreRunner(ModelRunner):
 
     def _tied_names(self, name: str) -> list[str]:
         return [EMBEDDINGS, LM_HEAD] if self._reference.model.tie_word_embeddings else [name]
+
+    def row_chunks(self, num_tokens: int = 1) -> Iterator[range]:
+        if self._reference.can_split_head:
+            yield from super().row_chunks(num_tokens)
+        else:
+            yield range(self.vocab_size)
 
     def outer_weights(self) -> Weights:
         return self._presented(self._reference.outer_weights())

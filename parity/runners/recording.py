@@ -1,6 +1,6 @@
 """A runner that repeats the outputs of one earlier forward pass."""
 
-from collections.abc import Container, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 import torch
@@ -11,7 +11,6 @@ from olmo_hybrid.parity.runners.base import (
     FIRST_INPUT,
     NO_OUTPUT,
     NORMED,
-    USUAL_SUBLAYERS,
     Batch,
     Embedded,
     Head,
@@ -21,6 +20,7 @@ from olmo_hybrid.parity.runners.base import (
     Settings,
     output_names,
     run_layers,
+    sublayer_modules,
 )
 from olmo_hybrid.parity.runners.routing import Routing
 from olmo_hybrid_ref.hooks import RoutingOverride
@@ -68,7 +68,7 @@ class Recording(ModelRunner):
 
     @contextmanager
     def layer(self, index: int) -> Iterator[LayerRunner]:
-        modules = recorded_sublayers(index, self.outputs)
+        modules = sublayer_modules(index, self.outputs)
         outputs = {
             role: self.outputs[name]
             for role, name in output_names(index, modules).items()
@@ -116,13 +116,6 @@ def record_pass(
     logits = [runner.head(tokens).logits(normed) for tokens in runner.row_chunks(batch.num_tokens)]
     outputs["logits"] = torch.cat(logits, dim=-1)
     return Recording(outputs, settings, runner)
-
-
-def recorded_sublayers(index: int, names: Container[str]) -> dict[str, str]:
-    """Return the module name of each sublayer of a layer, given the names in a recording."""
-    if f"blocks.{index}.{_MOE}" in names:
-        return USUAL_SUBLAYERS | {"mlp": _MOE}
-    return USUAL_SUBLAYERS
 
 
 def _router_name(index: int) -> str:

@@ -11,7 +11,6 @@ from safetensors.torch import save
 from torch import Tensor
 
 from olmo_hybrid.checkpoint.errors import Refusal
-from olmo_hybrid.checkpoint.native.schema import current_model_config
 from olmo_hybrid.checkpoint.storage.documents import check_version, parse_object
 from olmo_hybrid.checkpoint.storage.locations import Location, ParsedLocation, local_path
 from olmo_hybrid.parity.runners.base import (
@@ -21,8 +20,9 @@ from olmo_hybrid.parity.runners.base import (
     Embedded,
     Settings,
     output_names,
+    sublayer_modules,
 )
-from olmo_hybrid.parity.runners.recording import Recording, recorded_sublayers
+from olmo_hybrid.parity.runners.recording import Recording
 from olmo_hybrid.parity.runners.weights import LazyWeights
 
 TRACE_VERSION = 1
@@ -35,7 +35,8 @@ def trace_tensors(recording: Recording, dtype: str) -> dict[str, Tensor]:
     for name, value in recording.outputs.items():
         is_duplicate = name == FIRST_INPUT and value is recording.outputs["embeddings"]
         if not is_duplicate:
-            tensors[_prefix(dtype) + name] = value.cpu().contiguous()
+            # Two outputs may be one tensor, as without a final norm, and safetensors refuses that.
+            tensors[_prefix(dtype) + name] = value.cpu().contiguous().clone()
     return tensors
 
 
@@ -85,7 +86,7 @@ class Trace(Recording):
             self.num_layers += 1
         self._check_shapes(names)
         self.model_config: dict[str, Any] | None = None
-        """The source's model config, if the trace has it."""
+        """The source's model config as it was saved, if the trace has it."""
         super().__init__(LazyWeights(names, self._read_tensor), self._read_header())
         if ids.numel() < 2 or ids.min() < 0 or ids.max() >= self.vocab_size:
             raise self._unusable("its input_ids do not fit its logits")
@@ -105,7 +106,7 @@ class Trace(Recording):
         if FIRST_INPUT in names:
             hidden_states.append(FIRST_INPUT)
         for index in range(self.num_layers):
-            hidden_states += output_names(index, recorded_sublayers(index, names)).values()
+            hidden_states += output_names(index, sublayer_modules(index, names)).values()
         in_layers = [name for name in names if name.startswith("blocks.")]
         shapes = {name: self._file.get_slice(self._prefix + name).get_shape() for name in names}
         for name in (*hidden_states, "logits", *in_layers):
@@ -130,7 +131,7 @@ class Trace(Recording):
         ):
             raise self._unusable("its settings do not match its layers")
         if "model" in header:
-            self.model_config = current_model_config(header["model"])
+            self.model_config = header["model"]
         return settings
 
     def _unusable(self, reason: str) -> Refusal:

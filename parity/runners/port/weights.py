@@ -8,9 +8,11 @@ from olmo_hybrid.convert.weights.mapping import WeightMapping, target_shapes
 
 
 def match_weights(
-    model: nn.Module, family: Family, mappings: list[WeightMapping], num_layers: int
+    model: nn.Module, family: Family | None, mappings: list[WeightMapping], num_layers: int
 ) -> tuple[dict[str, Tensor], list[str]]:
     """Return views of the known weights in the released layout, and the names of the others."""
+    if family is None or not mappings:
+        return {}, [name for name, _ in model.named_parameters()]
     shapes = target_shapes(mappings)
     fusion = Fusion.of(family, shapes, num_layers)
     embeddings = mappings[0].target
