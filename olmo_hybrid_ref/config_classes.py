@@ -81,11 +81,12 @@ def _is_from_file(module: ModuleType, path: Path) -> bool:
     return file is not None and Path(file).resolve() == path
 
 
-def find_config_class(label: object, user_modules: Sequence[ModuleType]) -> type:
+def find_config_class(label: object, path: str, user_modules: Sequence[ModuleType]) -> type:
     """Return the class that a `_CLASS_` value names, or raise `Refusal`.
 
     Args:
         label: The value, which is untrusted.
+        path: The dotted path of its section, for messages.
         user_modules: The result of `import_user_modules`.
     """
     module_name, _, class_name = str(label).rpartition(".")
@@ -101,8 +102,8 @@ def find_config_class(label: object, user_modules: Sequence[ModuleType]) -> type
     if found is None:
         raise Refusal(
             "unknown_class",
-            f"The config names the class '{shorten(label)}', which is not a config class of the "
-            "installed OLMo-core or of a module that you named. It was not imported.",
+            f"In the config, {shorten(path, 120)} is a '{shorten(label)}', which is not a config "
+            "class of the installed OLMo-core or of a module that you named. It was not imported.",
             SEE_IMPORT_MODULE,
         )
     return found

@@ -62,7 +62,7 @@ def build_model(
         kernels: `torch` for our PyTorch kernels, or `fla` for flash-linear-attention.
         import_modules: The modules or .py files that define the user's own config classes.
     """
-    config = _portable(model_config, import_user_modules(import_modules))
+    config = _portable(model_config, "model", import_user_modules(import_modules))
     blocks = config.pop("blocks")
     # A block of another class may be, or contain, a fused block.
     fused = any(block.get(CLASS) != CLASSES["TransformerBlock"] for block in blocks)
@@ -190,16 +190,18 @@ def save_random_checkpoint(experiment: dict[str, Any], step: Path, seed: int = 0
     (step / CONFIG).write_bytes(to_json(experiment))
 
 
-def _portable(value: Any, user_modules: Sequence[ModuleType]) -> Any:
+def _portable(value: Any, path: str, user_modules: Sequence[ModuleType]) -> Any:
     """Return a config value with verified classes, and no GPU-only or training-only settings."""
     if isinstance(value, list):
-        return [_portable(item, user_modules) for item in value]
+        return [
+            _portable(item, f"{path}.{index}", user_modules) for index, item in enumerate(value)
+        ]
     if not isinstance(value, dict):
         return value
     if CLASS not in value:
-        return {key: _portable(item, user_modules) for key, item in value.items()}
+        return {key: _portable(item, f"{path}.{key}", user_modules) for key, item in value.items()}
 
-    config_class = find_config_class(value[CLASS], user_modules)
+    config_class = find_config_class(value[CLASS], path, user_modules)
     # A field that a user's class adds is kept, whatever its name.
     user_fields = set()
     if not is_from_olmo_core(config_class):
@@ -207,7 +209,7 @@ def _portable(value: Any, user_modules: Sequence[ModuleType]) -> Any:
         for base in filter(is_from_olmo_core, config_class.__mro__):
             user_fields -= getattr(base, "__dataclass_fields__", {}).keys()
     section = {
-        key: _portable(item, user_modules)
+        key: _portable(item, f"{path}.{key}", user_modules)
         for key, item in value.items()
         if key in user_fields or not (key.startswith(_TRAINING_ONLY_KEYS) or key in GPU_SECTIONS)
     }

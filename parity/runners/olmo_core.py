@@ -42,8 +42,8 @@ class _OlmoCoreLayer(LayerRunner):
         self.settings = reference.settings(index)
         self.weights = weights
         children = dict(reference.model.get_submodule(f"blocks.{index}").named_children())
-        roles = {"attention": "mixer", "feed_forward": "mlp", "feed_forward_moe": "mlp"}
-        self.sublayers = {role: children[name] for name, role in roles.items() if name in children}
+        modules = sublayer_modules(index, [f"blocks.{index}.{name}" for name in children])
+        self.sublayers = {role: children[name] for role, name in modules.items()}
 
     def run(self, hidden: Tensor, routing_override: RoutingOverride | None = None) -> LayerOutput:
         recorder = RoutingRecorder(routing_override)
