@@ -27,6 +27,7 @@ def show_report(report: "Report", *, layerwise: bool) -> None:
     # If the model has another checkpoint's weights, everything differs and details do not help.
     if not report.other_weights:
         _show_outputs(report, layerwise=layerwise)
+        _show_uses(report)
         _show_gradients(report, layerwise=layerwise)
         _show_settled(report)
         _show_loss(report)
@@ -84,6 +85,16 @@ def _show_comparisons(title: str, outputs: Sequence["OutputComparison"]) -> None
         rows.append((output.name, max_abs, relative, isolated, output.verdict))
     isolated_title = "Isolated" if any(output.isolated for output in outputs) else ""
     show_table((title, "Max abs", "Relative", isolated_title, "Verdict"), rows)
+    echo()
+
+
+def _show_uses(report: "Report") -> None:
+    if not report.uses:
+        return
+    rows = []
+    for use in report.uses:
+        rows.append((use.name, "" if use.max_abs is None else f"{use.max_abs:.1e}", use.status))
+    show_table(("Logits in ordinary use", "Max abs", "Result"), rows)
     echo()
 
 

@@ -16,6 +16,7 @@ from olmo_hybrid.hub.card_metadata import Value, decode_card, newline_of
 from olmo_hybrid.hub.card_settings import PLACEHOLDER, CardSettings
 from olmo_hybrid.parity.report.receipt import PackedRecord, Receipt, ReceiptSource, RuntimeResult
 from olmo_hybrid.parity.report.report import SETTLED_IN_WORDS, noise_in_words
+from olmo_hybrid.parity.results import GENERATE, Use
 
 BEGIN = "<!-- olmo-hybrid: begin -->"
 END = "<!-- olmo-hybrid: end -->"
@@ -51,9 +52,10 @@ class Card:
                 return self.settings.add_metadata(card, {})
 
         has_tokenizer = model.folder.has("tokenizer.json")
+        generates = _generates(model, receipt)
         parts = [
             _description(model, receipt),
-            _usage(model.config, has_tokenizer, self.repo_id, self.branch),
+            _usage(model.config, has_tokenizer, self.repo_id, self.branch, generates=generates),
             _parity(receipt),
         ]
         step = receipt.source.step if receipt else None
@@ -86,7 +88,7 @@ class Card:
         parts = [
             "This branch holds no weights. Each step of the run is on a branch of its own, "
             "whose card has its parity results.",
-            _usage(config, has_tokenizer, self.repo_id, example_branch),
+            _usage(config, has_tokenizer, self.repo_id, example_branch, generates=True),
             "\n".join(lines),
         ]
         return self._with_section(parts, existing, step=None, base_license={})
@@ -218,8 +220,18 @@ def _ingredients(ingredients: list[dict[str, Any]]) -> str:
     return "\n".join(lines)
 
 
-def _usage(config: dict[str, Any], has_tokenizer: bool, repo_id: str, branch: str) -> str:
-    """Return an example that loads the model and generates from it."""
+def _generates(model: HfFolder, receipt: Receipt | None) -> bool:
+    """Return whether the model is known to generate. A port is, once parity has seen it do so."""
+    if not model.has_foreign_code:
+        return True
+    uses = receipt.uses if receipt else []
+    return any(use.name == GENERATE and use.status == "passed" for use in uses)
+
+
+def _usage(
+    config: dict[str, Any], has_tokenizer: bool, repo_id: str, branch: str, *, generates: bool
+) -> str:
+    """Return an example that loads the model, and generates from it or else only calls it."""
     arguments = json.dumps(repo_id)
     if branch != "main":
         arguments += f", revision={json.dumps(branch)}"
@@ -247,8 +259,12 @@ def _usage(config: dict[str, Any], has_tokenizer: bool, repo_id: str, branch: st
         lines += [
             f"tokenizer = AutoTokenizer.from_pretrained({arguments})",
             'inputs = tokenizer("Language models are", return_tensors="pt").to(device)',
-            "print(tokenizer.decode(model.generate(**inputs, max_new_tokens=20)[0]))",
         ]
+    if not generates:
+        input_ids = "inputs.input_ids" if has_tokenizer else "torch.tensor([[0, 1, 2]]).to(device)"
+        lines.append(f"print(model({input_ids}))")
+    elif has_tokenizer:
+        lines.append("print(tokenizer.decode(model.generate(**inputs, max_new_tokens=20)[0]))")
     else:
         lines.append(
             "print(model.generate(torch.tensor([[0, 1, 2]]).to(device), max_new_tokens=20))"
@@ -283,6 +299,9 @@ def _parity(receipt: Receipt | None) -> str:
         model_class = _escape(receipt.code["class"])
         files = ", ".join(_escape(file) for file in receipt.code["files"])
         sentences.append(f"The code that ran is this repo's own: {model_class}, from {files}.")
+        if receipt.code.get("not_run"):
+            others = ", ".join(_escape(target) for target in receipt.code["not_run"])
+            sentences.append(f"Not checked, though `auto_map` names it too: {others}.")
 
     lines = [
         "## Parity",
@@ -297,6 +316,10 @@ def _parity(receipt: Receipt | None) -> str:
         for figure in (point.max_abs, point.relative, point.isolated_relative):
             cells.append("" if figure is None else f"{figure:.1e}")
         lines.append(f"| {' | '.join(cells)} |")
+    if receipt.uses:
+        lines += ["", "| Use | Result |", "|---|---|"]
+        for use in receipt.uses:
+            lines.append(f"| {_escape(use.name)} | {_use_verdict(use)} |")
     if receipt.packed:
         lines += ["", _packed_verdict(receipt.packed)]
     if receipt.settled:
@@ -311,6 +334,12 @@ def _parity(receipt: Receipt | None) -> str:
             runtime = f"{_escape(result.name)} {_escape(result.version)}"
             lines.append(f"| {runtime} | {_runtime_verdict(result)} |")
     return "\n".join(lines)
+
+
+def _use_verdict(use: Use) -> str:
+    if use.status == "passed":
+        return f"the logits agree to {use.max_abs:.1e}"
+    return _escape(use.status)
 
 
 def _packed_verdict(packed: PackedRecord) -> str:

@@ -26,6 +26,10 @@ class ModelRunError(Exception):
         self.layer = layer
 
 
+class ModelCodeError(ModelRunError):
+    """A call of the checked model ends in an ordinary exception, which its caller could catch."""
+
+
 def lacks_memory(message: str) -> bool:
     """Return whether another library's error message says that memory ran out."""
     return bool(_NO_MEMORY.search(message)) or message.startswith("MemoryError")
@@ -74,10 +78,13 @@ def errors_blame_model(what: str, layer: int | None = None) -> Iterator[None]:
     except Exception as error:
         reason = str(error) if isinstance(error, Refusal) else f"{type(error).__name__}: {error}"
         message = f"{what}: {shorten(reason, 300).rstrip('.')}{_line_in_remote_code(error)}"
+        raise ModelCodeError(message, layer) from None
+    except SystemExit as error:
+        message = f"{what}: it calls sys.exit{_line_in_remote_code(error)}"
         raise ModelRunError(message, layer) from None
 
 
-def _line_in_remote_code(error: Exception) -> str:
+def _line_in_remote_code(error: BaseException) -> str:
     """Return where in a port's own code an error was raised, or "" if that code was not running."""
     for frame in reversed(extract_tb(error.__traceback__)):
         # transformers runs a folder's code from a copy in this package.

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 UNKNOWN = "unknown"
+GENERATE = "generate"
+"""The name of the use in which a port generates from one prompt."""
 OTHER_WEIGHTS = "other weights"
 CONVERT_AGAIN = "Convert the source again."
 
@@ -126,6 +128,25 @@ class GenerationResult(CheckResult):
     outputs: list[OutputComparison] = field(default_factory=list)
     past_tolerance: list[tuple[Finding, Measure]] = field(default_factory=list)
     """Errors that become findings unless float32 noise explains them."""
+
+
+@dataclass(frozen=True)
+class Use:
+    """How a port did in one way of using it, such as "left padding"."""
+
+    name: str
+    status: str
+    """One of "passed", "failed" and "not supported"."""
+    max_abs: float | None = None
+    """The largest error in the logits."""
+
+
+@dataclass
+class UseResult(CheckResult):
+    """A port's logits in each ordinary use, compared with the original's on each row alone."""
+
+    uses: list[Use] = field(default_factory=list)
+    outputs: list[OutputComparison] = field(default_factory=list)
 
 
 @dataclass

@@ -17,7 +17,7 @@ from olmo_hybrid.convert.hf.files import RECEIPT, TOKENIZER_FILES, matches
 from olmo_hybrid.convert.metadata.export_metadata import KEY, read_export_metadata
 from olmo_hybrid.parity.options import DEFAULT_LENGTH, TOLERANCES
 from olmo_hybrid.parity.report.report import Report, library_versions
-from olmo_hybrid.parity.results import SettledOutput
+from olmo_hybrid.parity.results import SettledOutput, Use
 
 RECEIPT_VERSION = 1
 _DAMAGED = "its parity receipt is damaged"
@@ -121,6 +121,7 @@ class Receipt:
     noise: dict[str, Any] | None = None
     settled: list[SettledOutput] = field(default_factory=list)
     code: dict[str, Any] | None = None
+    uses: list[Use] = field(default_factory=list)
     versions: dict[str, str] = field(default_factory=dict)
     runtimes: dict[str, RuntimeResult] = field(default_factory=dict)
     packed: PackedRecord | None = None
@@ -245,6 +246,7 @@ def write_receipt(
         # A failed run may have figures that are NaN, and it gets no card.
         settled=report.settled if report.passed else [],
         code=figures["code"],
+        uses=[Use(**use) for use in figures["uses"]],
         versions=figures["versions"],
         runtimes=earlier.runtimes if earlier else {},
     )

@@ -29,6 +29,8 @@ from olmo_hybrid.parity.results import (
     RunResults,
     SettledOutput,
     SettledResult,
+    Use,
+    UseResult,
 )
 
 REPORT_VERSION = 1
@@ -38,6 +40,7 @@ CHECKS = {
     "function": "the outputs agree",
     "settings": "the loaded settings are the source's",
     "generation": "cached and padded decoding agree",
+    "use": "a port is right in ordinary use",
     "packed": "packed documents stay apart",
     "gradients": "the gradients agree",
     "tokenizer": "the tokenizer is the source's",
@@ -70,6 +73,8 @@ class Report:
     inside: list[OutputComparison] = field(default_factory=list)
     """Projections, convolutions, norms and gates of the first failing layers, isolated."""
     generation: list[OutputComparison] = field(default_factory=list)
+    uses: list[Use] = field(default_factory=list)
+    """How a port did on batches, with padding, with its cache and at its context length."""
     packed: Packing | None = None
     gradients: list[GradientComparison] = field(default_factory=list)
     """The embeddings, each layer and the head."""
@@ -201,6 +206,9 @@ class Report:
         if self.code:
             files = f", from {join_names(self.code['files'])}" if self.code["files"] else ""
             remarks.append(f"The code that ran is {self.code['class']}{files}.")
+            if self.code.get("not_run"):
+                names = join_names(self.code["not_run"])
+                remarks.append(f"Not checked, though auto_map names it too: {names}.")
         if self.unpaired:
             remarks.append(
                 f"Nothing could be paired with {join_names(self.unpaired, 12)}. "
@@ -270,6 +278,8 @@ def build_report(
                 report.inside += result.inside
             case GenerationResult():
                 report.generation += result.outputs
+            case UseResult():
+                report.uses += result.uses
             case PackedResult():
                 report.packed = result.packing
             case GradientsResult():

@@ -2,19 +2,18 @@
 
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
-from copy import copy
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from copy import copy, deepcopy
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from transformers import GenerationConfig
+from torch.overrides import TorchFunctionMode
 
 from olmo_hybrid.convert.families.family import EMBEDDINGS, HEAD
-from olmo_hybrid.parity.failures import ModelRunError, errors_blame_model
+from olmo_hybrid.parity.failures import errors_blame_model
 from olmo_hybrid.parity.runners.base import (
-    DECODED_TOKENS,
     FIRST_INPUT,
     NO_OUTPUT,
     NORMED,
@@ -29,18 +28,31 @@ from olmo_hybrid.parity.runners.base import (
 )
 from olmo_hybrid.parity.runners.between_layers import watch_between_layers
 from olmo_hybrid.parity.runners.packing import on_device
+from olmo_hybrid.parity.runners.port.calls import (
+    CANNOT_RUN,
+    ExpertReplay,
+    call_with_optional,
+    generated_logits,
+)
 from olmo_hybrid.parity.runners.port.modules import Modules
 from olmo_hybrid.parity.runners.recording import Recording
-from olmo_hybrid.parity.runners.routing import Routing, replay_routing
+from olmo_hybrid.parity.runners.routing import Routing
 from olmo_hybrid.parity.runners.transformers import patches
 from olmo_hybrid.parity.runners.transformers.weights import MappedPages
 from olmo_hybrid_ref.hooks import RoutingOverride, recording
 from olmo_hybrid_ref.patches import override_routing
 
-CANNOT_RUN = "its code cannot run"
-
 LayerWrapper = Callable[..., Any]
 """Called in place of each layer, with the layer's index, its `forward`, and its arguments."""
+
+
+class _ShareTensors(TorchFunctionMode):
+    """Makes `deepcopy` copy the objects that hold tensors, but not the tensors."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is Tensor.__deepcopy__:
+            return args[0]
+        return func(*args, **(kwargs or {}))
 
 
 class _LayerCall(NamedTuple):
@@ -59,6 +71,17 @@ class _LayerCall(NamedTuple):
         if "hidden_states" in self.kwargs:
             return "hidden_states"
         return next(key for key, value in self.kwargs.items() if isinstance(value, Tensor))
+
+    def snapshot(self, model: nn.Module) -> "_LayerCall":
+        """Return a copy of the call that stays as it is when the layer adds to its cache."""
+        shared: dict[int, Any] = {
+            id(part): part for part in (*model.modules(), *model.parameters())
+        }
+        # Some objects cannot be copied. A cache can.
+        with suppress(TypeError), _ShareTensors():
+            args, kwargs = deepcopy((self.args, self.kwargs), shared)
+            return _LayerCall(args, kwargs, self.result)
+        return self
 
     def repeat(self, layer: nn.Module, hidden: Tensor) -> Any:
         """Call the layer again in the same way, but with other hidden states."""
@@ -112,11 +135,11 @@ class _PortLayer(LayerRunner):
         _, layer = self._port.modules.layers[self._index]
         with (
             self._port.override_routing(self._index, routing_override),
-            recording(modules, _copy_output) as outputs,
+            recording(modules, self._port.copy_output) as outputs,
             errors_blame_model(CANNOT_RUN, self._index),
         ):
-            result = call.repeat(layer, hidden)
-        return outputs | {layer_name: _copy_output(result)}
+            result = call.snapshot(self._port.model).repeat(layer, hidden)
+        return outputs | {layer_name: self._port.copy_output(result)}
 
 
 class PortRunner(ModelRunner):
@@ -125,8 +148,15 @@ class PortRunner(ModelRunner):
     Call `record` first. The other methods then rerun each stage as the model called it.
     """
 
-    def __init__(self, model: nn.Module, modules: Modules, weights: Weights) -> None:
-        """`weights` holds only the weights whose names are known."""
+    def __init__(
+        self, model: nn.Module, modules: Modules, weights: Weights, device: str = "cpu"
+    ) -> None:
+        """The model runs where it is, and its outputs are moved to `device`.
+
+        `weights` holds only the weights whose names are known.
+        """
+        self.device = device
+        self.input_device = next(model.parameters()).device
         self.model = model
         self.modules = modules
         self.weights = weights
@@ -156,8 +186,9 @@ class PortRunner(ModelRunner):
             batch: The input.
             routings: For each layer, the original's choice of experts, which the model follows.
         """
-        self._routings = routings
-        self._input_ids = batch.input_ids.to(next(self.model.parameters()).device)
+        self._input_ids = batch.input_ids.to(self.input_device)
+        self._experts = [None if routing is None else routing.chosen[None] for routing in routings]
+        replay = ExpertReplay(self._experts, end=batch.input_ids.shape[1])
         recorded_modules = {NORMED: self.modules.norm} if self.modules.norm else {}
         for index, (_, layer) in enumerate(self.modules.layers):
             names = output_names(index)
@@ -167,25 +198,26 @@ class PortRunner(ModelRunner):
 
         def record_layer(index: int, forward: Callable, *args: Any, **kwargs: Any) -> Any:
             if index == 0:
-                outputs[FIRST_INPUT] = _copy_output(_LayerCall(args, kwargs).hidden)
+                outputs[FIRST_INPUT] = self.copy_output(_LayerCall(args, kwargs).hidden)
+            call = _LayerCall(args, kwargs).snapshot(self.model)
             with (
-                self.override_routing(index, replay_routing(routings[index])),
+                self.override_routing(index, replay.override(index)),
                 errors_blame_model(CANNOT_RUN, index),
             ):
                 result = forward(*args, **kwargs)
-            self.calls[index] = _LayerCall(args, kwargs, result)
+            self.calls[index] = call._replace(result=result)
             return result
 
         layers = [layer for _, layer in self.modules.layers]
         with (
             self._in_float32(record_layer),
-            recording(recorded_modules, _copy_output) as outputs,
+            recording(recorded_modules, self.copy_output) as outputs,
             watch_between_layers(layers, self.modules.norm) as self.changed_inputs,
         ):
             outputs["logits"] = self._forward()
         embedding_matrix = getattr(self.modules.embeddings, "weight", None)
         if isinstance(embedding_matrix, Tensor):
-            outputs["embeddings"] = embedding_matrix[self._input_ids].float()
+            outputs["embeddings"] = self.copy_output(embedding_matrix[batch.input_ids])
 
         full_pass = Recording(outputs, [None] * len(routings))
         self.num_layers = full_pass.num_layers
@@ -195,41 +227,43 @@ class PortRunner(ModelRunner):
         return full_pass
 
     def decode(self) -> Tensor:
-        """Return the last tokens' logits, as the model's own `generate` computes them.
+        batch = Batch.from_ids(self._input_ids)
+        return self.run_whole(generated_logits, batch, self._experts)[0]
 
-        `generate` is forced to produce the tokens of the recorded input.
+    def run_whole(
+        self,
+        call: Callable[[nn.Module, Batch, ExpertReplay], Tensor],
+        batch: Batch,
+        experts: Sequence[Tensor | None],
+    ) -> Tensor:
+        """Run the model in float32 through its own methods, and return the logits.
+
+        Args:
+            call: One of the functions in `calls.py`.
+            batch: The input.
+            experts: For each layer, the original's choice of experts, which the model follows.
         """
-        input_ids = self._input_ids
-        prompt = input_ids[:, : input_ids.shape[1] - DECODED_TOKENS]
-        logits: list[Tensor] = []
-
-        def force_next_token(generated: Tensor, scores: Tensor) -> Tensor:
-            logits.append(scores[0].float().clone())
-            token = input_ids[:, min(generated.shape[1], input_ids.shape[1] - 1)]
-            return torch.full_like(scores, -torch.inf).index_fill(1, token, 0)
+        replay = ExpertReplay(experts, end=batch.input_ids.shape[1])
 
         def follow_routing(index: int, forward: Callable, *args: Any, **kwargs: Any) -> Any:
-            end = prompt.shape[1] + len(logits)
-            start = end - _LayerCall(args, kwargs).hidden.shape[1]
-            routing = self._routings[index]
-            if routing is not None:
-                routing = Routing(routing.chosen[start:end], None)
-            with self.override_routing(index, replay_routing(routing)):
+            with self.override_routing(index, replay.override(index)):
                 return forward(*args, **kwargs)
 
-        # The model's own defaults might penalize some token, or stop at one.
-        greedy = GenerationConfig(
-            max_new_tokens=DECODED_TOKENS + 1, use_cache=True, do_sample=False
+        moved = Batch(
+            batch.input_ids.to(self.input_device),
+            batch.attention_mask.to(self.input_device),
+            batch.position_ids.to(self.input_device),
         )
-        model: Any = self.model
-        with (
-            self._in_float32(follow_routing),
-            errors_blame_model("it cannot generate"),
-            patches.replace_attribute(model, "generation_config", greedy),
-        ):
-            mask = torch.ones_like(prompt)
-            model.generate(prompt, attention_mask=mask, logits_processor=[force_next_token])
-        return torch.stack(logits)
+        with self._in_float32(follow_routing):
+            return call(self.model, moved, replay).to(self.device)
+
+    def copy_output(self, output: Any) -> Tensor:
+        """Return a float32 copy of the first tensor in a module's output."""
+        while isinstance(output, tuple | list) and output:
+            output = output[0]
+        if not isinstance(output, Tensor):
+            return NO_OUTPUT
+        return output.detach().to(self.device, torch.float32, copy=True)
 
     def embed(self, batch: Batch) -> Embedded:
         # The embeddings have no input that could be replaced. The recorded pass has their output.
@@ -249,7 +283,7 @@ class PortRunner(ModelRunner):
         if norm is None:
             return NO_OUTPUT
         with self._upcast(norm.parameters()), errors_blame_model(CANNOT_RUN):
-            return _copy_output(norm(hidden.to(self._input_ids.device, copy=True)))
+            return self.copy_output(norm(self._copy_for(norm, hidden)))
 
     def head(self, tokens: range) -> Head:
         def logits(normed: Tensor) -> Tensor:
@@ -268,14 +302,26 @@ class PortRunner(ModelRunner):
     ) -> patches.Patch:
         """Return a context in which a layer's router, if it has one, follows the override."""
         mlp = self.modules.sublayers[index].get("mlp")
-        if mlp and routing_override:
-            return override_routing(mlp, routing_override, required=False)
-        return nullcontext()
+        if not (mlp and routing_override):
+            return nullcontext()
+
+        def across_devices(scores: Tensor, chosen: Tensor) -> Tensor:
+            choice = routing_override(scores.to(self.device), chosen.to(self.device))
+            return choice.to(chosen.device)
+
+        return override_routing(mlp, across_devices, required=False)
+
+    def _copy_for(self, module: nn.Module, hidden: Tensor) -> Tensor:
+        """Return a copy of the hidden states on a module's device. A model may span several."""
+        weight = next(module.parameters(), None)
+        return hidden.to(self.input_device if weight is None else weight.device, copy=True)
 
     def _row_chunk(self, name: str, tokens: range) -> Tensor | None:
         if name not in self.weights:
             return None
-        return self.model.get_parameter(name)[tokens.start : tokens.stop].float()
+        return self.model.get_parameter(name)[tokens.start : tokens.stop].to(
+            self.device, torch.float32
+        )
 
     def _run_head(self, normed: Tensor) -> Tensor:
         """Return the logits for a given output of the final norm.
@@ -286,8 +332,9 @@ class PortRunner(ModelRunner):
         def skip_layer(index: int, *_args: Any, **_kwargs: Any) -> Any:
             return self.calls[index].result
 
-        def give_normed(*_args: Any) -> Tensor:
-            return normed.to(self._input_ids.device)
+        def give_normed(*_args: Any, **_kwargs: Any) -> Tensor:
+            assert self.modules.norm is not None
+            return self._copy_for(self.modules.norm, normed)
 
         if self._last_head_input is not normed:
             norm = self.modules.norm
@@ -299,18 +346,9 @@ class PortRunner(ModelRunner):
 
     def _forward(self) -> Tensor:
         """Run the model on the recorded input, and return its logits."""
-        kwargs = on_device(self._arguments, self._input_ids.device)
-        if self.accepts("use_cache"):
-            kwargs["use_cache"] = False
-        with errors_blame_model(CANNOT_RUN):
-            output = self.model(self._input_ids, **kwargs)
-            if isinstance(output, dict):
-                logits = _copy_output(output["logits"])
-            else:
-                logits = _copy_output(getattr(output, "logits", output))
-        if logits.shape[:-1] != self._input_ids.shape:
-            raise ModelRunError(f"it gives {list(logits.shape)}, not logits for each token")
-        return logits
+        arguments = on_device(self._arguments, self.input_device)
+        logits, _ = call_with_optional(self.model, self._input_ids, arguments, {"use_cache": False})
+        return self.copy_output(logits)
 
     @contextmanager
     def _in_float32(self, wrap_layer: LayerWrapper) -> Iterator[None]:
@@ -362,12 +400,3 @@ class PortRunner(ModelRunner):
             for parameter, data in stored_data.items():
                 parameter.data = data
             self._pages.release()
-
-
-def _copy_output(output: Any) -> Tensor:
-    """Return a float32 copy of the first tensor in a module's output."""
-    while isinstance(output, tuple | list) and output:
-        output = output[0]
-    if not isinstance(output, Tensor):
-        return NO_OUTPUT
-    return output.detach().to(torch.float32, copy=True)

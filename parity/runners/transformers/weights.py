@@ -182,7 +182,7 @@ class MappedPages:
 
     def __init__(self, tensors: Iterable[Tensor]) -> None:
         # Holding the tensors keeps their mappings, and so these addresses, from being reused.
-        self._tensors = [tensor.data for tensor in tensors]
+        self._tensors = [tensor.data for tensor in tensors if tensor.is_cpu]
         self._ranges: list[tuple[int, int]] = []
         if not _SMAPS.exists():
             return
