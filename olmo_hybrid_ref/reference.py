@@ -70,6 +70,10 @@ class StoredRows:
     tensor: StoredTensor
     device: str
 
+    @property
+    def shape(self) -> Shape:
+        return self.tensor.shape
+
     def view(self, shape: Shape) -> "StoredRows":
         return replace(self, tensor=reshaped(self.tensor, shape))
 
