@@ -178,6 +178,10 @@ def use_kernels(model: Any, kernels: str, *, fused: bool) -> None:
         if isinstance(module, DroplessMoEMLP):
             del module._gmm
             module._gmm = None
+        # These save memory in a backward pass, by running a module again outside our patches.
+        for name in ("use_recompute_qkv_prep", "use_recompute_fp32_cast", "use_recompute_cache"):
+            if getattr(module, name, False):
+                setattr(module, name, False)
 
 
 def _forward_with_kernels(block: Any, kernels: str, fused: bool, *args: Any, **kwargs: Any) -> Any:
@@ -240,7 +244,7 @@ def run_experts_in_groups(
         group_size: The number of experts whose weights are in memory at once.
         load: Takes a range of experts, and returns their part of each weight.
     """
-    forward = experts.forward
+    forward = partial(type(experts).forward, experts)
     num_experts = experts.num_experts
     counts = [name for name in ("num_experts", "num_local_experts") if name in vars(experts)]
 

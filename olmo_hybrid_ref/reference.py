@@ -124,6 +124,7 @@ class Reference:
         self._workers = workers_for(list(self._tensors.values()))
         self._scratch = Scratch()
         self._expert_scratch = Scratch()
+        self._kept: dict[str, dict[str, Any]] = {}
 
     def settings(self, index: int) -> dict[str, Any]:
         """Return the settings that the block with this index computes with."""
@@ -170,6 +171,9 @@ class Reference:
         Loading another module overwrites them. The weights of experts are read only when they
         are used, and are yielded as `StoredRows`.
         """
+        if path in self._kept:
+            yield self._kept[path]
+            return
         module = self.model.get_submodule(path)
         names = [f"{path}.{name}" for name in module.state_dict()]
         experts = {
@@ -201,6 +205,45 @@ class Reference:
             yield {**lazy_weights, **weights}
             for name in streamed:
                 self._tensors[name].verify()
+
+    @contextmanager
+    def kept_loaded(self, path: str) -> Iterator[None]:
+        """Keep a module's weights past the end of its forward pass, for a backward pass."""
+        with self.loaded(path) as self._kept[path]:
+            try:
+                yield
+            finally:
+                del self._kept[path]
+
+    @contextmanager
+    def one_expert_at_a_time(
+        self, path: str, load: Callable[[str, int, Callable[[], Tensor]], Tensor]
+    ) -> Iterator[None]:
+        """Let the caller supply the weights of each expert in the block named `path`.
+
+        `load` gets a weight's name, the expert's first row in it, and a function that reads the
+        expert's rows into new memory.
+        """
+
+        def load_expert(
+            experts_path: str, names: list[str], num_experts: int, group: range
+        ) -> dict[str, Tensor]:
+            weights = {}
+            for name in names:
+                tensor = self._tensors[f"{experts_path}.{name}"]
+                expert_rows = tensor.shape[0] // num_experts
+                rows = slice(group.start * expert_rows, group.stop * expert_rows)
+                read = partial(StoredRows(self._fill, tensor, self._device).__getitem__, rows)
+                weights[name] = load(f"{experts_path}.{name}", rows.start, read)
+            return weights
+
+        with ExitStack() as stack:
+            for name, experts in self.model.get_submodule(path).named_modules():
+                if name in _EXPERTS:
+                    names = list(experts.state_dict())
+                    loader = partial(load_expert, f"{path}.{name}", names, experts.num_experts)
+                    stack.enter_context(run_experts_in_groups(experts, 1, loader))
+            yield
 
     def _stream_experts(self, path: str, experts: Any) -> Any:
         """Return a context in which the experts' weights are read one group at a time."""

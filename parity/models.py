@@ -37,6 +37,7 @@ _NOT_WITH_A_TRACE = (
     "input_ids",
     "length",
     "rounding",
+    "gradients",
     "packed",
     "kernels",
     "import_modules",
@@ -202,7 +203,7 @@ def _read_folder(location: Location, options: ParityOptions) -> Export | Port:
     elif isinstance(model, HfModel):
         options.reject(["modules"], "a model without code of its own")
         if options.runtime:
-            options.reject(["rounding"], "another runtime")
+            options.reject(["rounding", "gradients"], "another runtime")
         candidate = Export(source.name, model, options.runtime)
     else:
         raise Refusal(

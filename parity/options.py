@@ -101,6 +101,7 @@ class ParityOptions(RunOptions, SourceOptions):
     revision: str | None = option(None, "The branch, tag or commit of a Hub model.", metavar="REF")
     generation: bool = option(False, "Also check cached, split and left-padded decoding.")
     packed: bool = option(False, "Also check several documents packed in one row.")
+    gradients: bool = option(False, "Also compare the gradients of inputs and weights.")
     rounding: bool = option(False, "Also measure what rounding to the export's dtype cost.")
     check_weights: bool = option(True, "Compare every weight exactly.", "--weights/--no-weights")
     atol: float = option(TOLERANCES["atol"], "The absolute tolerance.", metavar="X")
