@@ -23,6 +23,7 @@ from olmo_hybrid.parity.results import (
     RunResults,
     SettledOutput,
     SettledResult,
+    UseResult,
 )
 
 NARROW_MULTIPLE = 100
@@ -133,7 +134,7 @@ def _failures(run: RunResults) -> set[tuple[str, int | None, str]]:
 def _outputs(run: RunResults) -> dict[str, OutputComparison]:
     outputs = {}
     for result in run.results:
-        if isinstance(result, OutputsResult | GenerationResult):
+        if isinstance(result, OutputsResult | GenerationResult | UseResult):
             outputs.update({output.name: output for output in result.outputs})
         elif isinstance(result, PackedResult):
             for call in result.packing.calls:

@@ -146,6 +146,8 @@ class UseResult(CheckResult):
     """A port's logits in each ordinary use, compared with the original's on each row alone."""
 
     uses: list[Use] = field(default_factory=list)
+    context_length: int = 0
+    """The length of the long row, if there was one."""
     outputs: list[OutputComparison] = field(default_factory=list)
 
 

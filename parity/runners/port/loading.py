@@ -17,12 +17,15 @@ CLASS_KEY = "AutoModelForCausalLM"
 _MOST_VALUES_IN_FLOAT32 = 400_000_000
 
 
-def load_port(port: HfFolder, stored: dict[str, StoredTensor]) -> tuple[Any, CheckResult]:
+def load_port(
+    port: HfFolder, stored: dict[str, StoredTensor], device: str = "cpu"
+) -> tuple[Any, CheckResult]:
     """Load a port by running its own code. Return the model and the load check.
 
     Args:
         port: The port's folder.
         stored: The tensors in its files.
+        device: Where to put the model.
     """
     targets = port.config["auto_map"]
     if not (isinstance(targets, dict) and isinstance(targets.get(CLASS_KEY), str)):
@@ -51,5 +54,6 @@ def load_port(port: HfFolder, stored: dict[str, StoredTensor]) -> tuple[Any, Che
             ignore_mismatched_sizes=True,
             output_loading_info=True,
         )
-    model, info = loaded
+        model, info = loaded
+        model.to(device)
     return model, check_loading_info(info)
