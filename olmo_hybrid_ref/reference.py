@@ -239,7 +239,7 @@ class Reference:
 
         with ExitStack() as stack:
             for name, experts in self.model.get_submodule(path).named_modules():
-                if name in _EXPERTS:
+                if name in _EXPERTS and is_from_olmo_core(type(self.model.get_submodule(path))):
                     names = list(experts.state_dict())
                     loader = partial(load_expert, f"{path}.{name}", names, experts.num_experts)
                     stack.enter_context(run_experts_in_groups(experts, 1, loader))
@@ -312,19 +312,23 @@ class Reference:
         with self.loaded("lm_head.norm"):
             return self.model.lm_head.norm(hidden)
 
-    def logits(self, normed: Tensor, rows: Tensor, start: int) -> Tensor:
-        """Return the logits for part of the vocabulary. `rows` are the LM head's from `start`."""
-        head = self.model.lm_head
-        weights = {"w_out.weight": rows}
+    def other_head_weights(self, start: int, stop: int) -> dict[str, Tensor]:
+        """Return what the LM head needs for these token ids, besides its matrix and its norm."""
+        weights = {}
         for name, tensor in self._tensors.items():
             if not name.startswith("lm_head.") or name.startswith(("lm_head.norm.", LM_HEAD)):
                 continue
             # In OLMo-core's heads these are a bias or a scale, with one value for each token id.
             weight = StoredRows(self._fill, tensor, self._device)[0 : tensor.shape[0]]
             tensor.verify()
-            if self.can_split_head:
-                weight = weight[start : start + len(rows)]
-            weights[name.removeprefix("lm_head.")] = weight
+            weights[name] = weight[start:stop] if self.can_split_head else weight
+        return weights
+
+    def logits(self, normed: Tensor, rows: Tensor, others: Mapping[str, Tensor]) -> Tensor:
+        """Return the logits for some of the LM head's `rows`, and their `other_head_weights`."""
+        head = self.model.lm_head
+        weights = {name.removeprefix("lm_head."): weight for name, weight in others.items()}
+        weights["w_out.weight"] = rows
         for name, buffer in self._unsaved_buffers.items():
             if name.startswith("lm_head."):
                 weights[name.removeprefix("lm_head.")] = buffer.to(self._device)

@@ -17,6 +17,8 @@ from olmo_hybrid.parity.checks.outputs import Tolerances
 from olmo_hybrid.parity.failures import ModelRunError
 from olmo_hybrid.parity.results import (
     GenerationResult,
+    GradientComparison,
+    GradientsResult,
     OutputComparison,
     OutputsResult,
     PackedResult,
@@ -109,7 +111,37 @@ def run_and_settle(
             settled.append(SettledOutput.of(name, before.own, output.own, isolated=is_isolated))
         elif name == "logits":
             settled.append(SettledOutput.of(name, before, output, isolated=False))
+    settled += _settled_gradients(run, second)
     run.results = [*second.results, SettledResult("float64", outputs=settled)]
+
+
+def _settled_gradients(first: RunResults, second: RunResults) -> list[SettledOutput]:
+    """Return both figures for each stage whose gradients agree only in the second run.
+
+    Their failure need not be narrow. The gradient of a fast decay is almost zero, so the same lost
+    digits are a large part of it.
+    """
+    in_float32 = _gradients(first)
+    settled = []
+    for name, stage in _gradients(second).items():
+        before = in_float32.get(name)
+        if before and not before.passed and stage.passed:
+            settled.append(
+                SettledOutput(
+                    f"{name} gradients",
+                    isolated=False,
+                    float32_max_abs=None,
+                    float32_relative=before.largest_error,
+                    float64_max_abs=None,
+                    float64_relative=stage.largest_error,
+                )
+            )
+    return settled
+
+
+def _gradients(run: RunResults) -> dict[str, GradientComparison]:
+    results = [result for result in run.results if isinstance(result, GradientsResult)]
+    return {stage.name: stage for result in results for stage in result.stages}
 
 
 def _has_narrow_failure(run: RunResults, tolerances: Tolerances) -> bool:

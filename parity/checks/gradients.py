@@ -173,9 +173,17 @@ def _compare_stage(comparison: Comparison, stage: _Stage) -> GradientsResult:
         return result
     expected = _run_original(stage, stage.hidden)
     differences = _differences(stage, expected, actual)
-    failing = {name: found for name, found in differences.items() if not found.relative < rtol}
+    failing = {}
+    for name, found in differences.items():
+        # The residual stream passes most of the input's gradient on unchanged, which dilutes a
+        # fault. So that gradient has the tighter tolerance, as a layer's output has.
+        tolerance = comparison.tolerances.isolated_rtol if name == stage.input_name else rtol
+        # Written so that NaN fails.
+        if not found.relative < tolerance:
+            failing[name] = found
 
     noise = _only_noise(stage, expected, differences, failing) if failing else []
+    noise = [name for name in noise if name not in actual.frozen]
     for name in noise:
         del failing[name]
     if failing:
@@ -249,11 +257,8 @@ def _only_noise(
     usual_mean_square = mean_squares[len(mean_squares) // 2]
     names = []
     for name, found in failing.items():
-        rounding_error = drift[name]
-        if found.squared_actual > 0:
-            last_bit = _EPSILON * math.sqrt(usual_mean_square * found.num_values)
-            rounding_error = max(rounding_error, last_bit)
-        if found.error <= NOISE_MULTIPLE * rounding_error:
+        last_bit = _EPSILON * math.sqrt(usual_mean_square * found.num_values)
+        if found.error <= NOISE_MULTIPLE * max(drift[name], last_bit):
             names.append(name)
     return names
 

@@ -115,6 +115,7 @@ class BackwardPass:
         assert head.weight is not None
         chunk = BackwardPass(lambda name, gradient, _: self.sink(name, gradient, tokens.start))
         parameters = [(name, head.weight) for name in names]
+        parameters += (head.other_weights or {}).items()
         gradient = chunk.run(head.logits, normed, output_gradient, parameters)
         assert gradient is not None
         return gradient

@@ -118,6 +118,8 @@ class Head(NamedTuple):
 
     logits: Callable[[Tensor], Tensor]
     weight: Tensor | None = None
+    other_weights: Weights | None = None
+    """Such as a bias, by name."""
 
 
 class LayerRunner(ABC):

@@ -30,8 +30,6 @@ from olmo_hybrid_ref import Reference
 from olmo_hybrid_ref.hooks import RoutingOverride
 from olmo_hybrid_ref.model import EMBEDDINGS, LM_HEAD
 
-_HEAD_BIAS = "lm_head.w_out.bias"
-
 
 class _OlmoCoreLayer(LayerRunner):
     weights: Weights
@@ -141,7 +139,8 @@ class OlmoCoreRunner(ModelRunner):
 
     def head(self, tokens: range) -> Head:
         rows = self._reference.rows(LM_HEAD, tokens.start, tokens.stop)
-        return Head(partial(self._reference.logits, rows=rows, start=tokens.start), rows)
+        others = self._reference.other_head_weights(tokens.start, tokens.stop)
+        return Head(partial(self._reference.logits, rows=rows, others=others), rows, others)
 
     def embed_backward(self, batch: Batch, output_gradient: Tensor, backward: BackwardPass) -> None:
         rows = self.embed(batch).rows
@@ -160,7 +159,6 @@ class OlmoCoreRunner(ModelRunner):
             gradient += backward.run_head(
                 head, self._tied_names(LM_HEAD), tokens, normed, logits_gradient
             )
-            backward.sink(_HEAD_BIAS, logits_gradient.flatten(0, -2).sum(0), tokens.start)
         return self._outer_backward("lm_head.norm", self.final_norm, hidden, gradient, backward)
 
     def _outer_backward(

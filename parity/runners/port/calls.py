@@ -71,7 +71,7 @@ def call_forward(model: nn.Module, input_ids: Tensor, **kwargs: Any) -> tuple[Te
         raise ModelRunError(f"it gives a {type(output).__name__} without logits")
     if logits.shape[:-1] != input_ids.shape:
         raise ModelRunError(f"it gives {list(logits.shape)}, not logits for each token")
-    return logits.detach().float(), output
+    return logits.float(), output
 
 
 def forward_logits(model: nn.Module, batch: Batch, replay: ExpertReplay) -> Tensor:

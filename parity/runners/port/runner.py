@@ -13,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 from olmo_hybrid.convert.families.family import EMBEDDINGS, HEAD
 from olmo_hybrid.parity.failures import errors_blame_model
+from olmo_hybrid.parity.runners.backward import BackwardPass, LogitsGradients
 from olmo_hybrid.parity.runners.base import (
     FIRST_INPUT,
     NO_OUTPUT,
@@ -28,6 +29,7 @@ from olmo_hybrid.parity.runners.base import (
 )
 from olmo_hybrid.parity.runners.between_layers import watch_between_layers
 from olmo_hybrid.parity.runners.packing import on_device
+from olmo_hybrid.parity.runners.port import backward as port_backward
 from olmo_hybrid.parity.runners.port.calls import (
     CANNOT_RUN,
     ExpertReplay,
@@ -121,6 +123,19 @@ class _PortLayer(LayerRunner):
                 outputs[name] = output
         return outputs
 
+    def backward(
+        self,
+        hidden: Tensor,
+        output_gradient: Tensor,
+        backward: BackwardPass,
+        routing_override: RoutingOverride | None,
+    ) -> Tensor | None:
+        port = self._port
+        with port.override_routing(self._index, routing_override):
+            return port_backward.layer_backward(
+                port, self._index, hidden, output_gradient, backward
+            )
+
     def _rerun(
         self,
         modules: dict[str, nn.Module],
@@ -159,6 +174,8 @@ class PortRunner(ModelRunner):
         self.input_device = next(model.parameters()).device
         self.model = model
         self.modules = modules
+        self.padding_idx = getattr(modules.embeddings, "padding_idx", None)
+        self.pad_token_id = getattr(getattr(model, "config", None), "pad_token_id", None)
         self.weights = weights
         self.calls: dict[int, _LayerCall] = {}
         self._pages = MappedPages(model.parameters())
@@ -210,11 +227,11 @@ class PortRunner(ModelRunner):
 
         layers = [layer for _, layer in self.modules.layers]
         with (
-            self._in_float32(record_layer),
+            self.in_float32(record_layer),
             recording(recorded_modules, self.copy_output) as outputs,
             watch_between_layers(layers, self.modules.norm) as self.changed_inputs,
         ):
-            outputs["logits"] = self._forward()
+            outputs["logits"] = self.copy_output(self.run_forward())
         embedding_matrix = getattr(self.modules.embeddings, "weight", None)
         if isinstance(embedding_matrix, Tensor):
             outputs["embeddings"] = self.copy_output(embedding_matrix[batch.input_ids])
@@ -254,7 +271,7 @@ class PortRunner(ModelRunner):
             batch.attention_mask.to(self.input_device),
             batch.position_ids.to(self.input_device),
         )
-        with self._in_float32(follow_routing):
+        with self.in_float32(follow_routing):
             return call(self.model, moved, replay).to(self.device)
 
     def copy_output(self, output: Any) -> Tensor:
@@ -275,14 +292,14 @@ class PortRunner(ModelRunner):
         if self.calls:
             _, layer = self.modules.layers[index]
             parameters = layer.parameters()
-        with self._upcast(parameters):
+        with self.upcast(parameters):
             yield _PortLayer(self, index)
 
     def final_norm(self, hidden: Tensor) -> Tensor:
         norm = self.modules.norm
         if norm is None:
             return NO_OUTPUT
-        with self._upcast(norm.parameters()), errors_blame_model(CANNOT_RUN):
+        with self.upcast(norm.parameters()), errors_blame_model(CANNOT_RUN):
             return self.copy_output(norm(self._copy_for(norm, hidden)))
 
     def head(self, tokens: range) -> Head:
@@ -290,6 +307,14 @@ class PortRunner(ModelRunner):
             return self._run_head(normed)[..., tokens.start : tokens.stop]
 
         return Head(logits, self._row_chunk(HEAD, tokens))
+
+    def embed_backward(self, batch: Batch, output_gradient: Tensor, backward: BackwardPass) -> None:
+        port_backward.embed_backward(self, output_gradient, backward)
+
+    def head_backward(
+        self, hidden: Tensor, logits_gradients: LogitsGradients, backward: BackwardPass
+    ) -> Tensor | None:
+        return port_backward.head_backward(self, hidden, logits_gradients, backward)
 
     def embeddings(self, tokens: range) -> Tensor | None:
         return self._row_chunk(EMBEDDINGS, tokens)
@@ -339,26 +364,26 @@ class PortRunner(ModelRunner):
         if self._last_head_input is not normed:
             norm = self.modules.norm
             assert norm is not None
-            with self._in_float32(skip_layer), patches.replace_forward(norm, give_normed):
-                self._last_logits = self._forward()
+            with self.in_float32(skip_layer), patches.replace_forward(norm, give_normed):
+                self._last_logits = self.copy_output(self.run_forward())
             self._last_head_input = normed
         return self._last_logits
 
-    def _forward(self) -> Tensor:
+    def run_forward(self) -> Tensor:
         """Run the model on the recorded input, and return its logits."""
         arguments = on_device(self._arguments, self.input_device)
         logits, _ = call_with_optional(self.model, self._input_ids, arguments, {"use_cache": False})
-        return self.copy_output(logits)
+        return logits
 
     @contextmanager
-    def _in_float32(self, wrap_layer: LayerWrapper) -> Iterator[None]:
+    def in_float32(self, wrap_layer: LayerWrapper) -> Iterator[None]:
         """Make the model compute in float32, with `wrap_layer` called in place of each layer.
 
         To save memory, a layer or an untied embedding matrix is upcast only while it runs.
         """
 
         def run_upcast(module: nn.Module, forward: Callable, *args: Any, **kwargs: Any) -> Any:
-            with self._upcast(module.parameters()):
+            with self.upcast(module.parameters()):
                 return forward(*args, **kwargs)
 
         forwards: dict[nn.Module, Callable] = {}
@@ -371,7 +396,7 @@ class PortRunner(ModelRunner):
         other_parameters = set(self.model.parameters())
         for module in forwards:
             other_parameters -= set(module.parameters())
-        with self._upcast(other_parameters), ExitStack() as stack:
+        with self.upcast(other_parameters), ExitStack() as stack:
             for module, forward in forwards.items():
                 wrapped = partial(run_upcast, module, forward)
                 stack.enter_context(patches.replace_forward(module, wrapped))
@@ -385,7 +410,7 @@ class PortRunner(ModelRunner):
         return all(uses.count(id(weight)) == 1 for weight in embeddings.parameters())
 
     @contextmanager
-    def _upcast(self, parameters: Iterable[nn.Parameter]) -> Iterator[None]:
+    def upcast(self, parameters: Iterable[nn.Parameter]) -> Iterator[None]:
         """Hold 16-bit parameters in float32 for the length of a `with` block."""
         stored_data = {
             parameter: parameter.data
