@@ -9,7 +9,7 @@ from olmo_hybrid.convert.families.family import weight_mappings
 from olmo_hybrid.convert.source import NativeSource
 from olmo_hybrid.parity.arithmetic import device_name, exact_arithmetic
 from olmo_hybrid.parity.checks import by_kind
-from olmo_hybrid.parity.checks.base import Check
+from olmo_hybrid.parity.checks.base import Check, Comparison
 from olmo_hybrid.parity.checks.costs import CapacityCheck, RoundingCheck
 from olmo_hybrid.parity.checks.generation import GenerationCheck
 from olmo_hybrid.parity.checks.gradients import GradientsCheck
@@ -18,6 +18,8 @@ from olmo_hybrid.parity.checks.loss import LossCheck
 from olmo_hybrid.parity.checks.outputs import Tolerances
 from olmo_hybrid.parity.checks.overflow import OverflowCheck
 from olmo_hybrid.parity.checks.packed import packed_check
+from olmo_hybrid.parity.checks.port_folder import checking_port_files
+from olmo_hybrid.parity.checks.port_use import check_port_use
 from olmo_hybrid.parity.checks.settings import SettingsCheck
 from olmo_hybrid.parity.checks.weights import WeightsCheck, check_all_mapped
 from olmo_hybrid.parity.compare import compare
@@ -64,7 +66,8 @@ def check_model(original: Original, candidate: Candidate, options: ParityOptions
         run.results += by_kind.checks_before_loading(original, candidate)
         try:
             run_models = partial(_run_models, original, candidate, options)
-            run_and_settle(run_models, run, Tolerances(**options.tolerances))
+            with checking_port_files(candidate, run):
+                run_and_settle(run_models, run, Tolerances(**options.tolerances))
         except ModelRunError as error:
             run.results.append(explain_error(error, original, candidate, run))
         run.results += by_kind.checks_after_running(original, candidate, options, run)
@@ -92,7 +95,7 @@ def _run_models(
     original: Original, candidate: Candidate, options: ParityOptions, run: RunResults
 ) -> None:
     """Open both models and compare them. Results go into `run` at once, so an error loses none."""
-    weights = read_weights(candidate, original, run)
+    weights = read_weights(candidate, original, options.device, run)
     original_runner = open_original(original, weights, options)
     if isinstance(original, Source):
         batch = Batch.from_ids(torch.tensor([original.input_ids]))
@@ -133,11 +136,11 @@ def _run_models(
             load_findings=[finding for finding in run.findings if finding.check == "load"],
             progress=options.progress,
         )
-    run.results += comparison.results
-    if comparison.error:
-        raise comparison.error
-    if isinstance(original, Source):
-        run.results += _check_coverage(original, candidate, candidate_runner, weights, options)
+        run.results += comparison.results
+        if comparison.error:
+            raise comparison.error
+        if isinstance(original, Source):
+            run.results += _check_coverage(original, candidate, comparison, weights, options)
 
 
 def _choose_checks(
@@ -199,13 +202,16 @@ def _compare_with_vllm(
 def _check_coverage(
     original: Source,
     candidate: Candidate,
-    runner: ModelRunner,
+    comparison: Comparison,
     weights: CandidateWeights,
     options: ParityOptions,
 ) -> list[CheckResult]:
-    """Report the weights and the behavior that a finished comparison did not reach."""
-    results = []
+    """Check or report the weights and the behavior that a finished comparison did not reach."""
+    runner = comparison.candidate
+    results: list[CheckResult] = []
     if isinstance(runner, PortRunner):
+        use = check_port_use(comparison, runner, original)
+        results.append(use)
         if options.check_weights:
             family = family_of(candidate, original)
             known, unknown = match_weights(
@@ -216,7 +222,7 @@ def _check_coverage(
         results.append(
             by_kind.check_port_coverage(
                 original.architecture,
-                len(original.input_ids),
+                max(len(original.input_ids), use.context_length),
                 found_layers=bool(runner.calls),
             )
         )

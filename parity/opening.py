@@ -16,13 +16,13 @@ from olmo_hybrid.checkpoint.formats.dtypes import DTYPES
 from olmo_hybrid.checkpoint.formats.safetensors_files import read_model_files
 from olmo_hybrid.checkpoint.formats.tensors import StoredTensor, main_dtype
 from olmo_hybrid.convert.families.family import Family
-from olmo_hybrid.convert.hf.files import code_files
 from olmo_hybrid.convert.hf.fusion import Fusion
 from olmo_hybrid.convert.hf.model import HfModel
 from olmo_hybrid.convert.source import HfSource, NativeSource
 from olmo_hybrid.convert.weights.mapping import WeightMapping
 from olmo_hybrid.parity.checks.by_kind import check_tensor_layout
 from olmo_hybrid.parity.checks.files import check_precision
+from olmo_hybrid.parity.checks.port_folder import check_port_config, describe_port_code
 from olmo_hybrid.parity.failures import ModelRunError, errors_blame_model
 from olmo_hybrid.parity.models import (
     Candidate,
@@ -41,7 +41,7 @@ from olmo_hybrid.parity.options import RUNTIMES, ParityOptions, RunOptions
 from olmo_hybrid.parity.results import CheckResult, RunResults
 from olmo_hybrid.parity.runners.base import Batch, ModelRunner, run_layers
 from olmo_hybrid.parity.runners.olmo_core import OlmoCoreRunner, SecondCheckpointRunner
-from olmo_hybrid.parity.runners.port.loading import CLASS_KEY, load_port
+from olmo_hybrid.parity.runners.port.loading import load_port
 from olmo_hybrid.parity.runners.port.modules import find_modules
 from olmo_hybrid.parity.runners.port.runner import PortRunner
 from olmo_hybrid.parity.runners.port.weights import match_weights
@@ -71,7 +71,9 @@ class CandidateWeights:
     """The torch module of a port or of a model object."""
 
 
-def read_weights(candidate: Candidate, original: Original, run: RunResults) -> CandidateWeights:
+def read_weights(
+    candidate: Candidate, original: Original, device: str, run: RunResults
+) -> CandidateWeights:
     """Return how the candidate stores its weights, and add the checks of that to `run`."""
     if isinstance(candidate, Export) and not candidate.runtime:
         return _read_export(candidate.model, original, run)
@@ -86,10 +88,9 @@ def read_weights(candidate: Candidate, original: Original, run: RunResults) -> C
             with errors_blame_model("its weights cannot be read"):
                 tensors = read_model_files(candidate.model.folder)
             run.results.append(check_precision(candidate.model, tensors))
-            module, loading = load_port(candidate.model, tensors)
+            module, loading = load_port(candidate.model, tensors, device)
             run.results.append(loading)
-            class_name = candidate.model.config["auto_map"][CLASS_KEY]
-            run.code = {"class": class_name, "files": code_files(candidate.model.folder)}
+            run.code = describe_port_code(candidate.model, module)
             precision = Precision.of_files(tensors)
         case ModelObject():
             module = candidate.module
@@ -195,7 +196,12 @@ def open_candidate(
             return _open_second_checkpoint(candidate, original, original_runner, batch, options)
         case Port() | ModelObject():
             family = family_of(candidate, original)
-            return _open_port(weights, family, original, original_runner, batch, options, cleanup)
+            port = _open_port(weights, family, original, original_runner, batch, options, cleanup)
+            if isinstance(candidate, Port):
+                run.results.append(
+                    check_port_config(candidate.model, original, original_runner, port.vocab_size)
+                )
+            return port
 
 
 def _read_export(export: HfModel, original: Original, run: RunResults) -> CandidateWeights:
@@ -227,7 +233,7 @@ def _open_port(
         _require_sizes(original_runner, len(modules.layers), original_runner.hidden_size)
     known, _ = match_weights(model, family, weights.mappings, original_runner.num_layers)
     in_float32 = LazyWeights(known, lambda name: known[name].to(options.device, torch.float32))
-    port = PortRunner(model, modules, in_float32)
+    port = PortRunner(model, modules, in_float32, options.device)
 
     # The port's full pass replays the original's routing, so that has to be known first.
     routings: list[Routing | None] = [None] * original_runner.num_layers

@@ -18,7 +18,7 @@ _MOST_VALUES_IN_FLOAT32 = 400_000_000
 
 
 def load_port(
-    port: HfFolder, stored: dict[str, StoredTensor], device: str = "cpu"
+    port: HfFolder, stored: dict[str, StoredTensor], device: str
 ) -> tuple[Any, CheckResult]:
     """Load a port by running its own code. Return the model and the load check.
 
