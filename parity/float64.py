@@ -5,6 +5,7 @@ If a head forgets quickly, the sums are large, and float32 loses the digits of t
 The second run has the same code and the same tolerances, so a real fault fails it too.
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -95,6 +96,10 @@ def run_and_settle(
         # This model's code cannot compute in float64, so the first verdict stands.
         return
     if not mode.was_used or not _failures(run) - _failures(second):
+        return
+
+    if not all(math.isfinite(stage.largest_error) for stage in _gradients(run).values()):
+        # A gradient that overflows in float32 would ruin a user's training.
         return
 
     in_float32 = _outputs(run)

@@ -102,7 +102,8 @@ class GradientDifference:
         if self.squared_error == 0:
             return 0.0
         if self.squared_expected == 0:
-            return math.inf
+            # All of the other gradient is error.
+            return self.squared_error / self.squared_actual
         return math.sqrt(self.squared_error / self.squared_expected)
 
     def scale(self, rtol: float) -> float | None:
