@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+from olmo_hybrid.cli.mapping_view import show_weight_mapping
 from olmo_hybrid.cli.terminal import echo, show_notes, show_table, terminal_width
 
 if TYPE_CHECKING:
@@ -26,6 +27,7 @@ def show_report(report: "Report", *, layerwise: bool) -> None:
     """
     # If the model has another checkpoint's weights, everything differs and details do not help.
     if not report.other_weights:
+        show_weight_mapping(report.weight_mapping)
         _show_outputs(report, layerwise=layerwise)
         _show_uses(report)
         _show_gradients(report, layerwise=layerwise)

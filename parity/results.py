@@ -113,6 +113,29 @@ class OutputsResult(CheckResult):
     """The original's outputs that the candidate has nothing to compare with."""
 
 
+@dataclass(frozen=True)
+class MatchedWeight:
+    """A weight of the source, or a slice of one, and where a port holds it."""
+
+    layer: int | None
+    source: str
+    source_slice: str
+    """In PyTorch's notation, such as `[0:64]`. It is empty for a whole tensor."""
+    port: str
+    port_slice: str
+    transform: str
+    """What was done to the values, such as "transposed". It is empty if nothing was."""
+
+
+@dataclass
+class MatchResult(CheckResult):
+    """Which of the source's weights were found in a port."""
+
+    matched: list[MatchedWeight] = field(default_factory=list)
+    unmatched: dict[str, list[str]] = field(default_factory=dict)
+    """The names of the `port`'s and of the `source`'s weights that have no complete match."""
+
+
 @dataclass
 class DiagnosisResult(CheckResult):
     """The causes of one layer's failure."""

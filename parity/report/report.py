@@ -20,6 +20,8 @@ from olmo_hybrid.parity.results import (
     GradientComparison,
     GradientsResult,
     LossResult,
+    MatchedWeight,
+    MatchResult,
     NoiseResult,
     OutputComparison,
     OutputsResult,
@@ -90,6 +92,10 @@ class Report:
     """The name, version and dtype of what ran the export, where that is not transformers."""
     code: dict[str, Any] | None = None
     """The class and the files that ran, where they are the user's own."""
+    weight_mapping: list[MatchedWeight] = field(default_factory=list)
+    """Where a port holds the source's weights."""
+    unmatched_weights: dict[str, list[str]] | None = None
+    """The `port`'s and the `source`'s weights that have no complete match."""
     unpaired: list[str] = field(default_factory=list)
     """The original's outputs that nothing could be compared with."""
     unchecked: list[str] = field(default_factory=list)
@@ -278,6 +284,9 @@ def build_report(
                 report.inside += result.inside
             case GenerationResult():
                 report.generation += result.outputs
+            case MatchResult():
+                report.weight_mapping = result.matched
+                report.unmatched_weights = result.unmatched
             case UseResult():
                 report.uses += result.uses
             case PackedResult():

@@ -1,0 +1,1 @@
+"""Find which of the source's weights a port holds, from their values alone."""
