@@ -50,7 +50,6 @@ from olmo_hybrid.parity.report.report import Report, add_native_names, build_rep
 from olmo_hybrid.parity.results import CheckResult, RunResults
 from olmo_hybrid.parity.runners.base import Batch, ModelRunner
 from olmo_hybrid.parity.runners.port.runner import PortRunner
-from olmo_hybrid.parity.runners.port.weights import match_weights
 from olmo_hybrid.parity.runners.recording import record_pass
 from olmo_hybrid.parity.runners.runtime import run_vllm
 from olmo_hybrid.parity.runners.trace import Trace
@@ -82,7 +81,9 @@ def check_model(original: Original, candidate: Candidate, options: ParityOptions
 
     kernels = "recorded" if isinstance(original, TraceFile) else options.kernels
     report = build_report(run, original.name, candidate.name, options.tolerances, device, kernels)
-    if report.findings and isinstance(original, Source) and original.architecture:
+    # The findings about a port's weights already name the source's.
+    needs_native_names = report.findings and not report.weight_mapping
+    if needs_native_names and isinstance(original, Source) and original.architecture:
         architecture = original.architecture
         family = family_of(candidate, original)
         assert family
@@ -95,7 +96,7 @@ def _run_models(
     original: Original, candidate: Candidate, options: ParityOptions, run: RunResults
 ) -> None:
     """Open both models and compare them. Results go into `run` at once, so an error loses none."""
-    weights = read_weights(candidate, original, options.device, run)
+    weights = read_weights(candidate, original, options, run)
     original_runner = open_original(original, weights, options)
     if isinstance(original, Source):
         batch = Batch.from_ids(torch.tensor([original.input_ids]))
@@ -122,17 +123,13 @@ def _run_models(
         candidate_runner = open_candidate(
             candidate, weights, original, original_runner, batch, options, run, cleanup
         )
-        mappings = weights.mappings
-        if isinstance(candidate_runner, PortRunner):
-            known = candidate_runner.weights
-            mappings = [mapping for mapping in mappings if mapping.target.name in known]
         comparison = compare(
             original_runner,
             candidate_runner,
             batch,
             _choose_checks(original, candidate, candidate_runner, weights.dtype, options),
             tolerances=Tolerances(**options.tolerances),
-            mappings=mappings,
+            mappings=weights.mappings,
             load_findings=[finding for finding in run.findings if finding.check == "load"],
             progress=options.progress,
         )
@@ -140,7 +137,7 @@ def _run_models(
         if comparison.error:
             raise comparison.error
         if isinstance(original, Source):
-            run.results += _check_coverage(original, candidate, comparison, weights, options)
+            run.results += _check_coverage(original, comparison, weights, options)
 
 
 def _choose_checks(
@@ -201,7 +198,6 @@ def _compare_with_vllm(
 
 def _check_coverage(
     original: Source,
-    candidate: Candidate,
     comparison: Comparison,
     weights: CandidateWeights,
     options: ParityOptions,
@@ -212,13 +208,6 @@ def _check_coverage(
     if isinstance(runner, PortRunner):
         use = check_port_use(comparison, runner, original)
         results.append(use)
-        if options.check_weights:
-            family = family_of(candidate, original)
-            known, unknown = match_weights(
-                runner.model, family, weights.mappings, runner.num_layers
-            )
-            absent = sorted({mapping.target.name for mapping in weights.mappings} - known.keys())
-            results.append(by_kind.check_port_weights_known(unknown, absent))
         results.append(
             by_kind.check_port_coverage(
                 original.architecture,

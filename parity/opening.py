@@ -15,7 +15,7 @@ from olmo_hybrid.checkpoint.errors import Refusal
 from olmo_hybrid.checkpoint.formats.dtypes import DTYPES
 from olmo_hybrid.checkpoint.formats.safetensors_files import read_model_files
 from olmo_hybrid.checkpoint.formats.tensors import StoredTensor, main_dtype
-from olmo_hybrid.convert.families.family import Family
+from olmo_hybrid.convert.families.family import EMBEDDINGS, HEAD
 from olmo_hybrid.convert.hf.fusion import Fusion
 from olmo_hybrid.convert.hf.model import HfModel
 from olmo_hybrid.convert.source import HfSource, NativeSource
@@ -24,6 +24,7 @@ from olmo_hybrid.parity.checks.by_kind import check_tensor_layout
 from olmo_hybrid.parity.checks.files import check_precision
 from olmo_hybrid.parity.checks.port_folder import check_port_config, describe_port_code
 from olmo_hybrid.parity.failures import ModelRunError, errors_blame_model
+from olmo_hybrid.parity.matching.port import PortWeights, WeightMatcher, stored_weights
 from olmo_hybrid.parity.models import (
     Candidate,
     Export,
@@ -44,7 +45,6 @@ from olmo_hybrid.parity.runners.olmo_core import OlmoCoreRunner, SecondCheckpoin
 from olmo_hybrid.parity.runners.port.loading import load_port
 from olmo_hybrid.parity.runners.port.modules import find_modules
 from olmo_hybrid.parity.runners.port.runner import PortRunner
-from olmo_hybrid.parity.runners.port.weights import match_weights
 from olmo_hybrid.parity.runners.recording import Recording
 from olmo_hybrid.parity.runners.routing import Routing
 from olmo_hybrid.parity.runners.runtime import run_mlx
@@ -52,6 +52,7 @@ from olmo_hybrid.parity.runners.trace import Trace
 from olmo_hybrid.parity.runners.transformers.loading import load_export
 from olmo_hybrid.parity.runners.weights import LazyWeights, Precision
 from olmo_hybrid_ref import Reference
+from olmo_hybrid_ref import model as native
 from olmo_hybrid_ref.reference import Rounding
 
 
@@ -69,10 +70,12 @@ class CandidateWeights:
     fusion: Fusion = field(default_factory=lambda: Fusion({}, {}))
     module: Any = None
     """The torch module of a port or of a model object."""
+    port: PortWeights = field(default_factory=PortWeights)
+    """Where that module holds the original's weights."""
 
 
 def read_weights(
-    candidate: Candidate, original: Original, device: str, run: RunResults
+    candidate: Candidate, original: Original, options: ParityOptions, run: RunResults
 ) -> CandidateWeights:
     """Return how the candidate stores its weights, and add the checks of that to `run`."""
     if isinstance(candidate, Export) and not candidate.runtime:
@@ -88,7 +91,7 @@ def read_weights(
             with errors_blame_model("its weights cannot be read"):
                 tensors = read_model_files(candidate.model.folder)
             run.results.append(check_precision(candidate.model, tensors))
-            module, loading = load_port(candidate.model, tensors, device)
+            module, loading = load_port(candidate.model, tensors, options.device)
             run.results.append(loading)
             run.code = describe_port_code(candidate.model, module)
             precision = Precision.of_files(tensors)
@@ -103,7 +106,33 @@ def read_weights(
             rounding = _rounding_of_checkpoint(original, dtype, mappings)
             return CandidateWeights(dtype.name, mappings, rounding)
     rounding = source_rounding(original, precision, mappings)
-    return CandidateWeights(precision.usual.name, mappings, rounding, module=module)
+    if module is None:
+        return CandidateWeights(precision.usual.name, mappings, rounding)
+
+    port = _match_port(module, precision, original, mappings, options)
+    if options.check_weights:
+        run.results.append(port.result)
+    rounding |= port.rounding
+    return CandidateWeights(precision.usual.name, port.mappings, rounding, module=module, port=port)
+
+
+def _match_port(
+    module: torch.nn.Module,
+    precision: Precision,
+    original: Source,
+    family_mappings: list[WeightMapping],
+    options: ParityOptions,
+) -> PortWeights:
+    """Find the original's weights in a port by their values."""
+    source = open_source(original, {}, options)
+    vocabulary_names = (native.EMBEDDINGS, native.LM_HEAD)
+    if isinstance(original.model, HfSource):
+        vocabulary_names = (EMBEDDINGS, HEAD)
+    matcher = WeightMatcher(
+        source, vocabulary_names, original.used_vocab_size, precision, family_mappings
+    )
+    layers = find_modules(module, options.module_names).layers
+    return matcher.match(module, [path for path, _ in layers], options.progress)
 
 
 def source_rounding(
@@ -195,8 +224,7 @@ def open_candidate(
         case Source():
             return _open_second_checkpoint(candidate, original, original_runner, batch, options)
         case Port() | ModelObject():
-            family = family_of(candidate, original)
-            port = _open_port(weights, family, original, original_runner, batch, options, cleanup)
+            port = _open_port(weights, original, original_runner, batch, options, cleanup)
             if isinstance(candidate, Port):
                 run.results.append(
                     check_port_config(candidate.model, original, original_runner, port.vocab_size)
@@ -219,7 +247,6 @@ def _read_export(export: HfModel, original: Original, run: RunResults) -> Candid
 
 def _open_port(
     weights: CandidateWeights,
-    family: Family | None,
     original: Source,
     original_runner: ModelRunner,
     batch: Batch,
@@ -231,9 +258,14 @@ def _open_port(
     modules = find_modules(model, options.module_names)
     if modules.layers:
         _require_sizes(original_runner, len(modules.layers), original_runner.hidden_size)
-    known, _ = match_weights(model, family, weights.mappings, original_runner.num_layers)
-    in_float32 = LazyWeights(known, lambda name: known[name].to(options.device, torch.float32))
-    port = PortRunner(model, modules, in_float32, options.device)
+    stored = stored_weights(model)
+
+    def in_float32(name: str) -> torch.Tensor:
+        return torch.atleast_1d(stored[name].detach()).to(options.device, torch.float32)
+
+    port = PortRunner(model, modules, LazyWeights(stored, in_float32), options.device)
+    port.embedding_matrix = weights.port.embeddings
+    port.head_matrix = weights.port.head
 
     # The port's full pass replays the original's routing, so that has to be known first.
     routings: list[Routing | None] = [None] * original_runner.num_layers

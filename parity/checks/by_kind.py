@@ -3,7 +3,7 @@
 from contextlib import suppress
 from typing import Any
 
-from olmo_hybrid.checkpoint.errors import Refusal, join_names
+from olmo_hybrid.checkpoint.errors import Refusal
 from olmo_hybrid.checkpoint.formats.tensors import StoredTensor
 from olmo_hybrid.checkpoint.native.saved import CONFIG
 from olmo_hybrid.checkpoint.native.schema import current_model_config
@@ -131,22 +131,6 @@ def check_tensor_layout(
             "The convolutions are fused or cut in equal thirds, a known bug of "
             "save_pretrained. This transformers loads them, but vLLM, mlx-lm and releases "
             "before 5.15 do not."
-        )
-    return result
-
-
-def check_port_weights_known(unknown: list[str], absent: list[str]) -> CheckResult:
-    """Say which weights of a port could not be compared.
-
-    Args:
-        unknown: The port's parameters that have no known name and shape.
-        absent: The tensors that the port was expected to have, and does not.
-    """
-    result = CheckResult("coverage")
-    if unknown or absent:
-        names = join_names(unknown, 3) if unknown else f"whatever holds {join_names(absent, 3)}"
-        result.unchecked.append(
-            f"Weights with names or shapes that are not known were not checked: {names}."
         )
     return result
 

@@ -11,7 +11,6 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from olmo_hybrid.convert.families.family import EMBEDDINGS, HEAD
 from olmo_hybrid.parity.failures import errors_blame_model
 from olmo_hybrid.parity.runners.backward import BackwardPass, LogitsGradients
 from olmo_hybrid.parity.runners.base import (
@@ -166,10 +165,7 @@ class PortRunner(ModelRunner):
     def __init__(
         self, model: nn.Module, modules: Modules, weights: Weights, device: str = "cpu"
     ) -> None:
-        """The model runs where it is, and its outputs are moved to `device`.
-
-        `weights` holds only the weights whose names are known.
-        """
+        """The model runs where it is, and its outputs are moved to `device`."""
         self.device = device
         self.input_device = next(model.parameters()).device
         self.model = model
@@ -177,6 +173,9 @@ class PortRunner(ModelRunner):
         self.padding_idx = getattr(modules.embeddings, "padding_idx", None)
         self.pad_token_id = getattr(getattr(model, "config", None), "pad_token_id", None)
         self.weights = weights
+        # These have a row for each token. They are None unless they match the original's.
+        self.embedding_matrix: Tensor | None = None
+        self.head_matrix: Tensor | None = None
         self.calls: dict[int, _LayerCall] = {}
         self._pages = MappedPages(model.parameters())
         self._last_head_input: Tensor | None = None
@@ -306,7 +305,7 @@ class PortRunner(ModelRunner):
         def logits(normed: Tensor) -> Tensor:
             return self._run_head(normed)[..., tokens.start : tokens.stop]
 
-        return Head(logits, self._row_chunk(HEAD, tokens))
+        return Head(logits, self._row_chunk(self.head_matrix, tokens))
 
     def embed_backward(self, batch: Batch, output_gradient: Tensor, backward: BackwardPass) -> None:
         port_backward.embed_backward(self, output_gradient, backward)
@@ -317,7 +316,7 @@ class PortRunner(ModelRunner):
         return port_backward.head_backward(self, hidden, logits_gradients, backward)
 
     def embeddings(self, tokens: range) -> Tensor | None:
-        return self._row_chunk(EMBEDDINGS, tokens)
+        return self._row_chunk(self.embedding_matrix, tokens)
 
     def outer_weights(self) -> Weights:
         return self.weights
@@ -341,12 +340,10 @@ class PortRunner(ModelRunner):
         weight = next(module.parameters(), None)
         return hidden.to(self.input_device if weight is None else weight.device, copy=True)
 
-    def _row_chunk(self, name: str, tokens: range) -> Tensor | None:
-        if name not in self.weights:
+    def _row_chunk(self, matrix: Tensor | None, tokens: range) -> Tensor | None:
+        if matrix is None:
             return None
-        return self.model.get_parameter(name)[tokens.start : tokens.stop].to(
-            self.device, torch.float32
-        )
+        return matrix[tokens.start : tokens.stop].to(self.device, torch.float32)
 
     def _run_head(self, normed: Tensor) -> Tensor:
         """Return the logits for a given output of the final norm.
