@@ -127,7 +127,9 @@ def _match_port(
     source = open_source(original, {}, options)
     vocabulary_names = (native.EMBEDDINGS, native.LM_HEAD)
     if isinstance(original.model, HfSource):
-        vocabulary_names = (EMBEDDINGS, HEAD)
+        vocabulary_names = (EMBEDDINGS, EMBEDDINGS if source.is_tied else HEAD)
+        # An export's layers can be opened only during a forward pass.
+        source.embed(Batch.from_ids(torch.tensor([original.input_ids])))
     matcher = WeightMatcher(
         source, vocabulary_names, original.used_vocab_size, precision, family_mappings
     )

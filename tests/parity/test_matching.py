@@ -3,14 +3,20 @@
 import numpy as np
 import pytest
 import torch
+from torch import nn
+from torch.nn import functional as F
+from transformers import AutoModelForCausalLM
 
 from olmo_hybrid.checkpoint.formats.dtypes import DTYPES
+from olmo_hybrid.convert import convert
 from olmo_hybrid.convert.weights.transforms import Permute
+from olmo_hybrid.parity import parity
 from olmo_hybrid.parity.matching.experts import count_experts, experts_in, misplaced_experts
 from olmo_hybrid.parity.matching.lines import rounded
-from olmo_hybrid.parity.matching.mappings import to_mappings
+from olmo_hybrid.parity.matching.mappings import has_stray_lines, to_mappings
 from olmo_hybrid.parity.matching.search import Search
 from olmo_hybrid.parity.runners.weights import Precision, differing_weights
+from tests import architectures
 
 HIDDEN = 24
 EXPERTS = 12
@@ -108,6 +114,14 @@ def test_missing_and_extra_weights_are_named():
     assert (search.unused, list(search.unmatched)) == (["q", "v"], ["b"])
 
 
+def test_two_swapped_rows_of_a_table_are_no_layout():
+    source = random(table=(100, HIDDEN))
+    swapped = source["table"][[*range(97), 98, 97, 99]]
+    for table, is_stray in ((swapped, True), (source["table"].roll(50, 0), False)):
+        search, _ = match(source, {"a": table})
+        assert has_stray_lines(search.matches[0]) == is_stray
+
+
 def test_equal_tensors_are_each_used_once():
     source = {
         "a": torch.ones(HIDDEN),
@@ -174,3 +188,68 @@ def test_values_that_moved_in_one_expert_are_found(layout, fault):
         router[[9, 10]] = router[[10, 9]]
     search, _ = match(source, EXPERT_LAYOUTS[layout](w1, w3) | {"router": router})
     assert is_complete(search) and misplaced_experts(search.matches, EXPERTS)
+
+
+class TransposedLinear(nn.Module):
+    def __init__(self, linear):
+        super().__init__()
+        self.kernel = nn.Parameter(linear.weight.T.contiguous())
+
+    def forward(self, hidden):
+        return hidden @ self.kernel
+
+
+class OffsetNorm(nn.Module):
+    def __init__(self, norm):
+        super().__init__()
+        self.offset = nn.Parameter(norm.weight - 1)
+
+    def forward(self, hidden):
+        return F.rms_norm(hidden, self.offset.shape, self.offset + 1, eps=1e-6)
+
+
+@pytest.fixture(scope="module")
+def moe(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("moe")
+    step = architectures.save(architectures.PLAIN["olmoe"], folder / "run")
+    convert(step, folder / "export")
+    return step, folder / "export"
+
+
+@pytest.fixture
+def port(moe):
+    model = AutoModelForCausalLM.from_pretrained(moe[1], dtype=torch.float32)
+    model.lm_head = TransposedLinear(model.lm_head)
+    for layer in model.model.layers:
+        layer.self_attn.q_proj = TransposedLinear(layer.self_attn.q_proj)
+        layer.input_layernorm = OffsetNorm(layer.input_layernorm)
+    return model
+
+
+def test_port_with_its_own_layout_is_verified_with_gradients(moe, port):
+    report = parity(moe[0], port, gradients=True)
+    assert report.passed and not report.unchecked, report.verdict
+    assert report.checks["weights"] == report.checks["gradients"] == "passed"
+    transforms = {piece["port"]: piece["transform"] for piece in report.to_dict()["weight_mapping"]}
+    assert transforms["lm_head.kernel"] == "transposed"
+    assert transforms["model.layers.1.input_layernorm.offset"] == "minus 1"
+
+
+@pytest.mark.parametrize(
+    "name", ["lm_head.kernel", "model.embed_tokens.weight", "model.layers.1.mlp.experts.down_proj"]
+)
+def test_one_changed_value_fails_the_weights_check(name, moe, port):
+    port.get_parameter(name).data.view(-1)[-1] *= 2
+    assert parity(moe[0], port).checks["weights"] == "failed"
+
+
+def test_weights_without_a_match_are_unchecked(moe, port):
+    attention = port.model.layers[0].self_attn
+    attention.q_proj.kernel.data *= 2
+    attention.q_proj.register_forward_hook(lambda module, inputs, output: output / 2)
+    report = parity(moe[0], port)
+    assert report.passed and report.unchecked
+    assert report.unmatched_weights == {
+        "port": ["model.layers.0.self_attn.q_proj.kernel"],
+        "source": ["blocks.0.attention.w_q.weight"],
+    }

@@ -87,9 +87,8 @@ def test_other_names_are_reported_until_they_are_given(made, port):
             tensors[name.replace("self_attn", "blender")] = tensors.pop(name)
     report = check(made, port)
     assert report.passed and report.unpaired == ["blocks.0.attention", "blocks.1.attention"]
-    assert "blender.q_proj" in report.unchecked[0]
-    error = refused("push", port, "lab/port", "--dry-run")
-    assert error["code"] == "unverified_export" and "blender.q_proj" in error["cause"]
+    assert "model.layers.1.blender.q_proj.weight" in {piece.port for piece in report.weight_mapping}
+    cli("push", port, "lab/port", "--dry-run")
     assert check(made, port, modules={"mixer": "blender"}).unpaired == []
     for bad, code in (
         ("mixer=absent", "module_not_found"),
