@@ -225,7 +225,9 @@ class GradientComparison:
 
     @property
     def largest_error(self) -> float:
-        return max([self.input or 0.0, *self.weights.values()])
+        """The largest relative error, or NaN if there is one."""
+        errors = [self.input or 0.0, *self.weights.values()]
+        return math.nan if any(map(math.isnan, errors)) else max(errors)
 
     @property
     def worst_weight(self) -> str | None:
@@ -273,9 +275,10 @@ class SettledOutput:
     name: str
     isolated: bool
     """Whether the figures are those of the isolated run, and not of the full run."""
-    float32_max_abs: float
+    float32_max_abs: float | None
+    """None for gradients, which have only a relative error."""
     float32_relative: float
-    float64_max_abs: float
+    float64_max_abs: float | None
     float64_relative: float
 
     @classmethod
