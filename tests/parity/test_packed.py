@@ -131,13 +131,14 @@ def test_leaks_in_a_recurrent_layer(convolution, state, expected, hybrid, export
 
 def test_fast_decays_are_no_leak(step, out, monkeypatch):
     with editing_weights(step) as state:
-        for name in state:
-            if name.endswith("A_log"):
-                state[name] += 5
+        for layer in range(3):
+            state[f"blocks.{layer}.attention.A_log"] += 2
+            state[f"blocks.{layer}.attention.w_a.weight"] *= 10
     convert(step, out)
     reset_kernels(monkeypatch, convolution=True, state=True)
     report = parity(step, out, packed=True)
-    assert report.passed and report.settled and report.checks["packed"] == "passed"
+    assert report.passed and report.checks["packed"] == "passed"
+    assert report.settled
 
 
 def test_a_large_leak_is_not_run_again_in_float64(hybrid, export, monkeypatch):
