@@ -17,6 +17,9 @@ from torch.overrides import TorchFunctionMode
 from olmo_hybrid.parity.checks.outputs import Tolerances
 from olmo_hybrid.parity.failures import ModelRunError
 from olmo_hybrid.parity.results import (
+    UNKNOWN,
+    CheckResult,
+    Diagnosis,
     GenerationResult,
     GradientComparison,
     GradientsResult,
@@ -87,7 +90,7 @@ def run_and_settle(
     second = replace(run, results=list(run.results))
     run_models(run)
     # Another runtime computes in its own process, with its own arithmetic.
-    if run.runtime or not _has_narrow_failure(run, tolerances):
+    if run.runtime or not _arithmetic_may_explain(run, tolerances):
         return
     try:
         with Float64Recurrences() as mode:
@@ -111,6 +114,7 @@ def run_and_settle(
         if not before.own.passed and output.own.passed:
             if not _is_narrow(before, tolerances):
                 # Users compute in float32 at best, and would meet this large error.
+                _blame_float32(run, second)
                 return
             is_isolated = before.isolated is not None
             settled.append(SettledOutput.of(name, before.own, output.own, isolated=is_isolated))
@@ -149,10 +153,31 @@ def _gradients(run: RunResults) -> dict[str, GradientComparison]:
     return {stage.name: stage for result in results for stage in result.stages}
 
 
-def _has_narrow_failure(run: RunResults, tolerances: Tolerances) -> bool:
-    """Return whether some layer fails narrowly, although its weights and settings agree."""
+def _blame_float32(run: RunResults, second: RunResults) -> None:
+    """Name float32 as the cause in each layer that fails in `run`, and no longer in `second`."""
+    layers = {finding.layer for finding in run.findings if finding.layer is not None}
+    layers -= {finding.layer for finding in second.findings}
+    for result in run.results:
+        result.diagnoses = [
+            diagnosis
+            for diagnosis in result.diagnoses
+            if diagnosis.cause != UNKNOWN or diagnosis.layer not in layers
+        ]
+    detail = "the layer agrees in float64, but in float32 its chunked kernel loses too many digits"
+    fix = "Some head forgets extremely fast. Check the source's A_log, dt_bias and decay weights."
+    diagnoses = [Diagnosis(layer, "float32 precision", detail, fix) for layer in sorted(layers)]
+    run.results.append(CheckResult("diagnosis", diagnoses=diagnoses))
+
+
+def _arithmetic_may_explain(run: RunResults, tolerances: Tolerances) -> bool:
+    """Return whether some layer fails although no weight or setting of it is known to be wrong."""
     failing = {layer for check, layer, _ in _failures(run) if check not in _CHECKS_WITHOUT_OUTPUTS}
     explained = {layer for check, layer, _ in _failures(run) if check in _EXPLAINING_CHECKS}
+    checked = {result.check for result in run.results if result.ran}
+    wrong_outputs = {layer for check, layer, _ in _failures(run) if check == "function"}
+    if checked.issuperset(_EXPLAINING_CHECKS) and wrong_outputs - explained:
+        # With all else ruled out, a second run may name the cause even of a large error.
+        return True
     far_off = {
         output.layer for output in _outputs(run).values() if not _is_narrow(output, tolerances)
     }

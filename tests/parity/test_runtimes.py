@@ -135,7 +135,8 @@ class LLM:
 @pytest.mark.parametrize("scale", [1, 0.9])
 def test_16_bit_kernels_are_judged_by_the_originals_own_error(scale, hybrid, export, fake_vllm):
     fake_vllm(f"SCALE = {scale}\n{ONLY_BFLOAT16}")
-    report = parity(hybrid, export, runtime="vllm")
+    report = parity(hybrid, export, runtime="vllm", prompt=8 * "The model reads this text. ")
+    assert (abs(report.loss["export"] - report.loss["source"]) < 0.03) == (scale == 1)
     assert report.passed == (scale == 1) and report.points[0].max_abs > 1e-3
     assert report.runtime["dtype"] == "bfloat16" and "original itself is off" in report.notes[0]
 
@@ -146,6 +147,23 @@ def test_runtime_that_cannot_load_fails_in_its_own_words(hybrid, export, fake_vl
     assert "vLLM 9.9 cannot load it: KeyError: 'no shard id'" in said and "55858" in said
     assert read_json(export / RECEIPT)["passed"]
     cli("push", export, "lab/model", "--dry-run")
+
+
+@pytest.mark.parametrize(
+    "failure",
+    [
+        "raise ValueError('Free memory on device cuda:0 (2.6/79.2 GiB) on startup is less than "
+        "desired GPU memory utilization (0.05, 3.96 GiB).')",
+        "print('ImportError: no flashinfer', file=sys.stderr); "
+        "print('OSError: CUDA-capable device(s) is/are busy or unavailable', file=sys.stderr); "
+        "raise RuntimeError('Engine core initialization failed. See root cause above.')",
+    ],
+)
+def test_busy_gpu_is_no_verdict(failure, hybrid, export, fake_vllm):
+    fake_vllm(f"import sys\ndef LLM(**_):\n    {failure}")
+    before = (export / RECEIPT).read_bytes()
+    assert refused("parity", hybrid, export, "--runtime", "vllm")["code"] == "device_unavailable"
+    assert (export / RECEIPT).read_bytes() == before
 
 
 def starting_a_worker(pids):
