@@ -125,6 +125,9 @@ def _on_audit_event(event: str, arguments: tuple) -> None:
     if path.suffix == ".pyc":
         with suppress(ValueError):
             path = Path(source_from_cache(str(path)))
+    if path.name == "__init__.py" and _COPIES in path.parts:
+        # transformers writes these, to make its copies a package.
+        return
     reads = _watchers[-1]
     if flags & (os.O_WRONLY | os.O_CREAT):
         reads.written.add(path)

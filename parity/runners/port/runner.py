@@ -163,7 +163,7 @@ class PortRunner(ModelRunner):
     """
 
     def __init__(
-        self, model: nn.Module, modules: Modules, weights: Weights, device: str = "cpu"
+        self, model: nn.Module, modules: Modules, weights: Weights, device: str
     ) -> None:
         """The model runs where it is, and its outputs are moved to `device`."""
         self.device = device
