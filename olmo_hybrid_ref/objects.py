@@ -90,6 +90,9 @@ def _portable_module(module: Any, kernels: str) -> nn.Module:
             scale=module.scale,
             window_size=module.window_size,
         )
+    if getattr(module, "kv_cache_manager", None) is not None:
+        # The model has been used for generation.
+        module.kv_cache_manager = None
     if isinstance(module, FusedRMSNorm | CuTeRMSNorm):
         module.__class__ = RMSNorm
     if type(module).__name__ == "FusedRMSNormGated" and kernels == "torch":

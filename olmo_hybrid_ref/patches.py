@@ -150,7 +150,7 @@ def _fla_layer_kernels() -> Iterator[None]:
 def _fused_block_kernels() -> AbstractContextManager[None]:
     """Replace the fused blocks' CUDA streams, token permutation and grouped matrix product."""
     from olmo_core.nn.ddp import block
-    from olmo_core.nn.moe.v2 import no_ep, routed_experts
+    from olmo_core.nn.moe.v2 import nemotron, no_ep, routed_experts
 
     cuda = SimpleNamespace(current_stream=lambda: None, stream=nullcontext, Event=object)
     copy_event = SimpleNamespace(synchronize=lambda: None)
@@ -162,6 +162,7 @@ def _fused_block_kernels() -> AbstractContextManager[None]:
         (no_ep, "requires_host_side_split_sizes", lambda: True),
         (no_ep, "moe_permute_no_compile", routing.permute),
         (no_ep, "moe_unpermute_no_compile", routing.unpermute),
+        (nemotron, "requires_host_side_split_sizes", lambda: True),
         (routed_experts, "requires_host_side_split_sizes", lambda: True),
         (routed_experts, "gmm", routing.grouped_product),
     )

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -11,6 +11,7 @@ from unittest.mock import patch
 import numpy as np
 import torch
 from olmo_core.nn.transformer import Transformer
+from olmo_core.ops.moe import segment_ids_from_eos
 from torch import Tensor
 from torch.func import functional_call
 
@@ -119,6 +120,8 @@ class Reference:
             )
         self._unsaved_buffers = unsaved_buffers(self.model)
         locate_large_chunks(list(self._tensors.values()))
+        self.input_ids: Tensor | None = None
+        """The ids that the hidden states come from. Without them, each row is one document."""
         self._rounding = rounding or {}
         self._device = device
         self._workers = workers_for(list(self._tensors.values()))
@@ -290,8 +293,7 @@ class Reference:
                 is_stock = is_from_olmo_core(type(router))
                 stack.enter_context(override_routing(router, override, required=is_stock))
                 if getattr(router, "requires_segment_ids", False):
-                    # Pass one document. Boundaries have no effect if the pool has every expert.
-                    kwargs["segment_ids"] = hidden.new_zeros(hidden.shape[:2], dtype=torch.long)
+                    kwargs["segment_ids"] = self._segment_ids(hidden, router.eos_token_id)
             outputs[path] = block(hidden, **kwargs)
 
         capacity = None
@@ -299,6 +301,14 @@ class Reference:
         if hasattr(experts, "expert_capacity"):
             capacity = experts.expert_capacity(hidden.shape[:-1].numel())
         return BlockOutputs(outputs, capacity)
+
+    def _segment_ids(self, hidden: Tensor, eos_token_id: int) -> Tensor:
+        """Return each token's document, from which an EMo router chooses its pool of experts."""
+        if self.input_ids is None or self.input_ids.shape[1] != hidden.shape[1]:
+            return hidden.new_zeros(hidden.shape[:2], dtype=torch.long)
+        segment_ids = segment_ids_from_eos(self.input_ids.to(hidden.device), eos_token_id)
+        # Several runs on the same ids may be stacked in one batch.
+        return segment_ids.repeat(len(hidden) // len(segment_ids), 1)
 
     @property
     def can_split_head(self) -> bool:
@@ -332,7 +342,19 @@ class Reference:
         for name, buffer in self._unsaved_buffers.items():
             if name.startswith("lm_head."):
                 weights[name.removeprefix("lm_head.")] = buffer.to(self._device)
-        with patch.dict(head._modules, norm=torch.nn.Identity()):
+
+        def already_normed(hidden: Tensor) -> Tensor:
+            if hidden is not normed:
+                raise Refusal(
+                    "unsupported_model",
+                    f"{type(head).__name__} changes its input before its norm, so the two cannot "
+                    "be run apart.",
+                    "Give that norm another name than `norm`, or run the model with load_model.",
+                )
+            return hidden
+
+        norm = getattr(head, "norm", None)
+        with nullcontext() if norm is None else patch.object(norm, "forward", already_normed):
             return functional_call(head, weights, (normed,), tie_weights=False)
 
     def _all_rows(self, name: str) -> tuple[StoredTensor, int, int]:

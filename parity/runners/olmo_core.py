@@ -125,6 +125,7 @@ class OlmoCoreRunner(ModelRunner):
         embedded = some_rows.new_empty(*batch.input_ids.shape, self.hidden_size)
         for in_chunk, rows in self._embedded.values():
             embedded[in_chunk] = rows
+        self._reference.input_ids = batch.input_ids
         return Embedded(embedded, self._reference.first_input(embedded))
 
     @contextmanager

@@ -9,6 +9,7 @@ import torch
 from olmo_core.config import DType
 from olmo_core.distributed.checkpoint import save_model_and_optim_state
 from olmo_core.nn.attention import AttentionBackendName
+from olmo_core.nn.moe.emo import EmoRouterConfig
 from olmo_core.nn.moe.v2 import gpt_oss, nemotron
 from olmo_core.nn.transformer import TransformerConfig
 from safetensors.torch import load_file, save_file
@@ -35,6 +36,13 @@ from tests.support import (
 SMALL = {"vocab_size": 512, "d_model": 64, "n_layers": 2}
 ON_CPU = {"dtype": DType.float32, "attention_backend": AttentionBackendName.torch}
 IDS = token_ids(20)
+# Each of the input's two documents may use only three of the experts.
+POOLS = EmoRouterConfig(
+    eos_token_id=int(IDS[0, 9]),
+    min_document_expert_pool=3,
+    max_document_expert_pool=3,
+    eval_document_expert_pool=3,
+)
 MODELS = {
     "ngpt": lambda: TransformerConfig.ngpt_like(**SMALL, n_heads=4),
     "hybrid-moe": lambda: TransformerConfig.small_hybrid_moe(**SMALL, n_heads=4),
@@ -44,6 +52,7 @@ MODELS = {
     "nemotron": lambda: nemotron.build_debug_nemotron3_nano_config(
         **SMALL | {"n_layers": 6}, **ON_CPU
     ),
+    "expert-pools": lambda: a.fused_model(*[a.fused_block(a.attention(), a.routed(emo=POOLS))] * 2),
     "scalar-buffer": lambda: a.model(*[a.block(a.attention(), "default_scaled")] * 2),
     "own": lambda: a.model(
         a.block(own_classes.RunningMeanConfig(checkpoint_scale=3.0), "default"),
@@ -55,7 +64,7 @@ MODELS = {
 
 def save(name, step):
     """Build and save a model with OLMo-core alone, and return it."""
-    config = MODELS[name]()
+    config = TransformerConfig.from_dict(MODELS[name]().as_config_dict())
     torch.manual_seed(0)
     with torch_kernels(), torch.no_grad():
         model = config.build(init_device="meta")
@@ -91,6 +100,7 @@ def small_pieces(monkeypatch):
         ("hybrid-moe", "attention feed_forward feed_forward_moe"),
         ("gpt-oss", "attention feed_forward"),
         ("nemotron", "attention"),
+        ("expert-pools", "attention feed_forward"),
         ("scalar-buffer", "attention feed_forward"),
     ],
 )
@@ -114,7 +124,7 @@ def test_two_unknown_checkpoints_are_compared_by_name(tmp_path):
     save_file(state, other / "model.safetensors")
     report = parity(tmp_path / "first", other, length=8)
     assert report.passed
-    assert (report.checks["weights"], report.checks["config"]) == (True, None)
+    assert (report.checks["weights"], report.checks["config"]) == ("passed", "not run")
 
     # The input has no such token, so only the weights show this.
     state["embeddings.weight"][511] += 1
