@@ -6,7 +6,7 @@ gradient counts in it, and it keeps the size of a difference to within a small f
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -15,6 +15,7 @@ from torch import Tensor
 
 from olmo_hybrid.convert.weights.mapping import WeightMapping
 from olmo_hybrid.convert.weights.transforms import Chain, Shift
+from olmo_hybrid.parity.runners.base import Weights
 from olmo_hybrid.parity.runners.weights import transformed
 
 _NUM_COLUMNS = 16
@@ -114,3 +115,40 @@ class GradientDifference:
         unexplained = self.squared_actual - factor * self.product
         is_scaled = unexplained <= min(rtol**2 * self.squared_actual, self.squared_error / 100)
         return factor if is_scaled else None
+
+
+def pair_equal_weights(
+    mappings: Sequence[WeightMapping],
+    source: Weights,
+    expected: dict[int, Tensor],
+    actual: dict[int, Tensor],
+    rtol: float,
+) -> dict[int, Tensor]:
+    """Return `actual`, with the sketches of equal vectors reordered if they then all agree.
+
+    A port's weights are matched by value. That cannot tell apart two norms that are still all ones,
+    but their gradients can.
+    """
+    groups = defaultdict(list)
+    for position, mapping in enumerate(mappings):
+        piece = mapping.source
+        weight = source.get(piece.name)
+        if isinstance(weight, Tensor) and len(piece.shape) == 1:
+            groups[tuple(weight.flatten()[piece.start : piece.stop].tolist())].append(position)
+
+    def agree(first: int, second: int) -> bool:
+        difference = GradientDifference()
+        difference.add(expected.get(first), actual.get(second), num_values=0)
+        return difference.relative < rtol
+
+    partners = {}
+    for group in groups.values():
+        found: dict[int, int] = {}
+        for position in group:
+            free = (other for other in group if other not in found and agree(position, other))
+            partner = next(free, None)
+            if partner is not None:
+                found[partner] = position
+        if len(found) == len(group):
+            partners.update(found)
+    return {partners.get(position, position): sketch for position, sketch in actual.items()}

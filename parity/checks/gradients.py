@@ -16,13 +16,18 @@ from olmo_hybrid.checkpoint.errors import Refusal
 from olmo_hybrid.convert.weights.mapping import WeightMapping
 from olmo_hybrid.convert.weights.transforms import Chain
 from olmo_hybrid.parity.checks.base import Check, Comparison, LayerPair
-from olmo_hybrid.parity.checks.gradient_sketch import GradientDifference, Sketches
+from olmo_hybrid.parity.checks.gradient_sketch import (
+    GradientDifference,
+    Sketches,
+    pair_equal_weights,
+)
 from olmo_hybrid.parity.checks.noise import NOISE_MULTIPLE
 from olmo_hybrid.parity.diagnosis.gradient_causes import explain_gradients
 from olmo_hybrid.parity.failures import ModelRunError, errors_blame_model
 from olmo_hybrid.parity.results import CheckResult, Diagnosis, GradientComparison, GradientsResult
 from olmo_hybrid.parity.runners.backward import BackwardPass
-from olmo_hybrid.parity.runners.base import NO_OUTPUT, ModelRunner
+from olmo_hybrid.parity.runners.base import NO_OUTPUT, ModelRunner, Weights
+from olmo_hybrid.parity.runners.port.runner import PortRunner
 from olmo_hybrid.parity.runners.routing import Routing, RoutingRecorder, replay_routing
 
 _EPSILON = torch.finfo(torch.float32).eps
@@ -100,13 +105,14 @@ class GradientsCheck(Check):
 
         name = f"blocks.{pair.index}"
         stage = _Stage(name, pair.index, pair.hidden, pair.mappings, original, candidate)
-        return _compare_stage(comparison, stage)
+        return _compare_stage(comparison, stage, pair.original.weights)
 
     def finish(self, comparison: Comparison) -> CheckResult | None:
         if comparison.has_failed("function"):
             return None
-        comparison.add(_compare_stage(comparison, _embeddings_stage(comparison)))
-        comparison.add(_compare_stage(comparison, _head_stage(comparison, self._last_hidden)))
+        weights = comparison.original.outer_weights()
+        for stage in (_embeddings_stage(comparison), _head_stage(comparison, self._last_hidden)):
+            comparison.add(_compare_stage(comparison, stage, weights))
 
         result = CheckResult("gradients")
         if not comparison.mappings:
@@ -162,7 +168,9 @@ def _head_stage(comparison: Comparison, last_hidden: Tensor) -> _Stage:
     return _Stage("lm_head", None, last_hidden, comparison.mappings_of(None), original, candidate)
 
 
-def _compare_stage(comparison: Comparison, stage: _Stage) -> GradientsResult:
+def _compare_stage(
+    comparison: Comparison, stage: _Stage, source_weights: Weights | None
+) -> GradientsResult:
     """Run a stage of both models backwards. Only `finish` says that the whole check has run."""
     result = GradientsResult("gradients", ran=False)
     rtol = comparison.tolerances.rtol
@@ -172,6 +180,10 @@ def _compare_stage(comparison: Comparison, stage: _Stage) -> GradientsResult:
         result.fail(stage.name, f"in {stage.name}, {error}", stage.layer)
         return result
     expected = _run_original(stage, stage.hidden)
+    if isinstance(comparison.candidate, PortRunner) and source_weights:
+        actual.sketches = pair_equal_weights(
+            stage.mappings, source_weights, expected.sketches, actual.sketches, rtol
+        )
     differences = _differences(stage, expected, actual)
     failing = {}
     for name, found in differences.items():
