@@ -41,6 +41,7 @@ def extract(source: Location, out: Location, options: ExtractOptions) -> Plan:
     dtype = dtype_named(options.dtype)
     model = open_model(source, only="native", config=options.config)
     checkpoint = model.checkpoint
+    checkpoint.check_required_fields()
     destination = AtomicOutputDir(
         out, "extract", overwrite=options.overwrite, inputs=checkpoint.local_paths
     )
@@ -64,7 +65,7 @@ def extract(source: Location, out: Location, options: ExtractOptions) -> Plan:
     config: dict[str, Any] = read_optional_object(LocalFolder(destination.path), CONFIG)
     config |= settings.config_ids
     config["vocab_size"] = checkpoint.vocab_size
-    config["hidden_size"] = checkpoint.model.get("d_model")
+    config["hidden_size"] = checkpoint.model["d_model"]
     config["num_hidden_layers"] = checkpoint.model["n_layers"]
     config["tie_word_embeddings"] = is_tied
     config["dtype"] = dtype.name

@@ -275,6 +275,7 @@ def read_checkpoint(source: NativeSource, options: RunOptions, export: HfFolder 
     """Find a checkpoint's tokenizer and choose its input. `export` is the folder to be checked."""
     source.check_unchanged()
     checkpoint = source.checkpoint
+    checkpoint.check_required_fields()
     vocab_size = checkpoint.vocab_size
     tensors = source.tensors
     # Of the options of convert that matter here, `record` has only the tokenizer.

@@ -64,11 +64,17 @@ class Checkpoint:
 
     @property
     def vocab_size(self) -> int:
-        """The number of rows in the embedding matrix."""
-        size = self.model.get("vocab_size")
-        if type(size) is not int or size < 1:
-            raise bad_field("model.vocab_size", size, "a positive whole number")
-        return size
+        """The number of rows in the embedding matrix. Call `check_required_fields` first."""
+        return self.model["vocab_size"]
+
+    def check_required_fields(self) -> None:
+        """Raise an error unless the config has the fields that every architecture needs."""
+        for key in ("d_model", "vocab_size"):
+            size = self.model.get(key)
+            if type(size) is not int or size < 1:
+                raise bad_field(f"model.{key}", size, "a positive whole number")
+        if "lm_head" not in self.model:
+            raise bad_field("model.lm_head", None, "an object")
 
     @property
     def notes(self) -> list[str]:
