@@ -56,6 +56,10 @@ def test_commands(page, step, verified, hub, tmp_path, monkeypatch):
             runpy.run_path(words[1], run_name="__main__")
         else:
             subprocess.run(line, shell=True, check=True)
+    if page.name == "porting.md":
+        files = hub.files("my-org/decay-model")
+        assert b"F.gelu" not in files["modeling_decay.py"]
+        assert b"DecayForCausalLM" in files["README.md"] and "parity_receipt.json" in files
 
 
 @pytest.mark.parametrize("page", [*ALL_PAGES, ROOT / "CHANGELOG.md"], ids=lambda page: page.name)

@@ -162,9 +162,7 @@ class PortRunner(ModelRunner):
     Call `record` first. The other methods then rerun each stage as the model called it.
     """
 
-    def __init__(
-        self, model: nn.Module, modules: Modules, weights: Weights, device: str
-    ) -> None:
+    def __init__(self, model: nn.Module, modules: Modules, weights: Weights, device: str) -> None:
         """The model runs where it is, and its outputs are moved to `device`."""
         self.device = device
         self.input_device = next(model.parameters()).device
