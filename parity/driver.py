@@ -211,6 +211,7 @@ def _check_coverage(
         results.append(
             by_kind.check_port_coverage(
                 original.architecture,
+                comparison.original,
                 max(len(original.input_ids), use.context_length),
                 found_layers=bool(runner.calls),
             )

@@ -34,6 +34,8 @@ from olmo_hybrid.parity.models import (
 )
 from olmo_hybrid.parity.options import RUNTIMES, ParityOptions
 from olmo_hybrid.parity.results import CheckResult, Diagnosis, RunResults
+from olmo_hybrid.parity.runners.base import ModelRunner
+from olmo_hybrid.parity.runners.olmo_core import OlmoCoreRunner
 
 
 def checks_before_loading(original: Original, candidate: Candidate) -> list[CheckResult]:
@@ -136,14 +138,18 @@ def check_tensor_layout(
 
 
 def check_port_coverage(
-    source: Architecture | None, length: int, *, found_layers: bool
+    source: Architecture | None, runner: ModelRunner, length: int, *, found_layers: bool
 ) -> CheckResult:
     """Say what a run of a port on `length` tokens cannot show."""
     result = CheckResult("coverage")
     if not found_layers:
         result.unchecked.append("No layers were found, so only the logits were compared.")
-    attentions = source.parts(Attention) if source else []
-    window = max((part.sliding_window or 0 for part in attentions), default=0)
+    if isinstance(runner, OlmoCoreRunner):
+        # This needs no architecture.
+        windows = runner.sliding_windows
+    else:
+        windows = [part.sliding_window or 0 for part in source.parts(Attention)] if source else []
+    window = max(windows, default=0)
     if window >= length:
         result.unchecked.append(
             f"The source has a window of {window:,} tokens, which this input does not fill. "

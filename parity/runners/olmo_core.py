@@ -105,6 +105,12 @@ class OlmoCoreRunner(ModelRunner):
         # For each row chunk: which input positions have their id in it, and their embeddings.
         self._embedded: dict[range, tuple[Tensor, Tensor]] = {}
 
+    @property
+    def sliding_windows(self) -> list[int]:
+        """The window of each layer that has one."""
+        layers = (self._reference.settings(index) for index in range(self.num_layers))
+        return [settings["window"] for settings in layers if settings.get("window")]
+
     def embeddings(self, tokens: range) -> Tensor:
         rows = self._reference.rows(EMBEDDINGS, tokens.start, tokens.stop)
         ids = self._input_ids.to(rows.device)
