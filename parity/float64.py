@@ -106,6 +106,9 @@ def run_and_settle(
         return
 
     in_float32 = _outputs(run)
+    if not in_float32.keys() <= _outputs(second).keys():
+        # A use of a port that raises an error in float64 has not been settled.
+        return
     settled = []
     for name, output in _outputs(second).items():
         before = in_float32.get(name)

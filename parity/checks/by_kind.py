@@ -89,7 +89,8 @@ def checks_after_running(
         runtime = RUNTIMES[candidate.runtime]
         return [_explain_by_runtime_limits(candidate.model, runtime, run.findings[0].layer)]
     if isinstance(candidate, Export | Port) and original.expected:
-        return [check_tokenizer(candidate.model, original.expected)]
+        is_port = isinstance(candidate, Port)
+        return [check_tokenizer(candidate.model, original.expected, trusted=is_port)]
     return []
 
 

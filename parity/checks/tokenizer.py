@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from transformers import AutoTokenizer
+from transformers import AutoConfig, AutoTokenizer
 
 from olmo_hybrid.checkpoint.errors import Refusal, shorten
 from olmo_hybrid.convert.hf.model import HfFolder
@@ -34,7 +34,7 @@ _USUAL_FIX = (
 )
 
 
-def check_tokenizer(export: HfFolder, expected: Expected) -> CheckResult:
+def check_tokenizer(export: HfFolder, expected: Expected, *, trusted: bool = False) -> CheckResult:
     """Compare an export's tokenizer with the source's.
 
     A difference fails the check if the source or convert's own record contradicts it. If they are
@@ -43,6 +43,7 @@ def check_tokenizer(export: HfFolder, expected: Expected) -> CheckResult:
     Args:
         export: The export.
         expected: What its files should say.
+        trusted: Whether the export's own config class may run, as it does for a port's users.
     """
     source = expected.tokenizer
     if source is None or not export.has_tokenizer:
@@ -51,8 +52,13 @@ def check_tokenizer(export: HfFolder, expected: Expected) -> CheckResult:
     result = CheckResult("tokenizer")
     try:
         with errors_blame_model("AutoTokenizer cannot load it"):
+            config = None
+            if trusted:
+                config = AutoConfig.from_pretrained(
+                    export.folder.path, trust_remote_code=True, local_files_only=True
+                )
             loaded = AutoTokenizer.from_pretrained(
-                export.folder.path, trust_remote_code=False, local_files_only=True
+                export.folder.path, config=config, trust_remote_code=False, local_files_only=True
             )
             faults = _loaded_differences(loaded, source)
             additions = _additions(loaded, source, export, expected)
