@@ -16,7 +16,7 @@ from olmo_hybrid.parity.matching.lines import Match
 
 # These are the source's names: OLMo-core's, or those of a supported Hugging Face family.
 _ROUTER = re.compile(r"(moe\.router|routed_experts_router|mlp\.gate|mlp\.router)\.weight$")
-_ROUTED = re.compile(r"\.(experts|routed_experts|router|routed_experts_router|gate)\.")
+_ROUTED = re.compile(r"\.(experts|routed_experts|router|routed_experts_router|mlp\.gate)\.")
 _EXPERT_NUMBER = re.compile(r"(?<=\.experts\.)\d+")
 
 

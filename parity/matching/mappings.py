@@ -19,7 +19,7 @@ class Run(NamedTuple):
 
     source_start: int
     port_start: int
-    count: int
+    num_lines: int
     order: tuple[int, ...]
     """How the source's lines are reordered within each group of this many, if they are."""
 
@@ -63,8 +63,8 @@ def to_mappings(match: Match, layer: int | None, num_experts: int) -> Iterator[W
                 transform = transform.then(Transpose())
         if match.encoding.shift:
             transform = transform.then(Shift(match.encoding.shift))
-        source = _slice(match.source, run.source_start, run.count, as_vector=is_vector)
-        target = _slice(match.port, run.port_start, run.count, as_vector=is_vector)
+        source = _slice(match.source, run.source_start, run.num_lines, as_vector=is_vector)
+        target = _slice(match.port, run.port_start, run.num_lines, as_vector=is_vector)
         yield WeightMapping(source, target, transform, layer)
 
 
@@ -75,7 +75,7 @@ def has_stray_lines(match: Match) -> bool:
     """
     for run in split_runs(match):
         num_moved = np.count_nonzero(np.array(run.order) != np.arange(len(run.order)))
-        if len(run.order) == run.count and 0 < num_moved < _STRAY_FRACTION * run.count:
+        if len(run.order) == run.num_lines and 0 < num_moved < _STRAY_FRACTION * run.num_lines:
             return True
     return False
 

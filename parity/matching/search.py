@@ -97,7 +97,7 @@ class Search:
         for order in dict.fromkeys(run.order for run in runs if run.order):
             self._try(len(order), order=order)
         if any(weight.ndim == 1 for weight in self.unmatched.values()):
-            for length in sorted({run.count for run in runs} - {1}, reverse=True):
+            for length in sorted({run.num_lines for run in runs} - {1}, reverse=True):
                 self._try(length)
 
         # A port may hold a weight twice, as it does if it repeats its key and value heads.
