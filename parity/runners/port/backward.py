@@ -70,6 +70,7 @@ def head_backward(
     port: "PortRunner", hidden: Tensor, logits_gradients: LogitsGradients, backward: BackwardPass
 ) -> Tensor | None:
     """Run the model with `hidden` as its last layer's output, and return the gradient of that."""
+    last_output = hidden
 
     def skip_layer(index: int, *_args: Any, **_kwargs: Any) -> Any:
         call = port.calls[index]
@@ -83,7 +84,6 @@ def head_backward(
         last_output = hidden
         return port.run_forward()
 
-    last_output = hidden
     output_gradient = torch.cat([gradient for _, gradient in logits_gradients], dim=-1)
     parameters = _parameters_outside(port, None)
     with port.in_float32(skip_layer):
