@@ -94,7 +94,7 @@ def _portable_module(module: Any, kernels: str) -> nn.Module:
         # The model has been used for generation.
         module.kv_cache_manager = None
     if isinstance(module, FusedRMSNorm | CuTeRMSNorm):
-        module.__class__ = RMSNorm
+        module.__class__ = RMSNorm  # type: ignore[assignment]
     if type(module).__name__ == "FusedRMSNormGated" and kernels == "torch":
         return delta_net.GatedRmsNorm(len(module.weight), module.eps, module.activation, "meta")
     return module

@@ -263,7 +263,7 @@ def run_experts_in_groups(
                 continue
             with (
                 patch.dict(experts._parameters, load(range(start, stop))),
-                patch.multiple(experts, **dict.fromkeys(counts, stop - start)),
+                patch.dict(vars(experts), dict.fromkeys(counts, stop - start)),
             ):
                 if tokens_per_expert is None:
                     outputs.append(forward(tokens))
