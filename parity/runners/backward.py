@@ -3,15 +3,12 @@
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.weak import WeakIdKeyDictionary
-
-if TYPE_CHECKING:
-    from olmo_hybrid.parity.runners.base import Head
 
 LogitsGradients = Iterable[tuple[range, Tensor]]
 """Consecutive ranges of token ids, each with the gradient of their logits."""
@@ -107,18 +104,6 @@ class BackwardPass:
                 allow_unused=True,
             )
         return gradients[0]
-
-    def run_head(
-        self, head: "Head", names: list[str], tokens: range, normed: Tensor, output_gradient: Tensor
-    ) -> Tensor:
-        """Do as `run` for the rows of the head that score `tokens`. A tied head has two names."""
-        assert head.weight is not None
-        chunk = BackwardPass(lambda name, gradient, _: self.sink(name, gradient, tokens.start))
-        parameters = [(name, head.weight) for name in names]
-        parameters += (head.other_weights or {}).items()
-        gradient = chunk.run(head.logits, normed, output_gradient, parameters)
-        assert gradient is not None
-        return gradient
 
     def streaming(self) -> saved_tensors_hooks:
         """Return the context in which a stage that has `streamed` weights must run.

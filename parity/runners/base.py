@@ -121,6 +121,23 @@ class Head(NamedTuple):
     other_weights: Weights | None = None
     """Such as a bias, by name."""
 
+    def backward(
+        self,
+        names: list[str],
+        tokens: range,
+        normed: Tensor,
+        output_gradient: Tensor,
+        backward: BackwardPass,
+    ) -> Tensor:
+        """Return the gradient of `normed`. `names` are the head's, of which a tied one has two."""
+        assert self.weight is not None
+        chunk = BackwardPass(lambda name, gradient, _: backward.sink(name, gradient, tokens.start))
+        parameters = [(name, self.weight) for name in names]
+        parameters += (self.other_weights or {}).items()
+        gradient = chunk.run(self.logits, normed, output_gradient, parameters)
+        assert gradient is not None
+        return gradient
+
 
 class LayerRunner(ABC):
     """One layer, with its weights in memory."""

@@ -162,10 +162,8 @@ class OlmoCoreRunner(ModelRunner):
         normed = self.final_norm(hidden)
         gradient = torch.zeros_like(normed)
         for tokens, logits_gradient in logits_gradients:
-            head = self.head(tokens)
-            gradient += backward.run_head(
-                head, self._tied_names(LM_HEAD), tokens, normed, logits_gradient
-            )
+            names = self._tied_names(LM_HEAD)
+            gradient += self.head(tokens).backward(names, tokens, normed, logits_gradient, backward)
         return self._outer_backward("lm_head.norm", self.final_norm, hidden, gradient, backward)
 
     def _outer_backward(

@@ -1,19 +1,32 @@
 """Run the stages of a port backwards. Unlike an export's, its frozen parameters stay frozen."""
 
 from collections.abc import Callable, Iterable
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
 
 from olmo_hybrid.parity.runners.backward import BackwardPass, LogitsGradients
 from olmo_hybrid.parity.runners.base import NO_OUTPUT
+from olmo_hybrid.parity.runners.port.modules import Modules
 from olmo_hybrid.parity.runners.transformers import patches
 
-if TYPE_CHECKING:
-    from olmo_hybrid.parity.runners.port.runner import PortRunner
+
+class _Port(Protocol):
+    """What this file needs of a `PortRunner` that has recorded its forward pass."""
+
+    model: nn.Module
+    modules: Modules
+    num_layers: int
+    calls: dict[int, Any]
+
+    def run_forward(self) -> Tensor: ...
+
+    def in_float32(self, wrap_layer: Callable[..., Any]) -> AbstractContextManager[None]: ...
+
+    def upcast(self, parameters: Iterable[nn.Parameter]) -> AbstractContextManager[None]: ...
 
 
 class _LastLayerReached(BaseException):
@@ -24,7 +37,7 @@ class _LastLayerReached(BaseException):
 
 
 def layer_backward(
-    port: "PortRunner", index: int, hidden: Tensor, output_gradient: Tensor, backward: BackwardPass
+    port: _Port, index: int, hidden: Tensor, output_gradient: Tensor, backward: BackwardPass
 ) -> Tensor | None:
     """Run a layer as the model called it, and return the gradient of `hidden`."""
     _, layer = port.modules.layers[index]
@@ -38,7 +51,7 @@ def layer_backward(
     return _run(port.model, layer.parameters(), forward, hidden, output_gradient, backward)
 
 
-def embed_backward(port: "PortRunner", output_gradient: Tensor, backward: BackwardPass) -> None:
+def embed_backward(port: _Port, output_gradient: Tensor, backward: BackwardPass) -> None:
     """Run the model up to its last layer, with every layer passing its input on.
 
     So this also finds a gradient that the model stops or scales between two layers.
@@ -67,7 +80,7 @@ def embed_backward(port: "PortRunner", output_gradient: Tensor, backward: Backwa
 
 
 def head_backward(
-    port: "PortRunner", hidden: Tensor, logits_gradients: LogitsGradients, backward: BackwardPass
+    port: _Port, hidden: Tensor, logits_gradients: LogitsGradients, backward: BackwardPass
 ) -> Tensor | None:
     """Run the model with `hidden` as its last layer's output, and return the gradient of that."""
     last_output = hidden
@@ -106,7 +119,7 @@ def _run(
     return backward.run(forward, hidden, output_gradient, named, unfreeze=is_for_inference)
 
 
-def _parameters_outside(port: "PortRunner", skipped: nn.Module | None) -> list[nn.Parameter]:
+def _parameters_outside(port: _Port, skipped: nn.Module | None) -> list[nn.Parameter]:
     """Return the parameters of all modules but the layers and `skipped`."""
     left_out = set(skipped.modules()) if skipped else set()
     for _, layer in port.modules.layers:

@@ -125,10 +125,8 @@ class TransformersRunner(ModelRunner):
         normed = self.final_norm(hidden)
         gradient = torch.zeros_like(normed)
         for tokens, logits_gradient in logits_gradients:
-            head = self.head(tokens)
-            gradient += backward.run_head(
-                head, self._tied_names(HEAD), tokens, normed, logits_gradient
-            )
+            names = self._tied_names(HEAD)
+            gradient += self.head(tokens).backward(names, tokens, normed, logits_gradient, backward)
         with self.weights.upcast("model.norm"):
             parameters = parameters_of(self.model, "model.norm")
             return backward.run(self.model.model.norm, hidden, gradient, parameters)
