@@ -16,13 +16,13 @@ from olmo_hybrid.checkpoint.errors import Refusal
 from olmo_hybrid.convert.weights.mapping import WeightMapping
 from olmo_hybrid.convert.weights.transforms import Chain
 from olmo_hybrid.parity.checks.base import Check, Comparison, LayerPair
+from olmo_hybrid.parity.checks.gradient_causes import explain_gradients
 from olmo_hybrid.parity.checks.gradient_sketch import (
     GradientDifference,
     Sketches,
     pair_equal_weights,
 )
 from olmo_hybrid.parity.checks.noise import NOISE_MULTIPLE
-from olmo_hybrid.parity.diagnosis.gradient_causes import explain_gradients
 from olmo_hybrid.parity.failures import ModelRunError, errors_blame_model
 from olmo_hybrid.parity.results import CheckResult, Diagnosis, GradientComparison, GradientsResult
 from olmo_hybrid.parity.runners.backward import BackwardPass
