@@ -211,3 +211,10 @@ def test_model_object_with_experts_passes_every_use(tmp_path, out):
     model = AutoModelForCausalLM.from_pretrained(out)
     report = parity(step, model, length=24)
     assert len(uses_with("passed", report)) == 7, report.verdict
+
+
+def test_narrow_fault_is_not_taken_for_noise(check):
+    code = FORWARD.replace("return ", "output = ").format("pass")
+    code += "        output.logits *= 1.005 if len(input_ids) > 1 else 1\n        return output"
+    report = check(code)
+    assert report.first_failure.name == "a batch of different rows"

@@ -65,7 +65,7 @@ def watch_file_reads() -> Iterator[FileReads]:
 
 def uninstalled_imports(file: Path) -> list[str]:
     """Return the modules that a file imports by absolute name, and that no package installed."""
-    names = set()
+    names: set[str] = set()
     # A file that cannot be parsed cannot be imported either.
     with suppress(SyntaxError, ValueError):
         for node in ast.walk(ast.parse(file.read_bytes())):
