@@ -29,8 +29,13 @@ class Sketches:
         self.by_position: dict[int, Tensor] = {}
         """By the position of its mapping, in the order in which the backward pass came to them."""
         self._mappings: dict[str, list[tuple[int, WeightMapping]]] = defaultdict(list)
+        # If they were made on demand, the sketches would split up the memory that each gradient
+        # frees, and the process would grow by the size of all the experts' gradients.
+        self._sketches: list[Tensor] = []
         for position, mapping in enumerate(mappings):
             self._mappings[mapping.source.name].append((position, mapping))
+            num_columns = min(mapping.target.values_per_row, _NUM_COLUMNS)
+            self._sketches.append(torch.zeros(mapping.target.rows, num_columns, device="cpu"))
 
     def add(self, name: str, gradient: Tensor, first_row: int) -> None:
         """Add the gradient of some rows of the weight `name`."""
@@ -60,9 +65,8 @@ class Sketches:
         rows = rows.reshape(-1, target.values_per_row)
         if rows.shape[1] > _NUM_COLUMNS:
             rows = rows @ _projection(rows.shape[1]).to(rows)
-        if position not in self.by_position:
-            self.by_position[position] = torch.zeros(target.rows, rows.shape[1], device="cpu")
-        self.by_position[position][start : start + len(rows)] += rows.cpu()
+        sketch = self.by_position.setdefault(position, self._sketches[position])
+        sketch[start : start + len(rows)] += rows.cpu()
 
 
 @lru_cache(maxsize=16)
