@@ -16,8 +16,9 @@ from olmo_hybrid.convert.weights.mapping import WeightMapping
 from olmo_hybrid.parity.checks.base import Check, Comparison, HeadPair, LayerPair
 from olmo_hybrid.parity.checks.between_layers import check_input
 from olmo_hybrid.parity.checks.noise import check_accumulated_error
-from olmo_hybrid.parity.checks.outputs import Difference, Tolerances, output_finding
+from olmo_hybrid.parity.checks.outputs import Tolerances, output_finding
 from olmo_hybrid.parity.checks.sublayers import isolate_sublayers
+from olmo_hybrid.parity.difference import Difference
 from olmo_hybrid.parity.failures import ModelRunError
 from olmo_hybrid.parity.results import Finding, OutputComparison, OutputsResult
 from olmo_hybrid.parity.runners.base import (

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from olmo_hybrid.parity.checks.base import Check, Comparison, HeadPair, LayerPair
-from olmo_hybrid.parity.checks.outputs import Difference
+from olmo_hybrid.parity.difference import Difference
 from olmo_hybrid.parity.failures import ModelRunError
 from olmo_hybrid.parity.results import CheckResult, Finding, GenerationResult
 from olmo_hybrid.parity.runners.base import DECODED_TOKENS, NO_OUTPUT, Batch, LayerOutput

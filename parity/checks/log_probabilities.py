@@ -5,7 +5,8 @@ from torch import Tensor
 
 from olmo_hybrid.checkpoint.parallel import Progress
 from olmo_hybrid.parity.checks.loss import loss_result
-from olmo_hybrid.parity.checks.outputs import Difference, Tolerances
+from olmo_hybrid.parity.checks.outputs import Tolerances
+from olmo_hybrid.parity.difference import Difference
 from olmo_hybrid.parity.results import CheckResult, GenerationResult, OutputsResult
 from olmo_hybrid.parity.runners.base import Batch, ModelRunner, first_input
 from olmo_hybrid.parity.runners.runtime import LogProbabilities

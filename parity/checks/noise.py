@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from olmo_hybrid.parity.checks.base import Comparison
-from olmo_hybrid.parity.checks.outputs import Difference, Tolerances, output_finding
+from olmo_hybrid.parity.checks.outputs import Tolerances, output_finding
+from olmo_hybrid.parity.difference import Difference
 from olmo_hybrid.parity.results import (
     CheckResult,
     Finding,

@@ -15,8 +15,8 @@ from torch import Tensor
 
 from olmo_hybrid.checkpoint.errors import join_names
 from olmo_hybrid.parity.checks.base import Check, Comparison, HeadPair, LayerPair
-from olmo_hybrid.parity.checks.outputs import Difference
 from olmo_hybrid.parity.checks.packed_leaks import LeakFinder, MixerKind
+from olmo_hybrid.parity.difference import Difference
 from olmo_hybrid.parity.failures import ModelRunError
 from olmo_hybrid.parity.results import Finding, OutputComparison, PackedCall, PackedResult, Packing
 from olmo_hybrid.parity.runners.base import NO_OUTPUT, LayerRunner, ModelRunner

@@ -9,7 +9,8 @@ from itertools import accumulate
 
 from torch import Tensor
 
-from olmo_hybrid.parity.checks.outputs import Difference, Tolerances
+from olmo_hybrid.parity.checks.outputs import Tolerances
+from olmo_hybrid.parity.difference import Difference
 from olmo_hybrid.parity.results import UNKNOWN, Diagnosis, Packing
 from olmo_hybrid.parity.runners.base import LayerRunner
 from olmo_hybrid_ref.hooks import RoutingOverride

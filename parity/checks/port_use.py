@@ -16,7 +16,7 @@ from olmo_hybrid.convert.settings.values import LENGTH
 from olmo_hybrid.convert.source import HfSource, NativeSource
 from olmo_hybrid.parity.checks.base import Comparison
 from olmo_hybrid.parity.checks.noise import check_accumulated_error
-from olmo_hybrid.parity.checks.outputs import Difference
+from olmo_hybrid.parity.difference import Difference
 from olmo_hybrid.parity.failures import ModelCodeError, ModelRunError
 from olmo_hybrid.parity.models import Source
 from olmo_hybrid.parity.options import DEFAULT_LENGTH

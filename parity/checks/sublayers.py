@@ -6,7 +6,8 @@ from functools import partial
 from torch import Tensor
 
 from olmo_hybrid.parity.checks.base import LayerPair
-from olmo_hybrid.parity.checks.outputs import Difference, Tolerances
+from olmo_hybrid.parity.checks.outputs import Tolerances
+from olmo_hybrid.parity.difference import Difference
 from olmo_hybrid.parity.results import Measure
 from olmo_hybrid.parity.runners.hooks import on_input, replace_input, replace_output
 from olmo_hybrid.parity.runners.routing import replay_ties

@@ -4,13 +4,14 @@ from dataclasses import replace
 from typing import Any
 
 from olmo_hybrid.parity.checks.base import Comparison, LayerPair
-from olmo_hybrid.parity.checks.outputs import Difference, Tolerances
+from olmo_hybrid.parity.checks.outputs import Tolerances
 from olmo_hybrid.parity.checks.settings import Settings, differing_settings
 from olmo_hybrid.parity.diagnosis.failing_layer import FailingLayer, limit_experts
 from olmo_hybrid.parity.diagnosis.inside import SubmoduleCheck
 from olmo_hybrid.parity.diagnosis.repairs import possible_repairs
 from olmo_hybrid.parity.diagnosis.setting_causes import explain_setting, guess_settings
 from olmo_hybrid.parity.diagnosis.weight_causes import explain_wrong_weights, missing_tensor
+from olmo_hybrid.parity.difference import Difference
 from olmo_hybrid.parity.failures import ModelRunError
 from olmo_hybrid.parity.results import (
     OTHER_WEIGHTS,

@@ -8,7 +8,8 @@ from torch import Tensor
 from olmo_hybrid.convert.weights.mapping import TensorSlice
 from olmo_hybrid.convert.weights.transforms import Chain
 from olmo_hybrid.parity.checks.base import Check, Comparison, LayerPair
-from olmo_hybrid.parity.checks.outputs import Difference, Tolerances
+from olmo_hybrid.parity.checks.outputs import Tolerances
+from olmo_hybrid.parity.difference import Difference
 from olmo_hybrid.parity.results import DiagnosisResult, OutputComparison
 from olmo_hybrid.parity.runners.routing import replay_ties
 from olmo_hybrid.parity.runners.weights import transformed

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from olmo_hybrid.convert.weights.mapping import WeightMapping
-from olmo_hybrid.parity.checks.outputs import Difference
+from olmo_hybrid.parity.difference import Difference
 from olmo_hybrid.parity.runners.backward import BackwardPass, LogitsGradients
 from olmo_hybrid.parity.runners.routing import Routing
 from olmo_hybrid_ref.hooks import RoutingOverride

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from olmo_hybrid.parity.checks.outputs import Difference
+from olmo_hybrid.parity.difference import Difference
 from olmo_hybrid.parity.runners.hooks import hidden_argument, hidden_result
 
 

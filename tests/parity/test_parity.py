@@ -10,8 +10,8 @@ from transformers.models.olmo_hybrid import modeling_olmo_hybrid
 
 from olmo_hybrid.convert import convert
 from olmo_hybrid.parity import ParityOptions, parity, record
-from olmo_hybrid.parity.checks.outputs import Difference
 from olmo_hybrid.parity.checks.weights import WeightsCheck
+from olmo_hybrid.parity.difference import Difference
 from olmo_hybrid.parity.inputs import choose_input
 from olmo_hybrid_ref import load_model
 from tests.support import (
