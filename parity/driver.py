@@ -20,6 +20,7 @@ from olmo_hybrid.parity.checks.overflow import OverflowCheck
 from olmo_hybrid.parity.checks.packed import packed_check
 from olmo_hybrid.parity.checks.port_folder import checking_port_files
 from olmo_hybrid.parity.checks.port_use import check_port_use
+from olmo_hybrid.parity.checks.port_vocabulary import check_added_padding
 from olmo_hybrid.parity.checks.settings import SettingsCheck
 from olmo_hybrid.parity.checks.weights import WeightsCheck, check_all_mapped
 from olmo_hybrid.parity.compare import compare
@@ -206,6 +207,8 @@ def _check_coverage(
     runner = comparison.candidate
     results: list[CheckResult] = []
     if isinstance(runner, PortRunner):
+        if not comparison.has_failed("function"):
+            results.append(check_added_padding(runner.logits, comparison.original.vocab_size))
         use = check_port_use(comparison, runner, original)
         results.append(use)
         results.append(

@@ -1,11 +1,14 @@
 """Decide whether an error is the checked model's fault, or the machine's."""
 
+import dis
 import errno
 import re
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from traceback import extract_tb
+from traceback import walk_tb
+from types import FrameType
 
 from olmo_hybrid.checkpoint.errors import Refusal, UnavailableError, exception_chain, shorten
 
@@ -26,8 +29,8 @@ class ModelRunError(Exception):
         self.layer = layer
 
 
-class ModelCodeError(ModelRunError):
-    """A call of the checked model ends in an ordinary exception, which its caller could catch."""
+class NotSupportedError(ModelRunError):
+    """The checked model plainly lacks something, as opposed to crashing by accident."""
 
 
 def lacks_memory(message: str) -> bool:
@@ -77,17 +80,34 @@ def errors_blame_model(what: str, layer: int | None = None) -> Iterator[None]:
         raise
     except Exception as error:
         reason = str(error) if isinstance(error, Refusal) else f"{type(error).__name__}: {error}"
-        message = f"{what}: {shorten(reason, 300).rstrip('.')}{_line_in_remote_code(error)}"
-        raise ModelCodeError(message, layer) from None
+        message = f"{what}: {shorten(reason, 300).rstrip('.')}{_line_in_users_code(error)}"
+        if isinstance(error, NotImplementedError) and _is_raised_in_python(error):
+            raise NotSupportedError(message, layer) from None
+        raise ModelRunError(message, layer) from None
     except SystemExit as error:
-        message = f"{what}: it calls sys.exit{_line_in_remote_code(error)}"
+        message = f"{what}: it calls sys.exit{_line_in_users_code(error)}"
         raise ModelRunError(message, layer) from None
 
 
-def _line_in_remote_code(error: BaseException) -> str:
+def _is_raised_in_python(error: BaseException) -> bool:
+    """torch's kernels raise `NotImplementedError` too, for accidents such as a wrong dtype."""
+    traceback = error.__traceback__
+    assert traceback is not None
+    while traceback.tb_next:
+        traceback = traceback.tb_next
+    return dis.opname[traceback.tb_frame.f_code.co_code[traceback.tb_lasti]] == "RAISE_VARARGS"
+
+
+def _line_in_users_code(error: BaseException) -> str:
     """Return where in a port's own code an error was raised, or "" if that code was not running."""
-    for frame in reversed(extract_tb(error.__traceback__)):
-        # transformers runs a folder's code from a copy in this package.
-        if "transformers_modules" in frame.filename:
-            return f" ({Path(frame.filename).name}, line {frame.lineno})"
+    for frame, line in reversed(list(walk_tb(error.__traceback__))):
+        if _is_users_code(frame):
+            return f" ({Path(frame.f_code.co_filename).name}, line {line})"
     return ""
+
+
+def _is_users_code(frame: FrameType) -> bool:
+    package = frame.f_globals.get("__name__", "").partition(".")[0]
+    if package in sys.stdlib_module_names or package in ("olmo_hybrid", "olmo_hybrid_ref"):
+        return False
+    return not {"site-packages", "dist-packages"} & set(Path(frame.f_code.co_filename).parts)

@@ -42,6 +42,7 @@ from olmo_hybrid.parity.options import RUNTIMES, ParityOptions, RunOptions
 from olmo_hybrid.parity.results import CheckResult, RunResults
 from olmo_hybrid.parity.runners.base import Batch, ModelRunner, run_layers
 from olmo_hybrid.parity.runners.olmo_core import OlmoCoreRunner, SecondCheckpointRunner
+from olmo_hybrid.parity.runners.port.buffers import float32_buffers
 from olmo_hybrid.parity.runners.port.loading import load_port
 from olmo_hybrid.parity.runners.port.modules import find_modules
 from olmo_hybrid.parity.runners.port.runner import PortRunner
@@ -226,10 +227,11 @@ def open_candidate(
         case Source():
             return _open_second_checkpoint(candidate, original, original_runner, batch, options)
         case Port() | ModelObject():
+            run.results.append(cleanup.enter_context(float32_buffers(weights.module)))
             port = _open_port(weights, original, original_runner, batch, options, cleanup)
             if isinstance(candidate, Port):
                 run.results.append(
-                    check_port_config(candidate.model, original, original_runner, port.vocab_size)
+                    check_port_config(candidate.model, original, original_runner, port)
                 )
             return port
 
@@ -278,9 +280,7 @@ def _open_port(
         cleanup.callback(setattr, module, "training", module.training)
     model.eval()
     port.record(batch, routings)
-    _require_vocab(
-        original_runner, port.vocab_size, original.used_vocab_size, may_add_padding=False
-    )
+    _require_vocab(original_runner, port.vocab_size, original.used_vocab_size, may_add_padding=True)
     return port
 
 

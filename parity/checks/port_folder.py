@@ -23,12 +23,13 @@ from olmo_hybrid.parity.runners.port.file_reads import (
     watch_file_reads,
 )
 from olmo_hybrid.parity.runners.port.loading import CLASS_KEY
+from olmo_hybrid.parity.runners.port.runner import PortRunner
 
 _OWN_TYPE = "Give the port a model_type and a config class of its own."
 
 
 def check_port_config(
-    port: HfFolder, source: Source, original: ModelRunner, vocab_size: int
+    port: HfFolder, source: Source, original: ModelRunner, runner: PortRunner
 ) -> CheckResult:
     """Check a port's config.json. `check_usage` covers its special ids and its context length.
 
@@ -36,13 +37,17 @@ def check_port_config(
         port: The port's folder.
         source: The original's files.
         original: The original's runner.
-        vocab_size: The number of logits that the port gives for a token.
+        runner: The port's runner, after its forward pass.
     """
     result = CheckResult("config")
+    vocab_sizes = [runner.vocab_size, source.used_vocab_size]
+    if runner.embedding_matrix is not None:
+        # A port may cut the padding off its logits.
+        vocab_sizes.append(len(runner.embedding_matrix))
     correct_sizes = {
-        "vocab_size": (vocab_size, source.used_vocab_size),
-        "hidden_size": (original.hidden_size,),
-        "num_hidden_layers": (original.num_layers,),
+        "vocab_size": vocab_sizes,
+        "hidden_size": [original.hidden_size],
+        "num_hidden_layers": [original.num_layers],
     }
     for key, correct in correct_sizes.items():
         if key in port.config and port.config[key] not in correct:

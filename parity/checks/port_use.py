@@ -1,7 +1,7 @@
 """Run a port in the ways that its users will, and compare with the original on each row alone.
 
-A port may lack a use: it takes no such argument, or raises an error. That is recorded, and is no
-fault, because its users see the error too. Wrong logits are a fault.
+A port may lack a use: it has no such method or argument, or raises `NotImplementedError`. That is
+recorded, and is no fault. Wrong logits are a fault, and so is any other error.
 """
 
 from collections.abc import Callable
@@ -17,7 +17,7 @@ from olmo_hybrid.convert.source import HfSource, NativeSource
 from olmo_hybrid.parity.checks.base import Comparison
 from olmo_hybrid.parity.checks.noise import check_accumulated_error
 from olmo_hybrid.parity.difference import Difference
-from olmo_hybrid.parity.failures import ModelCodeError, ModelRunError
+from olmo_hybrid.parity.failures import ModelRunError, NotSupportedError
 from olmo_hybrid.parity.models import Source
 from olmo_hybrid.parity.options import DEFAULT_LENGTH
 from olmo_hybrid.parity.results import (
@@ -41,6 +41,8 @@ from olmo_hybrid.parity.runners.port.runner import PortRunner
 from olmo_hybrid.parity.runners.routing import TIE, Routing
 
 MAX_CONTEXT = 2048
+_RIGHT_PADDING = "right padding"
+_LEFT_PADDING = "left padding"
 _MIN_ROW_LENGTH = 16
 # If a router that cannot be replayed breaks a tie the other way, other tokens are tried.
 _MAX_ATTEMPTS = 3
@@ -48,9 +50,7 @@ _MAX_ATTEMPTS = 3
 _BEYOND_NOISE = 0.1
 
 _FIX_BATCH = "Look for a reshape, index or reduction that crosses the batch dimension."
-_FIX_PADDING = (
-    "Apply attention_mask in every mixer, convolutions included, or raise an error on padding."
-)
+_FIX_PADDING = "Apply attention_mask in every mixer, convolutions included."
 _FIX_CACHE = (
     "Keep every layer's state in the cache and continue its positions, or set use_cache to false "
     "in generation_config.json and return no cache."
@@ -138,6 +138,13 @@ def check_port_use(comparison: Comparison, port: PortRunner, source: Source) -> 
         result.uses.append(_check_scenario(comparison, port, scenario, rows, result))
         if comparison.progress:
             comparison.progress("Checking ordinary use", done, len(scenarios))
+
+    unsupported = {use.name for use in result.uses if use.status == "not supported"}
+    if {_RIGHT_PADDING, _LEFT_PADDING} <= unsupported:
+        result.unchecked.append(
+            "It cannot take a padded batch, which evaluation and training need. Add an "
+            "attention_mask argument to its forward, and apply it in every mixer."
+        )
     return result
 
 
@@ -153,8 +160,8 @@ def _short_scenarios(length: int) -> list[_Scenario]:
     left_padded = (shifted, shifted < row_lengths)
     return [
         _Scenario("a batch of different rows", forward_logits, _FIX_BATCH, *unpadded),
-        _Scenario("right padding", forward_logits, _FIX_PADDING, *right_padded),
-        _Scenario("left padding", forward_logits, _FIX_PADDING, *left_padded),
+        _Scenario(_RIGHT_PADDING, forward_logits, _FIX_PADDING, *right_padded),
+        _Scenario(_LEFT_PADDING, forward_logits, _FIX_PADDING, *left_padded),
         _Scenario("its cache", cached_logits, _FIX_CACHE, *one_row),
         _Scenario(GENERATE, generated_logits, _FIX_CACHE, *one_row),
         _Scenario(f"{GENERATE} on a padded batch", generated_logits, _FIX_PADDING, *left_padded),
@@ -197,7 +204,7 @@ def _check_scenario(
         try:
             logits = _run_port(port, scenario, rows)
         except ModelRunError as error:
-            if scenario.is_optional and isinstance(error, ModelCodeError):
+            if scenario.is_optional and isinstance(error, NotSupportedError):
                 result.notes.append(f"It does not support {scenario.name}: {error}.")
                 return Use(scenario.name, "not supported")
             result.fail(scenario.name, f"with {scenario.name}, {error}")

@@ -104,15 +104,38 @@ def test_faults_in_use_fail(fault, first_use, check):
     assert (report.first_failure.check, report.first_failure.name) == ("use", first_use)
 
 
-def test_card_says_what_a_port_supports(check, port, hub):
-    plain = """
-class Port(Stock):
-    def forward(self, ids):
-        return super().forward(ids, return_dict=False)
-"""
+@pytest.mark.parametrize(
+    ("crash", "first_use"),
+    [
+        ("input_ids.view(1, input_ids.shape[1])", "a batch of different rows"),
+        ("if attention_mask is not None: attention_mask.float() << 1", "right padding"),
+        ("if kwargs.get('use_cache'): dict(1, size=2)", "its cache"),
+    ],
+)
+def test_accidental_crash_fails_and_names_its_line(crash, first_use, check):
+    failure = check(FORWARD.format(crash)).first_failure
+    assert failure.name == first_use and "modeling_port.py, line 12" in failure.message
+
+
+def test_port_without_padding_is_not_pushed(check, port):
+    plain = "class Port(Stock):\n def forward(self, ids): return super().forward(ids).logits"
     report = check(plain, length=None)
     assert report.passed and uses_with("passed", report) == ["a batch of different rows", LONG]
     assert len(uses_with("not supported", report)) == 5
+    assert "attention_mask" in refused("push", port, "lab/port", "--dry-run")["cause"]
+
+
+def test_card_says_what_a_port_supports(check, port, hub):
+    plain = """
+class Port(Stock):
+    def forward(self, ids, attention_mask=None):
+        if attention_mask is not None and not attention_mask[:, 0].all():
+            raise NotImplementedError("Pad on the right.")
+        return super().forward(ids, attention_mask, return_dict=False)
+"""
+    report = check(plain, length=None)
+    assert uses_with("passed", report) == ["a batch of different rows", "right padding", LONG]
+    assert len(uses_with("not supported", report)) == 4
     cli("push", port, "lab/port")
     card = hub.files("lab/port")["README.md"].decode()
     assert "| left padding | not supported |" in card and "model.generate" not in card

@@ -51,14 +51,14 @@ def test_code_runs_only_when_trusted(made, port, tmp_path):
     ("old", "new", "name"),
     [
         ("F.silu", "F.gelu", "blocks.0.feed_forward"),
-        ("is_causal=True", "is_causal=False", "blocks.0.attention"),
+        ("attn_mask=mask", "attn_mask=None", "blocks.0.attention"),
         (
             "x = x + self.post_attention",
             "x = 1.01 * x + self.post_attention",
             "blocks.0",
         ),
         ("embed_tokens(input_ids)", "embed_tokens(input_ids) * 2", "embeddings.scaled"),
-        ("hidden = layer(hidden)", "hidden = layer(hidden).add_(0.01)", "blocks.1.input"),
+        ("layer(hidden, mask)", "layer(hidden, mask).add_(0.01)", "blocks.1.input"),
         ("logits=self", "logits=0.99 * self", "logits"),
     ],
 )
@@ -145,7 +145,9 @@ def test_edited_bundled_code_is_a_port(out):
     assert report.passed and not report.unchecked and report.checks["generation"] == "passed"
 
 
-@pytest.mark.parametrize("name", ["olmo_hybrid", "llama", "olmoe", "qwen3_5_text", "olmo3"])
+@pytest.mark.parametrize(
+    "name", ["olmo_hybrid", "llama", "olmoe", "qwen3_5_text", "olmo3", "gemma3_text"]
+)
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
 def test_model_object_is_checked_and_left_as_it_was(name, dtype, tmp_path, out):
     convert(step := a.save(a.PLAIN[name], tmp_path / "run"), out)
@@ -159,3 +161,26 @@ def test_model_object_is_checked_and_left_as_it_was(name, dtype, tmp_path, out):
 
     model.model.layers[1].mlp.register_forward_hook(lambda _, inputs, output: output + 0.01)
     assert parity(step, model).failing_layers == [1]
+
+
+def test_rounded_buffers_pass_and_wrong_ones_fail(tmp_path, out):
+    convert(step := a.save(a.PLAIN["gemma3_text"], tmp_path / "run"), out, max_sequence_length=64)
+    model = AutoModelForCausalLM.from_pretrained(out).to(torch.bfloat16)
+    report = parity(step, model, length=24)
+    assert report.passed and any("inv_freq" in note for note in report.notes), report.verdict
+    assert {buffer.dtype for buffer in model.buffers()} == {torch.bfloat16}
+    model.model.embed_tokens.embed_scale *= 1.01
+    assert parity(step, model, length=24).first_failure.name == "embeddings.scaled"
+
+
+def test_port_may_pad_its_vocabulary_with_unlikely_ids(made, port):
+    with editing(port / "config.json") as config:
+        config["vocab_size"] += 8
+    with editing(port / "model.safetensors") as tensors:
+        for name in ("model.embed_tokens.weight", "lm_head.weight"):
+            tensors[name] = torch.nn.functional.pad(tensors[name], (0, 0, 0, 8))
+    report = check(made, port, gradients=True)
+    assert report.passed and not report.unchecked, report.verdict
+    with editing(port / "model.safetensors") as tensors:
+        tensors["lm_head.weight"][-1] = 1
+    assert [diagnosis.cause for diagnosis in check(made, port).diagnoses] == ["untrained padding"]

@@ -84,6 +84,7 @@ def head_backward(
 ) -> Tensor | None:
     """Run the model with `hidden` as its last layer's output, and return the gradient of that."""
     last_output = hidden
+    output_gradient = torch.cat([gradient for _, gradient in logits_gradients], dim=-1)
 
     def skip_layer(index: int, *_args: Any, **_kwargs: Any) -> Any:
         call = port.calls[index]
@@ -95,9 +96,9 @@ def head_backward(
     def forward(hidden: Tensor) -> Tensor:
         nonlocal last_output
         last_output = hidden
-        return port.run_forward()
+        # The port may have more padding in its vocabulary than the original.
+        return port.run_forward()[..., : output_gradient.shape[-1]]
 
-    output_gradient = torch.cat([gradient for _, gradient in logits_gradients], dim=-1)
     parameters = _parameters_outside(port, None)
     with port.in_float32(skip_layer):
         return _run(port.model, parameters, forward, hidden, output_gradient, backward)

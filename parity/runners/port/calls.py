@@ -1,8 +1,8 @@
 """Call a port's own `forward` and `generate`, whatever their signatures and outputs."""
 
 import inspect
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,15 +10,27 @@ import torch
 from torch import Tensor, nn
 from transformers import GenerationConfig
 
-from olmo_hybrid.parity.failures import ModelCodeError, ModelRunError, errors_blame_model
+from olmo_hybrid.parity.failures import ModelRunError, NotSupportedError, errors_blame_model
 from olmo_hybrid.parity.runners.base import DECODED_TOKENS, Batch
 from olmo_hybrid.parity.runners.routing import Routing, replay_routing
 from olmo_hybrid.parity.runners.transformers import patches
 from olmo_hybrid_ref.hooks import RoutingOverride
 
 CANNOT_RUN = "its code cannot run"
+_UNUSUAL_GENERATE = "its generate does not follow transformers' arguments"
 # What transformers calls the cache now, before, and in Mamba models.
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params")
+# What parity and `generate` may pass to `forward`.
+_USUAL_ARGUMENTS = (
+    "input_ids",
+    "inputs_embeds",
+    "attention_mask",
+    "position_ids",
+    "use_cache",
+    "cache_position",
+    "return_dict",
+    *_CACHE_NAMES,
+)
 
 
 @dataclass
@@ -51,13 +63,32 @@ def takes(model: nn.Module, argument: str) -> bool:
     return argument in inspect.signature(model.forward).parameters
 
 
+def accepts(model: nn.Module, argument: str) -> bool:
+    """Return whether a model's `forward` takes a keyword, by name or through `**kwargs`."""
+    parameters = inspect.signature(model.forward).parameters
+    takes_any = any(one.kind is one.VAR_KEYWORD for one in parameters.values())
+    return takes_any or argument in parameters
+
+
+@contextmanager
+def _detect_missing_arguments(model: nn.Module) -> Iterator[None]:
+    """Raise `NotSupportedError` if `forward` rejects a usual argument that it does not name."""
+    try:
+        yield
+    except TypeError as error:
+        for name in _USUAL_ARGUMENTS:
+            if f"argument '{name}'" in str(error) and not takes(model, name):
+                raise NotSupportedError(f"its forward takes no {name}") from None
+        raise
+
+
 def call_forward(model: nn.Module, input_ids: Tensor, **kwargs: Any) -> tuple[Tensor, Any]:
     """Call a model, and return its logits and its whole output."""
     parameters = list(inspect.signature(model.forward).parameters.values())
     by_keyword = (inspect.Parameter.KEYWORD_ONLY, inspect.Parameter.VAR_KEYWORD)
     # The model gets a copy, since it may change its input in place.
     given_ids = input_ids.clone()
-    with errors_blame_model(CANNOT_RUN):
+    with errors_blame_model(CANNOT_RUN), _detect_missing_arguments(model):
         if takes(model, "input_ids") or (parameters and parameters[0].kind in by_keyword):
             output = model(input_ids=given_ids, **kwargs)
         else:
@@ -109,8 +140,7 @@ def cached_logits(model: nn.Module, batch: Batch, replay: ExpertReplay) -> Tenso
 
 def generated_logits(model: Any, batch: Batch, replay: ExpertReplay) -> Tensor:
     """Return the last tokens' logits from `generate`, which is forced to produce those tokens."""
-    if not hasattr(model, "generate"):
-        raise ModelCodeError("it has no generate method")
+    _require_generate(model)
     length = batch.input_ids.shape[1]
     prompt_length = length - DECODED_TOKENS
     replay.end = prompt_length
@@ -122,7 +152,7 @@ def generated_logits(model: Any, batch: Batch, replay: ExpertReplay) -> Tensor:
         replay.end += 1
         return torch.full_like(scores, -torch.inf).scatter(1, tokens, 0)
 
-    with errors_blame_model("it cannot generate"):
+    with errors_blame_model("it cannot generate"), _detect_missing_arguments(model):
         # The model's other defaults might penalize some token, or stop at one.
         greedy = GenerationConfig(
             max_new_tokens=DECODED_TOKENS + 1,
@@ -136,8 +166,22 @@ def generated_logits(model: Any, batch: Batch, replay: ExpertReplay) -> Tensor:
                 logits_processor=[force_next_token],
             )
     if len(logits) != DECODED_TOKENS + 1:
-        raise ModelCodeError("its generate does not follow transformers' arguments")
+        raise NotSupportedError(_UNUSUAL_GENERATE)
     return torch.stack(logits, dim=1)
+
+
+def _require_generate(model: Any) -> None:
+    """Raise `NotSupportedError` unless `generate` can be called as in transformers."""
+    if not hasattr(model, "generate"):
+        raise NotSupportedError("it has no generate method")
+    if getattr(model, "generation_config", None) is None:
+        raise NotSupportedError(_UNUSUAL_GENERATE)
+    try:
+        inspect.signature(model.generate).bind(None, attention_mask=None, logits_processor=None)
+    except TypeError:
+        raise NotSupportedError(_UNUSUAL_GENERATE) from None
+    if not accepts(model, "attention_mask"):
+        raise NotSupportedError("its forward takes no attention_mask")
 
 
 def call_with_optional(
@@ -147,7 +191,7 @@ def call_with_optional(
     named = {name: value for name, value in optional.items() if takes(model, name)}
     if len(named) < len(optional):
         # `**kwargs` may accept the others, or hand them to a function that does not.
-        with suppress(ModelCodeError):
+        with suppress(NotSupportedError):
             return call_forward(model, input_ids, **required, **optional)
     return call_forward(model, input_ids, **required, **named)
 
@@ -161,7 +205,7 @@ def _cache_argument(model: nn.Module, output: Any) -> dict[str, Any]:
             if named_in_forward and name not in named_in_forward:
                 return {named_in_forward[0]: cache}
             return {name: cache}
-    raise ModelCodeError("its forward returns no cache")
+    raise NotSupportedError("its forward returns no cache")
 
 
 def _field(output: Any, name: str) -> Any:

@@ -1,6 +1,5 @@
 """Run a model whose code we do not know: once by its own forward pass, then layer by layer."""
 
-import inspect
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from copy import copy, deepcopy
@@ -32,6 +31,7 @@ from olmo_hybrid.parity.runners.port import backward as port_backward
 from olmo_hybrid.parity.runners.port.calls import (
     CANNOT_RUN,
     ExpertReplay,
+    accepts,
     call_with_optional,
     generated_logits,
 )
@@ -175,6 +175,7 @@ class PortRunner(ModelRunner):
         self.embedding_matrix: Tensor | None = None
         self.head_matrix: Tensor | None = None
         self.calls: dict[int, _LayerCall] = {}
+        self.logits = NO_OUTPUT
         self._pages = MappedPages(model.parameters())
         self._last_head_input: Tensor | None = None
         self._last_logits = NO_OUTPUT
@@ -182,9 +183,7 @@ class PortRunner(ModelRunner):
 
     def accepts(self, argument: str) -> bool:
         """Return whether the model's `forward` takes a keyword, by name or through `**kwargs`."""
-        parameters = inspect.signature(self.model.forward).parameters
-        takes_any = any(one.kind is one.VAR_KEYWORD for one in parameters.values())
-        return takes_any or argument in parameters
+        return accepts(self.model, argument)
 
     def with_arguments(self, arguments: dict[str, Any]) -> "PortRunner":
         """Return a runner for another pass, in which the model also gets these keywords."""
@@ -233,6 +232,7 @@ class PortRunner(ModelRunner):
         if isinstance(embedding_matrix, Tensor):
             outputs["embeddings"] = self.copy_output(embedding_matrix[batch.input_ids])
 
+        self.logits = outputs["logits"]
         full_pass = Recording(outputs, [None] * len(routings))
         self.num_layers = full_pass.num_layers
         self.hidden_size = full_pass.hidden_size

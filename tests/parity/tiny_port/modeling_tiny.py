@@ -23,12 +23,12 @@ class Attention(nn.Module):
         self.q_norm = nn.RMSNorm(config.hidden_size, config.eps)
         self.k_norm = nn.RMSNorm(config.hidden_size, config.eps)
 
-    def forward(self, x):
+    def forward(self, x, mask):
         q, k, v = (
             part.unflatten(-1, (self.heads, -1)).transpose(1, 2)
             for part in (self.q_norm(self.q_proj(x)), self.k_norm(self.k_proj(x)), self.v_proj(x))
         )
-        mixed = F.scaled_dot_product_attention(self.rope(q), self.rope(k), v, is_causal=True)
+        mixed = F.scaled_dot_product_attention(self.rope(q), self.rope(k), v, attn_mask=mask)
         return self.o_proj(mixed.transpose(1, 2).flatten(2))
 
     def rope(self, x):
@@ -57,8 +57,8 @@ class Layer(nn.Module):
         self.post_attention_layernorm = nn.RMSNorm(config.hidden_size, config.eps)
         self.post_feedforward_layernorm = nn.RMSNorm(config.hidden_size, config.eps)
 
-    def forward(self, x):
-        x = x + self.post_attention_layernorm(self.self_attn(x))
+    def forward(self, x, mask):
+        x = x + self.post_attention_layernorm(self.self_attn(x, mask))
         return x + self.post_feedforward_layernorm(self.mlp(x))
 
 
@@ -74,8 +74,12 @@ class TinyForCausalLM(PreTrainedModel):
         self.lm_head = nn.Linear(config.hidden_size, config.vocab_size, bias=False)
         self.post_init()
 
-    def forward(self, input_ids):
+    def forward(self, input_ids, attention_mask=None):
+        length = input_ids.shape[1]
+        mask = torch.ones(length, length, dtype=torch.bool, device=input_ids.device).tril()
+        if attention_mask is not None:
+            mask = mask & attention_mask[:, None, None].bool()
         hidden = self.model.embed_tokens(input_ids)
         for layer in self.model.layers:
-            hidden = layer(hidden)
+            hidden = layer(hidden, mask)
         return CausalLMOutput(logits=self.lm_head(self.model.norm(hidden)))
