@@ -3,6 +3,7 @@
 Written by olmo-hybrid (Apache-2.0).
 """
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -110,6 +111,78 @@ def group_by_expert(top_k_index: Tensor, num_experts: int) -> list[ExpertBatch]:
     return [batch for batch in batches if batch.expert < num_experts]
 
 
+def run_experts(
+    apply_gate: Callable[[Tensor], Tensor],
+    batches: list[ExpertBatch],
+    hidden_states: Tensor,
+    weights: Tensor,
+    gate_up_proj: Tensor,
+    down_proj: Tensor,
+    gate_ups: list[Tensor] | None = None,
+) -> Tensor:
+    """Run one expert after another, and add up their weighted outputs in float32.
+
+    If `gate_ups` is given, it receives the output of each expert's first projection.
+    """
+    output = torch.zeros_like(hidden_states, dtype=torch.float32)
+    for expert, tokens, slots in batches:
+        matrix = gate_up_proj[expert]
+        gate_up = F.linear(hidden_states.index_select(0, tokens).to(matrix.dtype), matrix)
+        expert_output = F.linear(apply_gate(gate_up), down_proj[expert])
+        output.index_add_(0, tokens, (expert_output * weights.index_select(0, slots)).float())
+        if gate_ups is not None:
+            gate_ups.append(gate_up)
+    return output.to(hidden_states.dtype)
+
+
+class ExpertsFunction(torch.autograd.Function):
+    """`run_experts` with a backward pass that also takes one expert at a time.
+
+    For each `parameter[expert]`, autograd would build a gradient as large as the whole parameter.
+    Here each expert writes its own slice, and keeps only the output of its first projection.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any, apply_gate: Callable[[Tensor], Tensor], batches: list[ExpertBatch], *inputs: Any
+    ) -> Tensor:
+        gate_ups: list[Tensor] = []
+        output = run_experts(apply_gate, batches, *inputs, gate_ups=gate_ups)
+        ctx.apply_gate = apply_gate
+        ctx.batches = batches
+        ctx.save_for_backward(*inputs, *gate_ups)
+        return output
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
+        hidden_states, weights, gate_up_proj, down_proj, *gate_ups = ctx.saved_tensors
+        dtype = gate_up_proj.dtype
+        grad_hidden_states = torch.zeros_like(hidden_states, dtype=torch.float32)
+        grad_weights = torch.zeros_like(weights)
+        grad_gate_up_proj = torch.empty_like(gate_up_proj)
+        grad_down_proj = torch.empty_like(down_proj)
+        idle = sorted(set(range(len(down_proj))) - {batch.expert for batch in ctx.batches})
+        grad_gate_up_proj[idle] = 0
+        grad_down_proj[idle] = 0
+
+        for (expert, tokens, slots), gate_up in zip(ctx.batches, gate_ups, strict=True):
+            # Autograd differentiates the activation, so that any activation works.
+            with torch.enable_grad():
+                gate_up = gate_up.detach().requires_grad_()
+                gated = ctx.apply_gate(gate_up)
+            weight = weights.index_select(0, slots)
+            grad = grad_output.index_select(0, tokens).to(dtype)
+            torch.mm((grad * weight).to(dtype).T, gated, out=grad_down_proj[expert])
+            grad_gated = (grad @ down_proj[expert]).to(weights.dtype)
+            grad_weights.index_copy_(0, slots, (grad_gated * gated).sum(dim=-1, keepdim=True))
+            (grad_gate_up,) = torch.autograd.grad(gated, gate_up, (grad_gated * weight).to(dtype))
+            expert_input = hidden_states.index_select(0, tokens).to(dtype)
+            torch.mm(grad_gate_up.T, expert_input, out=grad_gate_up_proj[expert])
+            grad_hidden_states.index_add_(0, tokens, (grad_gate_up @ gate_up_proj[expert]).float())
+        return None, None, grad_hidden_states, grad_weights, grad_gate_up_proj, grad_down_proj
+
+
 @use_experts_implementation
 class OlmoCoreExperts(nn.Module):
     """The routed experts: gated MLPs whose matrices are stacked in two parameters.
@@ -137,80 +210,17 @@ class OlmoCoreExperts(nn.Module):
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         """Return the weighted sum of each token's experts, with the shape of `hidden_states`."""
         batches = group_by_expert(top_k_index, self.num_experts)
-        weights = top_k_weights.reshape(-1, 1)
-        parameters = (self.gate_up_proj, self.down_proj)
-        if torch.is_grad_enabled() and any(parameter.requires_grad for parameter in parameters):
-            return RecomputeExperts.apply(self, batches, hidden_states, weights, *parameters)
-        return self.run_experts(batches, hidden_states, weights, *parameters)
-
-    def run_experts(
-        self, batches: list[ExpertBatch], hidden_states: Tensor, weights: Tensor, *stacked: Tensor
-    ) -> Tensor:
-        """Run one expert after another, and add up their outputs in float32."""
-        output = torch.zeros_like(hidden_states, dtype=weights.dtype)
-        for expert, tokens, slots in batches:
-            expert_output = self.run_expert(
-                hidden_states.index_select(0, tokens),
-                weights.index_select(0, slots),
-                *(parameter[expert] for parameter in stacked),
-            )
-            output.index_add_(0, tokens, expert_output)
-        return output.to(hidden_states.dtype)
-
-    def run_expert(
-        self, hidden_states: Tensor, weights: Tensor, gate_up_proj: Tensor, down_proj: Tensor
-    ) -> Tensor:
-        """Return one expert's weighted output for its tokens."""
-        gated = self._apply_gate(F.linear(hidden_states, gate_up_proj))
-        return F.linear(gated, down_proj) * weights
+        inputs = (hidden_states, top_k_weights.reshape(-1, 1), self.gate_up_proj, self.down_proj)
+        is_trained = self.gate_up_proj.requires_grad or self.down_proj.requires_grad
+        # Like transformers' grouped_mm, this computes in the dtype of the weights.
+        with torch.autocast(hidden_states.device.type, enabled=False):
+            if is_trained and torch.is_grad_enabled():
+                return ExpertsFunction.apply(self._apply_gate, batches, *inputs)
+            return run_experts(self._apply_gate, batches, *inputs)
 
     def _apply_gate(self, gate_up: Tensor) -> Tensor:
         gate, up = gate_up.chunk(2, dim=-1)
         return self.act_fn(gate) * up
-
-
-class RecomputeExperts(torch.autograd.Function):
-    """`OlmoCoreExperts.run_experts` with a backward pass that also takes one expert at a time.
-
-    For each `parameter[expert]`, autograd would build a gradient as large as the whole parameter.
-    Here each expert runs again and fills in its own slice, so no activations are kept either.
-    """
-
-    @staticmethod
-    def forward(
-        ctx: Any, experts: OlmoCoreExperts, batches: list[ExpertBatch], *inputs: Tensor
-    ) -> Tensor:
-        device_type = inputs[0].device.type
-        ctx.experts = experts
-        ctx.batches = batches
-        ctx.autocast = torch.autocast(
-            device_type,
-            dtype=torch.get_autocast_dtype(device_type),
-            enabled=torch.is_autocast_enabled(device_type),
-            cache_enabled=False,
-        )
-        ctx.save_for_backward(*inputs)
-        return experts.run_experts(batches, *inputs)
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
-        hidden_states, weights, *stacked = ctx.saved_tensors
-        grad_hidden_states = torch.zeros_like(hidden_states, dtype=weights.dtype)
-        grad_weights = torch.zeros_like(weights)
-        grad_stacked = [torch.zeros_like(parameter) for parameter in stacked]
-        for expert, tokens, slots in ctx.batches:
-            inputs = [hidden_states.index_select(0, tokens), weights.index_select(0, slots)]
-            inputs += [parameter[expert] for parameter in stacked]
-            inputs = [tensor.detach().requires_grad_() for tensor in inputs]
-            with torch.enable_grad(), ctx.autocast:
-                output = ctx.experts.run_expert(*inputs)
-            grads = torch.autograd.grad(output, inputs, grad_output.index_select(0, tokens))
-            grad_hidden_states.index_add_(0, tokens, grads[0].to(weights.dtype))
-            grad_weights.index_copy_(0, slots, grads[1])
-            for grad_parameter, grad in zip(grad_stacked, grads[2:], strict=True):
-                grad_parameter[expert] = grad
-        return None, None, grad_hidden_states, grad_weights, *grad_stacked
 
 
 class OlmoCoreSparseMoeBlock(nn.Module):
