@@ -96,6 +96,7 @@ def _show_plan(plan: "Plan", out: str, *, dry_run: bool) -> None:
 def inspect(source: SourceArgument, **options: Any) -> CommandResult:
     """Call `inspect`, and show the checkpoint's description."""
     from olmo_hybrid.convert import inspect
+    from olmo_hybrid.convert.families.runtime_status import STATUS_HEADER
 
     result = inspect(source, **options)
     tied = "tied" if result.tied else "untied"
@@ -112,6 +113,10 @@ def inspect(source: SourceArgument, **options: Any) -> CommandResult:
     }
     echo(result.source)
     show_table(("", ""), rows.items())
+    if result.runtimes:
+        echo("")
+        show_table(STATUS_HEADER, [status.cells for status in result.runtimes])
+        echo("")
     echo(result.verdict, label="Verdict:", color="red" if result.reasons else "green")
     for reason in result.reasons:
         echo(f"  {reason}")

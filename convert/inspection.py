@@ -2,7 +2,7 @@
 
 import math
 import re
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 from olmo_hybrid.checkpoint.errors import UnsupportedModelError
@@ -10,6 +10,7 @@ from olmo_hybrid.checkpoint.native.saved import SavedWeights
 from olmo_hybrid.checkpoint.parallel import Task, run_tasks
 from olmo_hybrid.checkpoint.storage.folders import LocalFolder
 from olmo_hybrid.checkpoint.storage.locations import Location
+from olmo_hybrid.convert.families.runtime_status import RuntimeStatus, runtime_statuses
 from olmo_hybrid.convert.native.base_model import NATIVE_EMBEDDINGS, NATIVE_HEAD
 from olmo_hybrid.convert.source import open_model
 
@@ -40,6 +41,8 @@ class Inspection:
     """The parameters that one token uses: all but the experts that it is not routed to."""
     nbytes: int
     dtypes: list[str]
+    runtimes: list[RuntimeStatus] = field(default_factory=list)
+    """What each runtime would do with the export. It is empty if the model is refused."""
 
 
 def inspect(source: Location, *, config: Location | None = None) -> Inspection:
@@ -62,7 +65,11 @@ def inspect(source: Location, *, config: Location | None = None) -> Inspection:
         family = support.family(custom_code=True)
         model.check_shapes(model.mappings(family))
         notes += support.notes(family)
-        result = replace(result, verdict="needs --custom-code" if support.reasons else "converts")
+        result = replace(
+            result,
+            verdict="needs --custom-code" if support.reasons else "converts",
+            runtimes=runtime_statuses(family.write(support.architecture)),
+        )
 
     architecture = model.architecture
     parameters = result.parameters

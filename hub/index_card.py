@@ -1,12 +1,14 @@
-"""The card on main that lists a run's steps, as long as main holds no model."""
+"""The card on main that lists a run's steps."""
 
-import re
+from functools import partial
 from pathlib import Path
 
 from olmo_hybrid.checkpoint.native.saved import CONFIG
 from olmo_hybrid.checkpoint.storage.documents import parse_object
+from olmo_hybrid.convert.hf.files import CARD
 from olmo_hybrid.hub.card import Card, rewrite_card
 from olmo_hybrid.hub.card_settings import CardSettings
+from olmo_hybrid.hub.card_usage import usage_of_export
 from olmo_hybrid.hub.run.branches import MAIN
 from olmo_hybrid.hub.run.state import load_state, save_state
 
@@ -15,7 +17,7 @@ _STATE_NAME = "_index"
 
 
 def update_index_card(repo_id: str, settings: CardSettings, out: Path, pushed: list[str]) -> None:
-    """List the repo's branches in the card on main, unless main holds a model or is up to date.
+    """List the repo's branches in the card on main, unless it is up to date.
 
     Args:
         repo_id: The repo, with its namespace.
@@ -38,19 +40,19 @@ def _publish_index(repo_id: str, settings: CardSettings, example_branch: str) ->
     from olmo_hybrid.hub.branch import Branch, Contents
 
     main = Branch(repo_id, MAIN)
-    if CONFIG in main.retried(lambda: main.files(MAIN)):
+    card = Card(main.repo_id, MAIN, settings, main.retried(main.other_branches))
+    main_files = main.retried(lambda: main.files(MAIN))
+    if CONFIG in main_files:
+        # The rest of this card describes the model on main, so only the list may change.
+        def renew_list(existing: str | None) -> str:
+            return card.with_current_branches(existing or "")
+
+        if CARD in main_files:
+            main.publish(Contents(partial(rewrite_card, change=renew_list), {}, {}))
         return
-    branches = sorted(main.retried(main.other_branches), key=_natural_order)
+
     config = parse_object(main.retried(lambda: main.read(example_branch, CONFIG)), CONFIG)
-    has_tokenizer = "tokenizer.json" in main.retried(lambda: main.files(example_branch))
-    card = Card(main.repo_id, MAIN, settings)
-
-    def add_index(existing: str | None) -> str:
-        return card.for_steps(branches, example_branch, config, has_tokenizer, existing)
-
-    main.publish(Contents(lambda existing: rewrite_card(existing, add_index), settings.files, {}))
-
-
-def _natural_order(name: str) -> str:
-    """Return a key that sorts step200 before step1000."""
-    return re.sub("[0-9]+", lambda digits: digits[0].zfill(20), name)
+    files = main.retried(lambda: main.files(example_branch))
+    usage = usage_of_export(config, files)
+    add_index = partial(card.for_steps, example_branch, usage)
+    main.publish(Contents(partial(rewrite_card, change=add_index), settings.files, {}))

@@ -16,7 +16,7 @@ from olmo_hybrid.convert.source import open_model
 from olmo_hybrid.hub.card import Card, rewrite_card
 from olmo_hybrid.hub.card_settings import CardSettings, read_card_settings
 from olmo_hybrid.hub.options import PushOptions
-from olmo_hybrid.hub.run.branches import check_names
+from olmo_hybrid.hub.run.branches import MAIN, check_names
 from olmo_hybrid.parity.checks.config import check_config
 from olmo_hybrid.parity.checks.files import check_files, check_precision
 from olmo_hybrid.parity.hashing import (
@@ -141,7 +141,7 @@ class Upload:
     def plan(self, repo_id: str, branch: str, *, list_skipped: bool) -> Pushed:
         """Return the upload plan. If `list_skipped` is false, only count the skipped files."""
         try:
-            self._make_card(repo_id, branch, None)
+            self._make_card(repo_id, branch, [], None)
         except (KeyError, TypeError, ValueError, AttributeError):
             raise _unverified_error(self._folder, _DAMAGED_RECEIPT) from None
         files = sorted([*self._files, *self._documents, CARD])
@@ -169,14 +169,15 @@ class Upload:
         result = self.plan(repo_id, branch_name, list_skipped=True)
         require_token()
         branch = Branch(full_repo_id(repo_id), branch_name)
-        first_card = self._make_card(branch.repo_id, branch_name, None)
+        first_card = self._make_card(branch.repo_id, branch_name, [], None)
         is_public = branch.ensure_repo(first_card, public=public)
         if is_public != public:
             visibility = "public" if is_public else "private"
             result.notes.append(f"The repo already existed, and stays {visibility}.")
 
+        other_branches = branch.retried(branch.other_branches) if branch_name == MAIN else []
         contents = Contents(
-            make_card=partial(self._make_card, branch.repo_id, branch_name),
+            make_card=partial(self._make_card, branch.repo_id, branch_name, other_branches),
             documents=self._documents,
             files=self._files,
             check_unchanged=partial(require_states, self._folder, self._file_states),
@@ -189,10 +190,12 @@ class Upload:
         result.changed = published.changed
         return result
 
-    def _make_card(self, repo_id: str, branch: str, remote_card: bytes | None) -> bytes:
+    def _make_card(
+        self, repo_id: str, branch: str, other_branches: list[str], remote_card: bytes | None
+    ) -> bytes:
         """Return the card to upload. It builds on the export's own card, or else on the remote."""
         existing = remote_card if self._local_card is None else self._local_card
-        card = Card(repo_id, branch, self._settings)
+        card = Card(repo_id, branch, self._settings, other_branches)
         return rewrite_card(existing, partial(card.for_model, self._model, self._receipt))
 
 

@@ -9,9 +9,10 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from olmo_hybrid.convert import convert
+from olmo_hybrid.convert.families.runtime_status import needed_transformers
 from olmo_hybrid.parity import record
 from tests import architectures
-from tests.support import RECORDED
+from tests.support import RECORDED, read_json
 
 TRACE = "activations.safetensors"
 
@@ -31,4 +32,9 @@ if __name__ == "__main__":
             step = architectures.save(config, Path(run))
             export = exports / name.replace("/", "-")
             convert(step, export, dtype="float32", custom_code=True)
-            record(step, export / TRACE, dtypes=["float32"])
+            # `record` refuses to write into a model's folder.
+            record(step, Path(run) / TRACE, dtypes=["float32"])
+            shutil.copyfile(Path(run) / TRACE, export / TRACE)
+    for export in exports.iterdir():
+        needed = needed_transformers(read_json(export / "config.json"))
+        (export / "needed_transformers.txt").write_text(needed)

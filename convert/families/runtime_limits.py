@@ -1,7 +1,11 @@
-"""What other runtimes cannot load or get wrong, at the releases that docs/support.md names."""
+"""The runtimes that load Hugging Face models, and what each one cannot load or gets wrong.
+
+docs/support.md shows both tables. After a change, run `python -m tests.runtime_tables`.
+"""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 
@@ -9,46 +13,107 @@ from olmo_hybrid.checkpoint.formats.dtypes import DTYPES
 from olmo_hybrid.convert.families.hf_config import Config
 from olmo_hybrid.convert.parts.part import FULL, SLIDING
 
-MLX = "mlx-lm"
+TRANSFORMERS = "transformers"
+SERVE = "transformers serve"
 VLLM = "vLLM"
-_WRONG = ", so its outputs will be wrong"
+AI2_PLUGINS = "Ai2's plugins"
+MLX = "mlx-lm"
+LLAMA_CPP = "llama.cpp"
+
 _QWEN3 = ("qwen3", "qwen3_moe")
-_BUNDLED = ("olmo3moe", "olmo_hybrid_custom")
-_ALL_TYPES = ()
+_BUNDLED = ("olmo_core", "olmo3moe", "olmo_hybrid_custom")
+_COMMON = ("llama", "olmo2", "olmo3", "olmoe", *_QWEN3, "gemma3_text")
+"""The model types for which every runtime has a class."""
 
 
-class Limit(NamedTuple):
-    """Something that a runtime cannot do for these model types, in the configs that it names."""
+@dataclass(frozen=True)
+class Runtime:
+    """A program that runs Hugging Face models.
+
+    Attributes:
+        name: Its name in messages.
+        tested_version: The release in which small models were compared with their originals.
+        tested_types: The model types that were correct there, apart from their `LIMITS`.
+        only_for: The one model type that it serves, if it is not a general runtime.
+    """
+
+    name: str
+    tested_version: str | None = None
+    tested_types: tuple[str, ...] = ()
+    only_for: str | None = None
+
+
+RUNTIMES = (
+    Runtime(
+        TRANSFORMERS, "5.27.1", (*_COMMON, "flex_olmo", "olmo_hybrid", "qwen3_5_text", *_BUNDLED)
+    ),
+    Runtime(SERVE),
+    Runtime(VLLM, "0.32.0", (*_COMMON, "flex_olmo")),
+    Runtime(AI2_PLUGINS, only_for="olmo3moe"),
+    Runtime(MLX, "0.32.2", (*_COMMON, "olmo_hybrid")),
+    Runtime(LLAMA_CPP, "1.0.0", _COMMON),
+)
+
+OLDEST_TRANSFORMERS = "4.57"
+"""The oldest release in which exports were tested."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Limit:
+    """Something that some releases of a runtime cannot do.
+
+    Attributes:
+        runtime: The runtime's name.
+        versions: The releases that are known to have the limit.
+        fixed_in: The first release without it, if there is one.
+        model_types: The model types that it concerns.
+        effect: Whether the runtime fails with an error, or loads the model and is silently wrong.
+        reason: The rest of a sentence whose subject is the runtime.
+        evidence: Whether the limit was seen in a run, or only read in the runtime's source.
+        applies: Whether a model has the limit, given the config that its family writes.
+    """
 
     runtime: str
+    versions: str
+    fixed_in: str | None = None
     model_types: tuple[str, ...]
-    text: str
-    """The rest of a sentence that starts with the runtime. It may use the config's keys."""
+    effect: Literal["cannot load", "wrong"]
+    reason: str
+    evidence: Literal["measured", "read in source"]
     applies: Callable[[Config], object] = lambda config: True
 
 
-def runtime_limits(config: Config) -> dict[str, list[str]]:
-    """Return, for each runtime, sentences on why it will not run this config correctly."""
-    found: dict[str, list[str]] = {}
-    for limit in _LIMITS:
-        if limit.model_types != _ALL_TYPES and config["model_type"] not in limit.model_types:
-            continue
-        if limit.applies(config):
-            sentence = f"{limit.runtime} {limit.text.format(**config)}."
-            found.setdefault(limit.runtime, []).append(sentence)
-    return found
+def _rope_parameters(config: Config, layer_type: str = FULL) -> Config:
+    parameters: Config = config["rope_parameters"] or {}
+    return parameters.get(layer_type) or parameters
 
 
 def _scaling(config: Config, layer_type: str = FULL) -> str | None:
     """Return the kind of RoPE scaling that layers of this type have, if any."""
-    parameters: Config = config["rope_parameters"] or {}
-    kind = (parameters.get(layer_type) or parameters).get("rope_type", "default")
+    kind = _rope_parameters(config, layer_type).get("rope_type", "default")
     return None if kind == "default" else str(kind)
 
 
 def _has_own_sliding_rope(config: Config) -> bool:
-    theta = config["rope_parameters"][SLIDING]["rope_theta"]
+    theta = _rope_parameters(config, SLIDING)["rope_theta"]
     return bool(_scaling(config, SLIDING)) or theta != config["rope_theta"]
+
+
+def _has_two_ropes(config: Config) -> bool:
+    return _rope_parameters(config, SLIDING) != _rope_parameters(config, FULL)
+
+
+def _has_other_yarn_betas(config: Config) -> bool:
+    parameters = _rope_parameters(config)
+    return (parameters.get("beta_fast", 32), parameters.get("beta_slow", 1)) != (32, 1)
+
+
+def _has_other_activation(config: Config) -> bool:
+    return bool(config.get("hidden_act", "silu") != "silu")
+
+
+def _has_own_head_dim(config: Config) -> bool:
+    return bool(config["head_dim"] != config["hidden_size"] // config["num_attention_heads"])
 
 
 def _rounds_embed_scale(config: Config) -> bool:
@@ -56,111 +121,328 @@ def _rounds_embed_scale(config: Config) -> bool:
     return bool(root.astype(DTYPES["bfloat16"]).astype(np.float32) != root)
 
 
-_LIMITS = (
-    Limit(MLX, ("flex_olmo", "qwen3_5_text", *_BUNDLED), "cannot load {model_type}"),
+def _has_config_in_modeling_file(config: Config) -> bool:
+    return str(config["auto_map"].get("AutoConfig")).startswith("modeling_")
+
+
+LIMITS = (
     Limit(
-        MLX,
-        _QWEN3,
-        "cannot load {model_type} with attention biases",
-        lambda config: config["attention_bias"],
+        runtime=TRANSFORMERS,
+        versions="before 5.3",
+        fixed_in="5.3",
+        model_types=("olmo_hybrid",),
+        effect="cannot load",
+        reason="has no class for this model",
+        evidence="measured",
     ),
     Limit(
-        MLX,
-        ("olmo3",),
-        "cannot load olmo3 without a full-attention layer",
-        lambda config: FULL not in config["layer_types"],
+        runtime=TRANSFORMERS,
+        versions="before 5.2",
+        fixed_in="5.2",
+        model_types=("qwen3_5_text",),
+        effect="cannot load",
+        reason="has no class for this model",
+        evidence="measured",
     ),
     Limit(
-        MLX,
-        ("olmo_hybrid", "qwen3_moe"),
-        "ignores RoPE scaling for {model_type}" + _WRONG,
-        _scaling,
+        runtime=TRANSFORMERS,
+        versions="before 5.24",
+        fixed_in="5.24",
+        model_types=_BUNDLED,
+        effect="cannot load",
+        reason="lacks functions that the export's code imports",
+        evidence="read in source",
     ),
     Limit(
-        MLX,
-        _ALL_TYPES,
-        "does not compute longrope as attention_rescale_factor needs it" + _WRONG,
-        lambda config: _scaling(config) == "longrope",
+        runtime=TRANSFORMERS,
+        versions="before 5.13",
+        fixed_in="5.13",
+        model_types=("olmo3",),
+        effect="wrong",
+        reason="uses one RoPE for both sliding and full layers",
+        evidence="measured",
+        applies=_has_two_ropes,
     ),
     Limit(
-        MLX,
-        _QWEN3,
-        "has no sliding window for {model_type}" + _WRONG,
-        lambda config: config["sliding_window"],
+        runtime=SERVE,
+        versions="5.24.1",
+        model_types=_BUNDLED,
+        effect="cannot load",
+        reason="does not use a model's own code",
+        evidence="measured",
     ),
     Limit(
-        MLX,
-        ("olmo3",),
-        "gives sliding layers the full layers' theta, unscaled" + _WRONG,
-        _has_own_sliding_rope,
+        runtime=VLLM,
+        versions="0.32 to 0.36",
+        model_types=("olmo_core", "olmo_hybrid_custom"),
+        effect="cannot load",
+        reason="has no class for this model",
+        evidence="read in source",
     ),
     Limit(
-        MLX,
-        ("gemma3_text",),
-        "does not scale RoPE in sliding layers" + _WRONG,
-        lambda config: _scaling(config, SLIDING),
+        runtime=VLLM,
+        versions="0.32 to 0.36",
+        model_types=("olmo3moe",),
+        effect="cannot load",
+        reason="has no class for this model without Ai2's plugin",
+        evidence="read in source",
     ),
     Limit(
-        MLX,
-        _ALL_TYPES,
-        "uses SiLU whatever hidden_act says" + _WRONG,
-        lambda config: config.get("hidden_act", "silu") != "silu",
+        runtime=VLLM,
+        versions="0.32 to 0.34",
+        fixed_in="0.35",
+        model_types=("olmo_hybrid",),
+        effect="cannot load",
+        reason="has a bug in its weight loader",
+        evidence="measured",
     ),
     Limit(
-        MLX,
-        ("gemma3_text",),
-        "uses GELU whatever hidden_activation says" + _WRONG,
-        lambda config: config["hidden_activation"] == "silu",
+        runtime=VLLM,
+        versions="0.32 to 0.36",
+        model_types=("olmo_hybrid",),
+        effect="wrong",
+        reason="ignores head_dim",
+        evidence="read in source",
+        applies=_has_own_head_dim,
     ),
     Limit(
-        MLX,
-        ("gemma3_text",),
-        "expects full attention at even intervals" + _WRONG,
-        lambda config: "sliding_window_pattern" not in config,
+        runtime=VLLM,
+        versions="0.32 to 0.36",
+        model_types=("olmo_hybrid",),
+        effect="wrong",
+        reason="ignores attention_bias",
+        evidence="read in source",
+        applies=lambda config: config["attention_bias"],
     ),
     Limit(
-        MLX,
-        ("gemma3_text",),
-        "rounds the embeddings' scale to bfloat16, so its outputs will be slightly off",
-        _rounds_embed_scale,
-    ),
-    Limit(VLLM, _BUNDLED, "cannot load {model_type}"),
-    Limit(
-        VLLM,
-        ("olmo_hybrid",),
-        "0.32.0 cannot load any olmo_hybrid (its pull request 55858 fixes that)",
+        runtime=VLLM,
+        versions="0.32",
+        model_types=("qwen3",),
+        effect="cannot load",
+        reason="refuses a sliding window on only some layers",
+        evidence="measured",
+        applies=lambda config: config["sliding_window"] and FULL in config["layer_types"],
     ),
     Limit(
-        VLLM,
-        ("olmo_hybrid",),
-        "ignores head_dim ({head_dim}) for olmo_hybrid",
-        lambda config: config["head_dim"] != config["hidden_size"] // config["num_attention_heads"],
+        runtime=VLLM,
+        versions="0.32",
+        model_types=("qwen3_moe",),
+        effect="wrong",
+        reason="ignores the sliding window",
+        evidence="read in source",
+        applies=lambda config: config["sliding_window"],
     ),
     Limit(
-        VLLM,
-        ("olmo_hybrid",),
-        "ignores attention_bias for olmo_hybrid",
-        lambda config: config["attention_bias"],
+        runtime=VLLM,
+        versions="0.32 to 0.35",
+        fixed_in="0.36",
+        model_types=("olmoe",),
+        effect="wrong",
+        reason="always uses a norm epsilon of 1e-5",
+        evidence="measured",
+        applies=lambda config: config["rms_norm_eps"] != 1e-5,
     ),
     Limit(
-        VLLM,
-        _QWEN3,
-        "does not serve {model_type} with a sliding window",
-        lambda config: (
-            config["sliding_window"]
-            and (config["model_type"] == "qwen3_moe" or FULL in config["layer_types"])
-        ),
+        runtime=AI2_PLUGINS,
+        versions="olmo-sglang on transformers 5.12.1",
+        model_types=("olmo3moe",),
+        effect="cannot load",
+        reason="cannot read the config of an export from before olmo-hybrid 0.3.0",
+        evidence="measured",
+        applies=_has_config_in_modeling_file,
     ),
     Limit(
-        VLLM,
-        ("olmoe",),
-        "has a norm epsilon of 1e-5 for every olmoe" + _WRONG,
-        lambda config: config["rms_norm_eps"] != 1e-5,
+        runtime=MLX,
+        versions="0.32.2",
+        model_types=("flex_olmo", "qwen3_5_text", *_BUNDLED),
+        effect="cannot load",
+        reason="has no class for this model",
+        evidence="measured",
     ),
     Limit(
-        "transformers",
-        ("olmo3",),
-        "before 5.13 also scales RoPE on the sliding layers. Use a later one",
-        lambda config: _scaling(config) and not _has_own_sliding_rope(config),
+        runtime=MLX,
+        versions="0.32.2",
+        model_types=_QWEN3,
+        effect="cannot load",
+        reason="has no attention biases",
+        evidence="measured",
+        applies=lambda config: config["attention_bias"],
+    ),
+    Limit(
+        runtime=MLX,
+        versions="0.32.2",
+        model_types=("olmo3",),
+        effect="cannot load",
+        reason="needs at least one full-attention layer",
+        evidence="measured",
+        applies=lambda config: FULL not in config["layer_types"],
+    ),
+    Limit(
+        runtime=MLX,
+        versions="0.32.2",
+        model_types=("olmo_hybrid", "qwen3_moe"),
+        effect="wrong",
+        reason="ignores RoPE scaling",
+        evidence="measured",
+        applies=_scaling,
+    ),
+    Limit(
+        runtime=MLX,
+        versions="0.32.2",
+        model_types=(*_COMMON, "olmo_hybrid"),
+        effect="wrong",
+        reason="computes longrope differently",
+        evidence="measured",
+        applies=lambda config: _scaling(config) == "longrope",
+    ),
+    Limit(
+        runtime=MLX,
+        versions="0.32.2",
+        model_types=_QWEN3,
+        effect="wrong",
+        reason="ignores the sliding window",
+        evidence="measured",
+        applies=lambda config: config["sliding_window"],
+    ),
+    Limit(
+        runtime=MLX,
+        versions="0.32.2",
+        model_types=("olmo3",),
+        effect="wrong",
+        reason="gives sliding layers the full layers' RoPE theta, unscaled",
+        evidence="measured",
+        applies=_has_own_sliding_rope,
+    ),
+    Limit(
+        runtime=MLX,
+        versions="0.32.2",
+        model_types=("llama", "olmo2", "olmo3", "qwen3"),
+        effect="wrong",
+        reason="ignores hidden_act and uses SiLU",
+        evidence="measured",
+        applies=_has_other_activation,
+    ),
+    Limit(
+        runtime=MLX,
+        versions="0.32.2",
+        model_types=("gemma3_text",),
+        effect="wrong",
+        reason="does not scale RoPE in sliding layers",
+        evidence="read in source",
+        applies=lambda config: _scaling(config, SLIDING),
+    ),
+    Limit(
+        runtime=MLX,
+        versions="0.32.2",
+        model_types=("gemma3_text",),
+        effect="wrong",
+        reason="ignores hidden_activation and uses GELU",
+        evidence="read in source",
+        applies=lambda config: config["hidden_activation"] == "silu",
+    ),
+    Limit(
+        runtime=MLX,
+        versions="0.32.2",
+        model_types=("gemma3_text",),
+        effect="wrong",
+        reason="expects full attention at even intervals",
+        evidence="measured",
+        applies=lambda config: "sliding_window_pattern" not in config,
+    ),
+    Limit(
+        runtime=MLX,
+        versions="0.32.2",
+        model_types=("gemma3_text",),
+        effect="wrong",
+        reason="rounds the embeddings' scale to bfloat16",
+        evidence="measured",
+        applies=_rounds_embed_scale,
+    ),
+    Limit(
+        runtime=LLAMA_CPP,
+        versions="b9222 and 1.0.0",
+        model_types=("olmo_hybrid", "flex_olmo", *_BUNDLED),
+        effect="cannot load",
+        reason="has no architecture for this model",
+        evidence="read in source",
+    ),
+    Limit(
+        runtime=LLAMA_CPP,
+        versions="b9222 and 1.0.0",
+        model_types=("olmo3",),
+        effect="wrong",
+        reason="ignores the sliding layers' own RoPE settings",
+        evidence="measured",
+        applies=_has_own_sliding_rope,
+    ),
+    Limit(
+        runtime=LLAMA_CPP,
+        versions="b9222 and 1.0.0",
+        model_types=("olmo3",),
+        effect="wrong",
+        reason="ignores YaRN betas other than 32 and 1",
+        evidence="measured",
+        applies=_has_other_yarn_betas,
+    ),
+    Limit(
+        runtime=LLAMA_CPP,
+        versions="b9222 and 1.0.0",
+        model_types=("olmo2",),
+        effect="wrong",
+        reason="ignores stepwise (llama3) RoPE scaling",
+        evidence="measured",
+        applies=lambda config: _scaling(config) == "llama3",
+    ),
+    Limit(
+        runtime=LLAMA_CPP,
+        versions="b9222 and 1.0.0",
+        model_types=("olmo2",),
+        effect="wrong",
+        reason="ignores hidden_act and uses SiLU",
+        evidence="measured",
+        applies=_has_other_activation,
+    ),
+    Limit(
+        runtime=LLAMA_CPP,
+        versions="b9222 and 1.0.0",
+        model_types=("olmoe",),
+        effect="wrong",
+        reason="ignores norm_topk_prob and never normalizes the experts' weights",
+        evidence="measured",
+        applies=lambda config: config["norm_topk_prob"],
+    ),
+    Limit(
+        runtime=LLAMA_CPP,
+        versions="b9222 and 1.0.0",
+        model_types=("qwen3_moe",),
+        effect="wrong",
+        reason="ignores norm_topk_prob and always normalizes the experts' weights",
+        evidence="measured",
+        applies=lambda config: not config["norm_topk_prob"],
+    ),
+    Limit(
+        runtime=LLAMA_CPP,
+        versions="b9222 and 1.0.0",
+        model_types=("qwen3",),
+        effect="wrong",
+        reason="ignores the sliding window",
+        evidence="measured",
+        applies=lambda config: config["sliding_window"],
+    ),
+    Limit(
+        runtime=LLAMA_CPP,
+        versions="b9222 and 1.0.0",
+        model_types=("gemma3_text",),
+        effect="wrong",
+        reason="expects full attention in every sixth layer",
+        evidence="measured",
+        applies=lambda config: config.get("sliding_window_pattern") != 6,
     ),
 )
+
+
+def runtime_limits(config: Config) -> dict[str, list[str]]:
+    """Return the warnings that `convert` gives for this config."""
+    from olmo_hybrid.convert.families.runtime_status import runtime_warnings
+
+    return {warning: [warning] for warning in runtime_warnings(config)}

@@ -14,7 +14,7 @@ from olmo_hybrid.convert.architecture import (
     summarize_mismatches,
 )
 from olmo_hybrid.convert.architecture.reader import read_native
-from olmo_hybrid.convert.families.runtime_limits import runtime_limits
+from olmo_hybrid.convert.families.runtime_status import find_limits, is_fixed
 from olmo_hybrid.convert.hf.model import HfModel
 from olmo_hybrid.convert.parts import Attention
 from olmo_hybrid.parity.checks.config import check_config
@@ -87,7 +87,7 @@ def checks_after_running(
         if not run.findings:
             return []
         runtime = RUNTIMES[candidate.runtime]
-        return [_explain_by_runtime_limits(candidate.model, runtime, run.findings[0].layer)]
+        return [_explain_by_runtime_limits(candidate.model, runtime, run)]
     if isinstance(candidate, Export | Port) and original.expected:
         is_port = isinstance(candidate, Port)
         return [check_tokenizer(candidate.model, original.expected, trusted=is_port)]
@@ -197,11 +197,18 @@ def _check_two_checkpoints(
     return [config, weights, tokenizer]
 
 
-def _explain_by_runtime_limits(export: HfModel, runtime: str, layer: int | None) -> CheckResult:
-    """Name the known limits of a runtime that may explain its failure in `layer`."""
+def _explain_by_runtime_limits(export: HfModel, runtime: str, run: RunResults) -> CheckResult:
+    """Name the known limits of a runtime that may explain its first failure."""
     result = CheckResult("diagnosis")
-    fix = f"Serve it with transformers, or try another release of {runtime}."
+    layer = run.findings[0].layer
+    version = run.runtime["version"] if run.runtime else ""
     config = export.family.write(export.family.read(export.config))
-    for limit in runtime_limits(config).get(runtime, []):
-        result.diagnoses.append(Diagnosis(layer, "known limit", limit.rstrip("."), fix))
+    for limit in find_limits(config, runtime):
+        if is_fixed(limit, version):
+            continue
+        release = f"{runtime} {limit.fixed_in} or later"
+        if limit.fixed_in is None:
+            release = f"another release of {runtime}"
+        fix = f"Run it in transformers, or try {release}."
+        result.diagnoses.append(Diagnosis(layer, "known limit", f"{runtime} {limit.reason}", fix))
     return result

@@ -6,6 +6,7 @@ import yaml
 from olmo_hybrid.hub import push
 from olmo_hybrid.hub.card import BEGIN, END, Card
 from olmo_hybrid.hub.card_settings import CardSettings
+from olmo_hybrid.hub.card_usage import ModelUsage
 from tests.support import cli, editing, raises_refusal
 
 REPO = "lab/model"
@@ -128,7 +129,7 @@ def test_text_between_stray_markers_is_kept(marker):
     template = f"Mine {marker}" * 25_000
     card = Card(REPO, "main", CardSettings(template=template)).without_model()
     assert card.endswith(f"{template}\n\n{BEGIN}\n\n{END}\n")
-    updated = Card(REPO, "main", CardSettings()).for_steps(["step1"], "step1", {}, False, card)
+    updated = Card(REPO, "main", CardSettings(), ["step1"]).for_steps("step1", ModelUsage(), card)
     assert template in updated and "[step1]" in updated
 
 

@@ -66,22 +66,14 @@ def test_bad_metadata_is_refused_before_any_work(words, hybrid, export, out, hub
     assert not hub.requests and not out.exists()
 
 
-def test_main_lists_the_steps_until_it_gets_the_last(run, out, hub, tmp_path):
+def test_main_lists_the_steps_with_or_without_a_model(run, out, hub):
     (run / "step2000" / "model_and_optim").mkdir(parents=True)
     series(run, out, push=REPO, steps=["last"])
     series(run, out, push=REPO, steps=[300])
     text = card(hub).text
     assert re.findall(r"- \[(\w+)\]", text) == ["step300", "step1000"]
     assert hub.files(REPO).keys() == {".gitattributes", "README.md"}
-
-    # Kernels that import, as flash-linear-attention does, and cannot run on a CPU.
-    kernels = tmp_path / "fla" / "ops"
-    kernels.mkdir(parents=True)
-    (kernels / "gated_delta_rule.py").write_text("def chunk_gated_delta_rule(*a): raise OSError")
-    example = re.search(r"```python\n(.*?)```", text, re.DOTALL)[1]
-    unguarded = re.sub(r"sys.modules.*", "pass", example)
-    for code, status in ((example, 0), (unguarded, 1)):
-        assert subprocess.run([sys.executable, "-c", code], cwd=tmp_path).returncode == status
+    assert 'revision="step300"' in text and "needs transformers 5.3 or later" in text
 
     options = {"push": REPO, "main": True, "delete_after_push": True}
     for last in (1000, 300, 1000):
@@ -90,9 +82,15 @@ def test_main_lists_the_steps_until_it_gets_the_last(run, out, hub, tmp_path):
             hub.files(REPO, branch)["model.safetensors"] for branch in ("main", f"step{last}")
         ]
         assert weights[0] == weights[1] and f"| Training step | {last} |" in card(hub).text
+    assert re.findall(r"- \[(\w+)\]", card(hub).text) == ["step300", "step1000"]
+    before = {branch: card(hub, branch).content for branch in ("main", "step300")}
     shutil.copytree(run / "step300", run / "step400")
     series(run, out, push=REPO, steps=[400])
     assert verify(REPO).passed and "| Training step | 1000 |" in card(hub).text
+    new_line = f"- [step400](/{REPO}/tree/step400)\n"
+    assert new_line in card(hub).content
+    assert card(hub).content.replace(new_line, "") == before["main"]
+    assert card(hub, "step300").content == before["step300"]
 
 
 def test_verify_names_each_file_here_and_on_the_hub(export, hub, tmp_path):

@@ -11,7 +11,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from olmo_hybrid.convert import convert
+from olmo_hybrid.convert import convert, inspect
 from olmo_hybrid.hub import push
 from olmo_hybrid.parity import parity
 from tests import architectures as a
@@ -61,24 +61,32 @@ FOR_MLX = {
 }
 
 
-def passes_unless_convert_warns(config, runtime, name, python, tmp_path):
+def passes_unless_a_limit_is_known(config, runtime, name, python, tmp_path):
     step, out = a.save(config, tmp_path / "run"), tmp_path / "out"
     warned = any(name in note for note in convert(step, out, custom_code=True).notes)
+    cannot_load = any(
+        status.runtime == name and status.result == "cannot load"
+        for status in inspect(step).runtimes
+    )
     report = parity(step, out, runtime=runtime, runtime_python=python)
-    assert report.runtime["name"] == name and report.passed != warned, report.verdict
-    assert {found.cause for found in report.diagnoses} == ({"known limit"} if warned else set())
+    assert report.runtime["name"] == name
+    # `convert` warns exactly if the runtime loads the model and is wrong.
+    assert report.passed == (not warned and not cannot_load), report.verdict
+    assert any(finding.check == "load" for finding in report.findings) == cannot_load
+    causes = {found.cause for found in report.diagnoses}
+    assert causes == (set() if report.passed else {"known limit"})
 
 
 @needs_mlx
 @pytest.mark.parametrize("name", FOR_MLX)
-def test_mlx_is_right_wherever_convert_does_not_warn(name, tmp_path):
-    passes_unless_convert_warns(FOR_MLX[name], "mlx", "mlx-lm", MLX, tmp_path)
+def test_mlx_is_right_unless_a_limit_is_known(name, tmp_path):
+    passes_unless_a_limit_is_known(FOR_MLX[name], "mlx", "mlx-lm", MLX, tmp_path)
 
 
 @needs_vllm
 @pytest.mark.parametrize("name", WIDE_HEADS)
-def test_vllm_is_right_wherever_convert_does_not_warn(name, tmp_path):
-    passes_unless_convert_warns(WIDE_HEADS[name], "vllm", "vLLM", VLLM, tmp_path)
+def test_vllm_is_right_unless_a_limit_is_known(name, tmp_path):
+    passes_unless_a_limit_is_known(WIDE_HEADS[name], "vllm", "vLLM", VLLM, tmp_path)
 
 
 @needs_mlx
