@@ -51,5 +51,7 @@ def test_every_imported_package_is_declared():
     owners = packages_distributions() | {"fla": ["flash-linear-attention"], "triton": ["triton"]}
     # The runtimes' scripts run in environments of their own.
     imported -= {"mlx", "mlx_lm", "vllm"}
+    # The manual's example imports its own files.
+    imported -= {path.stem for path in (ROOT / "docs" / "example_port").glob("*.py")}
     for name in imported - sys.stdlib_module_names - {"olmo_hybrid", "olmo_hybrid_ref"}:
         assert declared & set(map(normal, owners[name])), name

@@ -22,6 +22,7 @@ def test_every_command_prints_only_json(hybrid, export, tmp_path, hub):
         "verify": cli_json("verify", export)["passed"],
         "import": cli_json("import", export, tmp_path / "d")["parameters"],
         "record": cli_json("record", hybrid, tmp_path / "e")["trace"],
+        "extract": cli_json("extract", hybrid, tmp_path / "f")["tensors"],
         "demo": cli_json("demo")["passed"],
         "docs": cli_json("docs")["pages"],
     }
