@@ -293,6 +293,7 @@ class OlmoCoreBaseConfig(PreTrainedConfig):
     embed_scale: float | int = 1.0
     tie_word_embeddings: bool = False
     attention_dropout: float | int = 0.0
+    classifier_dropout: float | int = 0.1
     initializer_range: float = 0.02
     use_cache: bool = True
     output_router_logits: bool = False
