@@ -30,6 +30,8 @@ class ModuleSettings:
     """The base class for the settings of a mixer or an MLP."""
 
     kind: ClassVar[str]
+    """Modeling code must compare this, and not use `isinstance`: transformers imports one copy of
+    this file for the config and another for the model."""
 
     @property
     def layer_type(self) -> str | None:

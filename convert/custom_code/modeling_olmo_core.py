@@ -44,6 +44,7 @@ from .modeling_olmo_core_mlp import (
     OlmoCoreMLP,
     OlmoCoreRouter,
     OlmoCoreSparseMoeBlock,
+    default_experts_implementation,
     register_expert_conversions,
     router_losses,
 )
@@ -88,7 +89,7 @@ class OlmoCoreDecoderLayer(GradientCheckpointingLayer):
     ) -> Tensor:
         module = getattr(self, sublayer.name)
         hidden_states = self._apply_norm(sublayer.pre_norm, hidden_states)
-        if isinstance(sublayer.module, AttentionSettings):
+        if sublayer.module.kind == AttentionSettings.kind:
             hidden_states, _ = module(hidden_states, **kwargs)
         elif sublayer.module.layer_type is not None:
             hidden_states = module(hidden_states, **kwargs)
@@ -124,6 +125,15 @@ class OlmoCorePreTrainedModel(PreTrainedModel):
             for sublayer in layer
         )
 
+    @classmethod
+    def _can_set_experts_implementation(cls) -> bool:
+        # transformers would look for the experts in this file only.
+        return True
+
+    def get_correct_experts_implementation(self, requested_experts: str | None) -> str:
+        requested_experts = requested_experts or default_experts_implementation(self.config)
+        return super().get_correct_experts_implementation(requested_experts)
+
     def _init_weights(self, module: nn.Module) -> None:
         super()._init_weights(module)
         init_parameters = getattr(module, "init_parameters", None)
@@ -136,7 +146,8 @@ class OlmoCoreModel(OlmoCorePreTrainedModel):
 
     def __init__(self, config: OlmoCoreBaseConfig) -> None:
         super().__init__(config)
-        self.embed_tokens = nn.Embedding(config.vocab_size, config.hidden_size, config.pad_token_id)
+        # There is no padding_idx: OLMo-core trains every row, and the padding token is often EOS.
+        self.embed_tokens = nn.Embedding(config.vocab_size, config.hidden_size)
         self.embed_norm = None
         if config.embed_norm_settings is not None:
             self.embed_norm = build_norm(config.embed_norm_settings, config.hidden_size)
@@ -352,7 +363,7 @@ class OlmoCoreForTokenClassification(GenericForTokenClassification, OlmoCorePreT
         self.post_init()
 
 
-register_expert_conversions(OlmoCoreConfig.model_type)
+register_expert_conversions(OlmoCoreModel.__name__)
 
 __all__ = [
     "OlmoCoreForCausalLM",

@@ -260,7 +260,7 @@ class OlmoCoreSparseMoeBlock(nn.Module):
 def moe_settings(config: PreTrainedConfig) -> list[MoeSettings]:
     """Return the settings of each mixture of experts, in the order in which they run."""
     modules = [sublayer.module for layer in config.layer_settings for sublayer in layer]
-    return [module for module in modules if isinstance(module, MoeSettings)]
+    return [module for module in modules if module.kind == MoeSettings.kind]
 
 
 def router_losses(
