@@ -54,8 +54,8 @@ RUNTIMES = (
     Runtime(LLAMA_CPP, "1.0.0", _COMMON),
 )
 
-OLDEST_TRANSFORMERS = "4.57"
-"""The oldest release in which exports were tested."""
+OLDEST_TRANSFORMERS = "5.0"
+"""The oldest release that is known to read all the RoPE settings that we write."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -150,18 +150,38 @@ LIMITS = (
         fixed_in="5.24",
         model_types=_BUNDLED,
         effect="cannot load",
-        reason="lacks functions that the export's code imports",
+        reason="is older than the export's own code needs",
         evidence="read in source",
     ),
     Limit(
         runtime=TRANSFORMERS,
-        versions="before 5.13",
+        versions="5.0 to 5.12",
         fixed_in="5.13",
         model_types=("olmo3",),
         effect="wrong",
         reason="uses one RoPE for both sliding and full layers",
         evidence="measured",
         applies=_has_two_ropes,
+    ),
+    Limit(
+        runtime=TRANSFORMERS,
+        versions="4.57",
+        fixed_in="5.0",
+        model_types=("olmo3",),
+        effect="wrong",
+        reason="ignores the sliding layers' own RoPE settings",
+        evidence="measured",
+        applies=_has_own_sliding_rope,
+    ),
+    Limit(
+        runtime=TRANSFORMERS,
+        versions="4.57",
+        fixed_in="5.0",
+        model_types=("gemma3_text",),
+        effect="wrong",
+        reason="does not scale RoPE in sliding layers",
+        evidence="measured",
+        applies=lambda config: _scaling(config, SLIDING),
     ),
     Limit(
         runtime=SERVE,
