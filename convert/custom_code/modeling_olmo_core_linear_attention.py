@@ -24,19 +24,28 @@ from torch.utils.checkpoint import checkpoint
 from transformers import Cache, PreTrainedConfig, initialization
 from transformers.activations import ACT2FN
 
-from .configuration_olmo_core import GatedDeltaNetSettings, KimiDeltaAttentionSettings
+from .configuration_olmo_core import DeltaRuleSettings
 from .modeling_olmo_core_documents import Documents
 
-# The tokens of a chunk are handled together by matrix products. It must be a power of two.
-CHUNK_SIZE = 32
+# The tokens of a chunk are handled together by matrix products. A decay for each channel makes a
+# long chunk more costly. Both sizes must be powers of two.
+HEAD_DECAY_CHUNK_SIZE = 32
+CHANNEL_DECAY_CHUNK_SIZE = 16
 # The chunks of a segment are prepared together. A short segment stays in the processor's cache.
-SEGMENT_SIZE = 8 * CHUNK_SIZE
+SEGMENT_SIZE = 256
 # A log-decay below this counts as a decay of exactly zero. Float32 cannot see the difference in a
 # sum, and products of such decays are denormal numbers, which are very slow on many CPUs.
 MIN_LOG_DECAY = -40.0
 # The log-decay of a document's first token. It is finite, so that it can be multiplied by zero.
 FORGET_EVERYTHING = 2 * MIN_LOG_DECAY
 FLA_MAX_KEY_HEAD_DIM = 256
+
+
+def recompute_in_backward(function: Callable[..., Any], *args: Any) -> Any:
+    """Call `function`, and keep only its arguments for the backward pass."""
+    if torch.is_grad_enabled() and any(torch.is_tensor(arg) and arg.requires_grad for arg in args):
+        return checkpoint(function, *args, use_reentrant=False, preserve_rng_state=False)
+    return function(*args)
 
 
 def to_decay(log_decay: Tensor) -> Tensor:
@@ -96,12 +105,12 @@ def decayed_scores(query: Tensor, key: Tensor, log_decay: Tensor) -> tuple[Tenso
     return query_key, key_key
 
 
-def split_into_chunks(tensor: Tensor) -> Tensor:
-    """Turn (batch, heads, length, dim) into (chunks, batch * heads, CHUNK_SIZE, dim)."""
+def split_into_chunks(tensor: Tensor, chunk_size: int) -> Tensor:
+    """Turn (batch, heads, length, dim) into (chunks, batch * heads, chunk_size, dim)."""
     # A token of zeros neither decays nor changes the state.
-    if tensor.shape[2] % CHUNK_SIZE:
-        tensor = F.pad(tensor, (0, 0, 0, -tensor.shape[2] % CHUNK_SIZE))
-    chunks = tensor.unflatten(2, (-1, CHUNK_SIZE)).movedim(2, 0)
+    if tensor.shape[2] % chunk_size:
+        tensor = F.pad(tensor, (0, 0, 0, -tensor.shape[2] % chunk_size))
+    chunks = tensor.unflatten(2, (-1, chunk_size)).movedim(2, 0)
     return chunks.contiguous().flatten(1, 2)
 
 
@@ -110,10 +119,13 @@ def delta_rule_segment(
 ) -> tuple[Tensor, Tensor]:
     """Apply the delta rule to a few chunks. The arguments are those of `chunked_delta_rule`."""
     batch_size, num_heads, length, _ = value.shape
-    query, key = normalize_query_and_key(split_into_chunks(query), split_into_chunks(key))
-    value = split_into_chunks(value)
-    log_decay = split_into_chunks(log_decay).clamp(min=FORGET_EVERYTHING)
-    beta = split_into_chunks(beta)
+    chunk_size = HEAD_DECAY_CHUNK_SIZE if log_decay.shape[-1] == 1 else CHANNEL_DECAY_CHUNK_SIZE
+    query = split_into_chunks(query, chunk_size)
+    key = split_into_chunks(key, chunk_size)
+    value = split_into_chunks(value, chunk_size)
+    log_decay = split_into_chunks(log_decay, chunk_size).clamp(min=FORGET_EVERYTHING)
+    beta = split_into_chunks(beta, chunk_size)
+    query, key = normalize_query_and_key(query, key)
 
     # Whatever does not depend on the state is computed for all chunks at once.
     query_key, key_key = decayed_scores(query, key, log_decay)
@@ -122,9 +134,10 @@ def delta_rule_segment(
     errors_to_corrections = torch.linalg.solve_triangular(
         beta * key_key, torch.diag_embed(beta.squeeze(-1)), upper=False, unitriangular=True
     )
-    ones = log_decay.new_ones(CHUNK_SIZE, CHUNK_SIZE)
+    ones = log_decay.new_ones(chunk_size, chunk_size)
     decay_from_start = to_decay(ones.tril() @ log_decay)
     decay_to_end = to_decay(ones.triu(1) @ log_decay)
+    # What a token reads has decayed since the chunk's start. What it writes decays until the end.
     chunks = zip(
         query * decay_from_start,
         key * decay_from_start,
@@ -165,12 +178,7 @@ def chunked_delta_rule(
     ]
     outputs = []
     for segment in zip(*segments, strict=True):
-        if any(tensor.requires_grad for tensor in (*segment, state)):
-            # The intermediate results are many times larger than the inputs, so the backward pass
-            # computes them again.
-            output, state = checkpoint(delta_rule_segment, *segment, state, use_reentrant=False)
-        else:
-            output, state = delta_rule_segment(*segment, state)
+        output, state = recompute_in_backward(delta_rule_segment, *segment, state)
         outputs.append(output)
     return torch.cat(outputs, dim=2), state
 
@@ -229,9 +237,11 @@ def fla_delta_rule(
     """Compute `torch_delta_rule` with the kernels of flash-linear-attention."""
     kernels = import_fla_kernels()
     assert kernels is not None
-    kernel_for_head_decay, kernel = kernels
-    if log_decay.shape[-1] == 1 and key.shape[-1] > 1:
-        kernel, log_decay = kernel_for_head_decay, log_decay.squeeze(-1)
+    chunk_gated_delta_rule, chunk_kda = kernels
+    if log_decay.shape[-1] == 1:
+        kernel, log_decay = chunk_gated_delta_rule, log_decay.squeeze(-1)
+    else:
+        kernel = chunk_kda
     kernel = functools.partial(kernel, output_final_state=True, use_qk_l2norm_in_kernel=True)
     inputs = [query, key, value, log_decay, beta.squeeze(-1)]
     if starts is None:
@@ -258,6 +268,31 @@ def take_tokens(tensor: Tensor, indices: Tensor) -> Tensor:
     return tensor[rows[:, None], indices]
 
 
+def causal_conv1d(
+    inputs: Tensor, weight: Tensor, document_ids: Tensor | None, activation: str
+) -> Tensor:
+    """Convolve and activate in float32. The first `kernel_size` inputs are only earlier context."""
+    kernel_size = weight.shape[-1]
+    weights = weight.squeeze(1).T.float().contiguous().unbind()
+    output = inputs[:, kernel_size:] * weights[-1]
+    for lag in range(1, kernel_size):
+        earlier = slice(kernel_size - lag, -lag)
+        if document_ids is None:
+            output.addcmul_(inputs[:, earlier], weights[-1 - lag])
+        else:
+            same_document = document_ids[:, earlier] == document_ids[:, kernel_size:]
+            output.addcmul_(inputs[:, earlier] * weights[-1 - lag], same_document)
+    return ACT2FN[activation](output)
+
+
+def last_real_tokens(tensor: Tensor, padding_mask: Tensor | None, count: int) -> Tensor:
+    """Return the last `count` real tokens of rows that begin with `count` tokens of context."""
+    if padding_mask is None:
+        return tensor[:, -count:]
+    indices = padding_mask.sum(1, keepdim=True) + torch.arange(count, device=tensor.device)
+    return take_tokens(tensor, indices)
+
+
 class OlmoCoreCausalConv1d(nn.Conv1d):
     """A short convolution of each channel over time, which never reads across two documents."""
 
@@ -267,41 +302,41 @@ class OlmoCoreCausalConv1d(nn.Conv1d):
     def forward(  # type: ignore[override]
         self,
         hidden_states: Tensor,
-        state: Tensor | None = None,
-        starts: Tensor | None = None,
-        padding_mask: Tensor | None = None,
+        state: Tensor | None,
+        starts: Tensor | None,
+        padding_mask: Tensor | None,
+        activation: str,
     ) -> tuple[Tensor, Tensor]:
-        """Return the output in float32, and the next state.
+        """Return the activated output in float32, and the next state.
 
         Args:
             hidden_states: (batch, length, channels).
             state: The `kernel_size` inputs before these, with zeros for any of another document.
             starts: (batch, length), true at the first token of a document.
             padding_mask: (batch, length), true for real tokens. All padding must be on the right.
+            activation: The name of the function that follows the convolution.
         """
-        batch_size, length, channels = hidden_states.shape
+        batch_size, _, channels = hidden_states.shape
         size = self.kernel_size[0]
         if state is None:
             state = hidden_states.new_zeros(batch_size, size, channels)
         inputs = torch.cat([state.to(hidden_states.dtype), hidden_states], dim=1)
         document_ids = None if starts is None else F.pad(starts.cumsum(1), (size, 0))[..., None]
+        output = recompute_in_backward(causal_conv1d, inputs, self.weight, document_ids, activation)
 
-        weights = self.weight.squeeze(1).T.float().contiguous().unbind()
-        output = hidden_states * weights[-1]
-        for lag in range(1, size):
-            earlier = slice(size - lag, size - lag + length)
-            if document_ids is None:
-                output = output.addcmul_(inputs[:, earlier], weights[-1 - lag])
-            else:
-                same_document = document_ids[:, earlier] == document_ids[:, size:]
-                output = output.addcmul_(inputs[:, earlier] * weights[-1 - lag], same_document)
-
-        last = torch.arange(size, device=inputs.device).expand(batch_size, size)
-        last = last + (length if padding_mask is None else padding_mask.sum(1, keepdim=True))
-        state = take_tokens(inputs, last)
+        state = last_real_tokens(inputs, padding_mask, size)
         if document_ids is not None:
-            state = state * (take_tokens(document_ids, last) == document_ids[:, -1:])
+            state_ids = last_real_tokens(document_ids, padding_mask, size)
+            state = state * (state_ids == state_ids[:, -1:])
         return output, state
+
+
+def gated_rms_norm(
+    hidden_states: Tensor, gate: Tensor, weight: Tensor, eps: float, activation: str
+) -> Tensor:
+    """Normalize and gate in float32. The result has the gate's type."""
+    normed = F.rms_norm(hidden_states.float(), weight.shape, weight.float(), eps)
+    return (normed * ACT2FN[activation](gate.float())).to(gate.dtype)
 
 
 class OlmoCoreRMSNormGated(nn.Module):
@@ -317,10 +352,9 @@ class OlmoCoreRMSNormGated(nn.Module):
         initialization.ones_(self.weight)
 
     def forward(self, hidden_states: Tensor, gate: Tensor) -> Tensor:
-        normed = F.rms_norm(
-            hidden_states.float(), self.weight.shape, self.weight.float(), self.variance_epsilon
+        return recompute_in_backward(
+            gated_rms_norm, hidden_states, gate, self.weight, self.variance_epsilon, self.activation
         )
-        return (normed * ACT2FN[self.activation](gate.float())).to(gate.dtype)
 
 
 class OlmoCoreLinearAttention(nn.Module):
@@ -331,10 +365,7 @@ class OlmoCoreLinearAttention(nn.Module):
     o_norm: OlmoCoreRMSNormGated
 
     def __init__(
-        self,
-        config: PreTrainedConfig,
-        settings: GatedDeltaNetSettings | KimiDeltaAttentionSettings,
-        layer_idx: int,
+        self, config: PreTrainedConfig, settings: DeltaRuleSettings, layer_idx: int
     ) -> None:
         super().__init__()
         self.layer_idx = layer_idx
@@ -373,9 +404,11 @@ class OlmoCoreLinearAttention(nn.Module):
         self, hidden_states: Tensor, documents: Documents, cache: Cache | None = None, **kwargs: Any
     ) -> Tensor:
         starts, padding_mask = documents.starts, documents.padding_mask
-        if padding_mask is None or hidden_states.shape[1] == 1:
+        if padding_mask is None:
             return self.mix(hidden_states, starts, padding_mask, cache)
 
+        # Padding may hold anything, and multiplying by zero would not remove an overflow.
+        hidden_states = hidden_states.masked_fill(~padding_mask[..., None], 0)
         # Move all padding to the right, so that it is never between the tokens of a convolution.
         order = (~padding_mask).argsort(dim=1, stable=True)
         if starts is not None:
@@ -397,10 +430,9 @@ class OlmoCoreLinearAttention(nn.Module):
         query, key, value = self.project_and_convolve(hidden_states, starts, padding_mask, cache)
         decay_logits, beta_logits, output_gate = self.project_gates(hidden_states)
 
+        decay_rate = self.A_log.float().exp()[:, None]
         time_step = F.softplus(decay_logits.float() + self.dt_bias.float())
-        log_decay = -self.A_log.float().exp()[:, None] * time_step.unflatten(
-            -1, (len(self.A_log), -1)
-        )
+        log_decay = -decay_rate * time_step.unflatten(-1, (len(decay_rate), -1))
         beta = beta_logits.float().sigmoid()[..., None]
         if self.allow_neg_eigval:
             beta = beta * 2
@@ -413,9 +445,8 @@ class OlmoCoreLinearAttention(nn.Module):
         log_decay = self.repeat_for_value_heads(log_decay)
         beta = self.repeat_for_value_heads(beta)
         if state is None:
-            state = beta.new_zeros(
-                len(value), value.shape[2], self.key_head_dim, self.value_head_dim
-            )
+            head_dims = (self.key_head_dim, self.value_head_dim)
+            state = beta.new_zeros(len(hidden_states), self.num_value_heads, *head_dims)
         elif torch.is_grad_enabled():
             # The cache overwrites its tensor, and the backward pass needs the old values.
             state = state.clone()
@@ -449,19 +480,22 @@ class OlmoCoreLinearAttention(nn.Module):
         if cache is not None and (cached := cache.get_conv_state(self.layer_idx)) is not None:
             sizes = [query.shape[-1], key.shape[-1], value.shape[-1]]
             query_state, key_state, value_state = cached.mT.split(sizes, dim=-1)
-        query, query_state = self.q_conv1d(query, query_state, starts, padding_mask)
-        key, key_state = self.k_conv1d(key, key_state, starts, padding_mask)
-        value, value_state = self.v_conv1d(value, value_state, starts, padding_mask)
+        query, query_state = self.q_conv1d(
+            query, query_state, starts, padding_mask, self.activation
+        )
+        key, key_state = self.k_conv1d(key, key_state, starts, padding_mask, self.activation)
+        value, value_state = self.v_conv1d(
+            value, value_state, starts, padding_mask, self.activation
+        )
         if cache is not None:
             # A full window of new inputs replaces the cached one.
             window = torch.cat([query_state, key_state, value_state], dim=-1).mT
             cache.update_conv_state(window, self.layer_idx, conv_kernel_size=window.shape[-1])
 
-        activation = ACT2FN[self.activation]
         return (
-            activation(query).unflatten(-1, (-1, self.key_head_dim)),
-            activation(key).unflatten(-1, (-1, self.key_head_dim)),
-            activation(value).unflatten(-1, (-1, self.value_head_dim)),
+            query.unflatten(-1, (-1, self.key_head_dim)),
+            key.unflatten(-1, (-1, self.key_head_dim)),
+            value.unflatten(-1, (-1, self.value_head_dim)),
         )
 
     def repeat_for_value_heads(self, tensor: Tensor) -> Tensor:
@@ -474,7 +508,7 @@ class OlmoCoreGatedDeltaNet(OlmoCoreLinearAttention):
     """GatedDeltaNet (https://arxiv.org/abs/2412.06464), which has one decay for each head."""
 
     def __init__(
-        self, config: PreTrainedConfig, settings: GatedDeltaNetSettings, layer_idx: int
+        self, config: PreTrainedConfig, settings: DeltaRuleSettings, layer_idx: int
     ) -> None:
         super().__init__(config, settings, layer_idx)
         self.a_proj = nn.Linear(self.hidden_size, self.num_value_heads, bias=False)
@@ -492,7 +526,7 @@ class OlmoCoreKimiDeltaAttention(OlmoCoreLinearAttention):
     """KDA (https://arxiv.org/abs/2510.26692), which has one decay for each key channel."""
 
     def __init__(
-        self, config: PreTrainedConfig, settings: KimiDeltaAttentionSettings, layer_idx: int
+        self, config: PreTrainedConfig, settings: DeltaRuleSettings, layer_idx: int
     ) -> None:
         super().__init__(config, settings, layer_idx)
         self.f_proj_1 = nn.Linear(self.hidden_size, self.value_head_dim, bias=False)

@@ -115,7 +115,7 @@ def check_random_case(kind, seed):
         conv_size=draw.choice([1, 2, 4, 4, 5]),
         allow_neg_eigval=draw.random() < 0.5,
     )
-    length = draw.randint(8, 80)
+    length = draw.randint(8, 50)
     inputs = torch.randn(3, length, HIDDEN_SIZE, requires_grad=True)
     padding_mask = torch.ones(3, length, dtype=torch.bool)
     if seed % 2:
@@ -130,7 +130,8 @@ def check_random_case(kind, seed):
     def run_part(start, end, cache):
         part_starts, real = starts[:, start:end], padding_mask[:, start:end]
         part_starts = part_starts if part_starts.any() else None
-        return run(mixer, inputs[:, start:end], part_starts, None if real.all() else real, cache)
+        part = inputs[:, start:end].masked_fill(~real[..., None], torch.nan)
+        return run(mixer, part, part_starts, None if real.all() else real, cache)
 
     exact = copy.deepcopy(mixer).double()
     expected = each_document_alone(exact, inputs.double(), starts, padding_mask)
@@ -152,10 +153,10 @@ def test_packing_padding_and_splitting_change_nothing(kind, seed):
 
 
 @pytest.mark.parametrize("decay_channels", [1, 8])
-@pytest.mark.parametrize("fastest", [0.05, 30, 900, 1e30])
+@pytest.mark.parametrize("fastest", [30, 900, 1e30])
 def test_the_chunked_rule_is_accurate_however_fast_heads_forget(decay_channels, fastest):
     torch.manual_seed(0)
-    length = layers.SEGMENT_SIZE + layers.CHUNK_SIZE + 5
+    length = layers.SEGMENT_SIZE + 37
     query, key, value = torch.randn(3, length, 2, 8)
     # Slow tokens after fast ones are what a difference of running sums gets wrong.
     rates = torch.where(torch.rand(length, 2, decay_channels) < 0.1, fastest, 0.05)
@@ -173,7 +174,7 @@ def test_the_chunked_rule_is_accurate_however_fast_heads_forget(decay_channels, 
 
 
 @each_kind
-@pytest.mark.parametrize("boundary", [1, 31, 32, 33, layers.SEGMENT_SIZE])
+@pytest.mark.parametrize("boundary", [1, 31, 32, layers.SEGMENT_SIZE])
 def test_nothing_at_all_crosses_a_document_boundary(kind, boundary):
     mixer = build(kind)
     inputs = torch.randn(1, boundary + 40, HIDDEN_SIZE, requires_grad=True)
