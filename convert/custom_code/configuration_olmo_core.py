@@ -252,8 +252,13 @@ def _summarize(layers: list[LayerSettings]) -> dict[str, Any]:
     attentions = [module for module in modules if isinstance(module, AttentionSettings)]
     windows = [module.sliding_window for module in attentions if module.sliding_window]
     first = attentions[0] if attentions else None
+    layer_types = [_layer_type(layer) for layer in layers]
+    if not attentions:
+        # `generate` asks the cache for its length, which only attention knows, unless every
+        # layer has this type.
+        layer_types = [LINEAR_ATTENTION] * len(layers)
     return {
-        "layer_types": [_layer_type(layer) for layer in layers],
+        "layer_types": layer_types,
         "num_attention_heads": first.num_heads if first else None,
         "num_key_value_heads": first.num_key_value_heads if first else None,
         "head_dim": first.head_dim if first else None,

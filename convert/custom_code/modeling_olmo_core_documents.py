@@ -112,7 +112,7 @@ def _count_cached_tokens(cache: Cache | None) -> int | None:
         return 0
     if any(isinstance(layer, CacheLayerMixin) for layer in cache.layers):
         return int(cache.get_seq_length())
-    return None if any(cache.is_linear) and cache.has_previous_state() else 0
+    return None if any(cache.has_previous_state(index) for index in range(len(cache))) else 0
 
 
 def _check_attention_mask(
