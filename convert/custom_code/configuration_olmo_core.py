@@ -226,7 +226,7 @@ def _read_block(sublayers: list[Any], path: str) -> LayerSettings:
 
 # The entry of `layer_types`, which selects a layer's cache, for the sorted types of its mixers.
 _LAYER_TYPES: dict[tuple[str, ...], str] = {
-    (): "mlp",
+    (): "moe",  # The only name that transformers accepts for a layer that needs no cache.
     (FULL_ATTENTION,): FULL_ATTENTION,
     (SLIDING_ATTENTION,): SLIDING_ATTENTION,
     (LINEAR_ATTENTION,): LINEAR_ATTENTION,
