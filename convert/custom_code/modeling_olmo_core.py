@@ -5,12 +5,14 @@ To add a mixer, write its settings and its module, and enter them in `MODULE_SET
 `MODULE_CLASSES`.
 """
 
+from functools import partial
 from typing import Any
 
 import torch
 import transformers
 from packaging.version import Version
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 from transformers import GenerationMixin, PreTrainedModel
 from transformers.cache_utils import Cache, DynamicCache
 from transformers.modeling_layers import (
@@ -45,6 +47,7 @@ from .modeling_olmo_core_mlp import (
     OlmoCoreRouter,
     OlmoCoreSparseMoeBlock,
     default_experts_implementation,
+    moe_settings,
     register_expert_conversions,
     router_losses,
 )
@@ -133,6 +136,17 @@ class OlmoCorePreTrainedModel(PreTrainedModel):
     def get_correct_experts_implementation(self, requested_experts: str | None) -> str:
         requested_experts = requested_experts or default_experts_implementation(self.config)
         return super().get_correct_experts_implementation(requested_experts)
+
+    def _set_gradient_checkpointing(
+        self,
+        enable: bool = True,
+        gradient_checkpointing_func: Any = checkpoint,
+        every_n_layers: int = 1,
+    ) -> None:
+        if moe_settings(self.config):
+            # Reentrant checkpointing would record the router logits without their gradients.
+            gradient_checkpointing_func = partial(gradient_checkpointing_func, use_reentrant=False)
+        super()._set_gradient_checkpointing(enable, gradient_checkpointing_func, every_n_layers)
 
     def _init_weights(self, module: nn.Module) -> None:
         super()._init_weights(module)
