@@ -53,12 +53,12 @@ class OlmoCoreRotaryEmbedding(nn.Module):
 
     def forward(self, position_ids: Tensor) -> tuple[Tensor, Tensor]:
         """Return the cosines and the sines, each of shape (batch, length, rotary_dim)."""
+        inv_freq, scaling = self.inv_freq, self.attention_scaling
         if self.rope_type in ("dynamic", "longrope"):
-            seq_len = int(position_ids.max()) + 1
-            self.inv_freq, self.attention_scaling = self._compute_frequencies(seq_len)
-        self.inv_freq = self.inv_freq.to(position_ids.device)
-        angles = position_ids[..., None] * self.inv_freq.repeat(2)
-        return angles.cos() * self.attention_scaling, angles.sin() * self.attention_scaling
+            inv_freq, scaling = self._compute_frequencies(int(position_ids.max()) + 1)
+        inv_freq = inv_freq.to(position_ids.device, non_blocking=True)
+        angles = position_ids[..., None] * inv_freq.repeat(2)
+        return angles.cos() * scaling, angles.sin() * scaling
 
 
 def apply_rotary_embedding(states: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
@@ -120,6 +120,7 @@ class OlmoCoreAttention(nn.Module):
         self.k_norm = _build_qk_norm(settings, settings.num_key_value_heads)
         self.rotary_emb = None
         if settings.rope_parameters is not None:
+            # trf-ignore: TRF050 (in OLMo-core, each layer may have a RoPE of its own)
             self.rotary_emb = OlmoCoreRotaryEmbedding(config, settings)
         self.ssmax_scale = None
         if settings.scalable_softmax:

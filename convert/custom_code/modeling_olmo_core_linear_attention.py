@@ -236,7 +236,8 @@ def fla_delta_rule(
 ) -> tuple[Tensor, Tensor]:
     """Compute `torch_delta_rule` with the kernels of flash-linear-attention."""
     kernels = import_fla_kernels()
-    assert kernels is not None
+    if kernels is None:
+        raise ImportError("flash-linear-attention is not installed.")
     chunk_gated_delta_rule, chunk_kda = kernels
     if log_decay.shape[-1] == 1:
         kernel, log_decay = chunk_gated_delta_rule, log_decay.squeeze(-1)
