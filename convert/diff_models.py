@@ -218,7 +218,7 @@ def _extra_keys_with_effect(source: HfSource, other: ModelSource) -> dict[str, A
     neutral = neutral_values(config, written, family)
     for key, default in family.defaults.items():
         neutral[key] = (*neutral.get(key, ()), default)
-    rope_settings = written | (written["rope_parameters"] or {})
+    rope_settings = written | (written.get("rope_parameters") or {})
     neutral["rope_theta"] = (rope_settings.get("rope_theta"),)
     # Without a dtype in the config, runtimes take that of the weights.
     stored_dtypes = tuple({tensor.dtype.name for tensor in source.tensors.values()})

@@ -84,7 +84,7 @@ def plan_export(source: NativeSource, options: ExportOptions) -> Plan:
     if tokenizer:
         documents |= tokenizer.files(settings.length)
     if family.bundle:
-        documents[family.bundle.file] = family.bundle.code
+        documents |= family.bundle.files
     documents[GENERATION] = to_json(settings.generation)
     documents[CONFIG] = to_json(config)
 

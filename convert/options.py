@@ -92,7 +92,7 @@ class ExportOptions(WeightFileOptions):
     no_tokenizer: bool = option(False, "Write no tokenizer.")
     trim_vocab: bool = option(False, "Drop the embedding rows that are only padding.")
     custom_code: bool = option(
-        False, "Bundle a modeling file if the stock model cannot express the hybrid."
+        False, "Bundle modeling code if no stock class can express the model."
     )
 
     def __post_init__(self) -> None:

@@ -116,7 +116,8 @@ def _mlp(mlp: Any) -> Settings:
 
 
 def _experts(moe: Any) -> Settings:
-    return {"activation": "silu", "normalized_routing": bool(moe.router.normalize_expert_weights)}
+    norm = moe.router.normalize_expert_weights
+    return {"activation": "silu", "normalized_routing": bool(norm), "routing_norm": norm}
 
 
 _PARTS = {

@@ -68,7 +68,7 @@ def _record_trace(
     from olmo_hybrid.parity.runners.weights import Precision
 
     batch = Batch.from_ids(torch.tensor([original.input_ids]))
-    mappings = original.mappings(checkpoint.support.stock if original.architecture else None)
+    mappings = original.mappings(checkpoint.support.nearest if original.architecture else None)
     tensors = {"input_ids": batch.input_ids}
     with errors_blame_machine(), exact_arithmetic(options.device):
         for dtype in dtypes:

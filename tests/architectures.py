@@ -183,6 +183,18 @@ def _olmo3moe_without_kda():
     )
 
 
+def _mixed():
+    """Every kind of part and every norm order, with sizes that differ from layer to layer."""
+    partial = attention(qk_norm=None, rope=RoPEConfig(partial_rotary_factor=0.5, scaling=YARN))
+    sparse = shared(48) | routed(4, 40, gating_function="sigmoid", normalize_expert_weights=2.0)
+    return fused_model(
+        fused_block(delta_net(n_v_heads=4), sparse, use_pre_norm=True),
+        fused_block(partial, routed(6, 24, LatentMoEConfig(latent_dim=32)), use_peri_norm=True),
+        fused_block(kda(), shared(80)),
+        embed_scale=2.0,
+    )
+
+
 def _qwen3_moe_fused():
     heads = {"num_attention_heads": 4, "attention_head_dim": 32, "attention_rotary_dim": 32}
     sparse = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 40}
@@ -203,12 +215,13 @@ PLAIN = {
     "olmo_hybrid/nope": hybrid(
         delta_net(conv_size=3, expand_v=1.25), attention(rope=None, bias=True, dropout=0.1)
     ),
-    "olmo_hybrid_custom": model(
+    "olmo_core": model(
         block(delta_net(norm_eps=1e-3), POST),
         block(attention(sliding_window=window(20)), PRE),
         block(delta_net(norm_eps=1e-3), PRE),
         block(attention(sliding_window=window(70)), POST),
     ),
+    "olmo_core/mixed": _mixed(),
     "olmo2": model(*[block(attention(n_kv_heads=2), POST)] * 2),
     "olmo3": _olmo3(500_000),
     "olmo3/other-theta": _olmo3(10_000),

@@ -10,6 +10,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from olmo_hybrid.convert import convert
+from olmo_hybrid.convert.families import family_named
 from olmo_hybrid.parity import parity
 from olmo_hybrid_ref import load_model
 from tests import architectures as a
@@ -78,15 +79,17 @@ def tie_head(tensors, config):
 
 def as_stock(tensors, config):
     """What a converter that ignores everything --custom-code is for would write."""
-    for layer, order in enumerate(config["layer_norm_order"]):
-        if order == "post" and config["layer_types"][layer] == "linear_attention":
+    architecture = family_named("olmo_core").read(config)
+    for index, layer in enumerate(architecture.layers):
+        if layer.norm_orders == ["post"] and layer.layer_type == "linear_attention":
             names = [
-                f"model.layers.{layer}.{n}_layernorm.weight"
+                f"model.layers.{index}.{n}_layernorm.weight"
                 for n in ("input", "post_attention", "post_feedforward")
             ]
             tensors[names[0]], tensors[names[1]] = tensors[names[1]], tensors.pop(names[2])
-    del config["auto_map"]
-    config.update(model_type="olmo_hybrid", architectures=["OlmoHybridForCausalLM"])
+    for key in family_named("olmo_core").write(architecture):
+        del config[key]
+    config.update(family_named("olmo_hybrid").write(architecture))
 
 
 def swap_experts(tensors, config):

@@ -1,5 +1,7 @@
 """Write an `Architecture` as an OLMo-core model config."""
 
+from typing import TypeVar
+
 from olmo_hybrid.checkpoint.errors import SEE_SUPPORTED_MODELS, Refusal, UnsupportedModelError
 from olmo_hybrid.checkpoint.native.schema import current_model_config
 from olmo_hybrid.convert.architecture.blocks import BLOCKS, FUSED, Block
@@ -12,6 +14,8 @@ from olmo_hybrid.convert.architecture.spec import (
 )
 from olmo_hybrid.convert.parts import Mixer
 from olmo_hybrid.convert.settings.fields import Section, rms_norm, section
+
+BlockT = TypeVar("BlockT")
 
 
 def checked_native(arch: Architecture) -> tuple[Section, Architecture]:
@@ -67,7 +71,19 @@ def block_pattern_fields(named_blocks: list[tuple[str, Section]]) -> Section:
     Args:
         named_blocks: For each layer, a suggested name for its block, and the block's config.
     """
-    blocks: dict[str, Section] = {}
+    blocks, pattern = name_blocks(named_blocks)
+    if len(blocks) == 1:
+        return {"block": blocks[pattern[0]]}
+    return {"block": blocks, "block_pattern": pattern}
+
+
+def name_blocks(named_blocks: list[tuple[str, BlockT]]) -> tuple[dict[str, BlockT], list[str]]:
+    """Return each distinct block by name, and the shortest pattern that repeats over the layers.
+
+    Args:
+        named_blocks: For each layer, a suggested name for its block, and the block.
+    """
+    blocks: dict[str, BlockT] = {}
     pattern = []
     for name, block in named_blocks:
         equal_blocks = [known for known in blocks if blocks[known] == block]
@@ -77,12 +93,10 @@ def block_pattern_fields(named_blocks: list[tuple[str, Section]]) -> Section:
             name = f"{name}_{len(blocks)}"
         blocks[name] = block
         pattern.append(name)
-    if len(blocks) == 1:
-        return {"block": blocks[pattern[0]]}
     period = 1
     while pattern[:period] * (len(pattern) // period) != pattern:
         period += 1
-    return {"block": blocks, "block_pattern": pattern[:period]}
+    return blocks, pattern[:period]
 
 
 def _block_for(layer: LayerSpec) -> Block:

@@ -10,7 +10,7 @@ from typing import ClassVar
 
 from olmo_hybrid.checkpoint.errors import Refusal
 from olmo_hybrid.convert.architecture import Architecture, Mismatch, architecture_mismatches
-from olmo_hybrid.convert.custom_code import Bundle
+from olmo_hybrid.convert.custom_code import ModelCode
 from olmo_hybrid.convert.families.hf_config import Config
 from olmo_hybrid.convert.families.modules import WeightTable
 from olmo_hybrid.convert.families.router_losses import OLMOE_RECIPE
@@ -57,8 +57,8 @@ class Family(ABC):
     weights: ClassVar[WeightTable]
 
     loading: ClassVar[Loading] = Loading()
-    bundle: ClassVar[Bundle | None] = None
-    """The modeling file that its exports contain, if transformers has no class for it."""
+    bundle: ClassVar[ModelCode | None] = None
+    """The code that its exports contain, if transformers has no class for it."""
     free_keys: ClassVar[tuple[str, ...]] = ()
     """Keys for which several values describe the same model, so they are not compared as text."""
     loss_recipe: ClassVar[RouterLosses] = OLMOE_RECIPE
@@ -71,6 +71,10 @@ class Family(ABC):
     @abstractmethod
     def read(self, stored: Config) -> Architecture:
         """Return the model that transformers builds from a config."""
+
+    def variant_for(self, auto_map: object) -> "Family":
+        """Return the family of a stored model, if other code than ours has this model type too."""
+        return self
 
     def unmet_requirements(self, arch: Architecture) -> list[str]:
         """Return reasons against this family that writing and reading a config would not show."""

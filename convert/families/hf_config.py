@@ -32,7 +32,7 @@ class HfConfig:
     def __init__(self, stored: Config, defaults: Config, path: str = "") -> None:
         self.stored = stored
         self.defaults = _COMMON_DEFAULTS | defaults
-        self._path = path
+        self.path = path
 
     def get(self, key: str, value_type: values.ValueType, fallback: Any = REQUIRED) -> Any:
         """Return the value of a key, or refuse the model if it is not of `value_type`.
@@ -48,7 +48,7 @@ class HfConfig:
         if not value_type.accepts(value):
             raise Refusal(
                 "unsupported_model",
-                f"In config.json, {self._path}{key} is {shorten(value, 80)}, "
+                f"In config.json, {self.path}{key} is {shorten(value, 80)}, "
                 f"but OLMo-core can only express {value_type.wanted}.",
                 SEE_SUPPORTED_MODELS,
             )

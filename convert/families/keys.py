@@ -18,38 +18,54 @@ EXPERTS_KEYS = PartKeys(Experts, features=("activation",))
 OLMOE_EXPERTS_KEYS = replace(EXPERTS_KEYS, renamed={"intermediate_size": "intermediate_size"})
 
 
-def write_model(family: Family, arch: Architecture) -> Config:
-    """Return the keys that every family has. Where layers differ, the first one is written."""
+def write_identity_and_sizes(family: Family, arch: Architecture) -> Config:
+    """Return the keys that every family has."""
     config: Config = {
         "model_type": family.model_type,
         "architectures": [family.class_name],
         "vocab_size": arch.vocab_size,
         "hidden_size": arch.hidden_size,
         "num_hidden_layers": len(arch.layers),
-        "rms_norm_eps": float(arch.layers[0].norm_eps),
         "tie_word_embeddings": arch.tie_word_embeddings,
         "use_cache": True,
     }
+    if family.bundle:
+        config["auto_map"] = family.bundle.auto_map
+    return config
+
+
+def write_model(family: Family, arch: Architecture) -> Config:
+    """Return the keys that most families have. Where layers differ, the first one is written."""
+    config = write_identity_and_sizes(family, arch)
+    config["rms_norm_eps"] = float(arch.layers[0].norm_eps)
     attentions = arch.parts(Attention)
     if attentions:
         config |= ATTENTION_KEYS.write(attentions[0])
         config["attention_dropout"] = 0.0
-    if family.bundle:
-        config["auto_map"] = family.bundle.auto_map
     if arch.parts(Experts):
         config |= write_router_losses(arch, family.loss_recipe)
     return config
 
 
-def read_model(config: HfConfig, layers: list[LayerSpec]) -> Architecture:
-    """Return the model with these layers, reading the keys that every family has."""
+def read_model(
+    config: HfConfig, layers: list[LayerSpec], final_norm_eps: float | None = None
+) -> Architecture:
+    """Return the model with these layers, reading the keys that every family has.
+
+    Args:
+        config: The model's config.
+        layers: Its layers.
+        final_norm_eps: The final norm's epsilon, if that is not `rms_norm_eps`.
+    """
     config.get("is_causal", values.ValueType("true", lambda value: value is True), True)
     config.require_unset("per_layer_config")
+    if final_norm_eps is None:
+        final_norm_eps = config.get("rms_norm_eps", values.EPSILON)
     return Architecture(
         hidden_size=config.get("hidden_size", values.SIZE),
         vocab_size=config.get("vocab_size", values.SIZE),
         layers=tuple(layers),
-        final_norm_eps=config.get("rms_norm_eps", values.EPSILON),
+        final_norm_eps=final_norm_eps,
         tie_word_embeddings=config.get("tie_word_embeddings", values.FLAG, False),
     )
 

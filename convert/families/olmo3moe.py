@@ -5,8 +5,8 @@ from functools import cache
 from typing import ClassVar
 
 from olmo_hybrid.convert.architecture import Architecture, LayerSpec
-from olmo_hybrid.convert.custom_code import Bundle, Upstream
-from olmo_hybrid.convert.families import keys, rope_keys
+from olmo_hybrid.convert.custom_code import Bundle, ModelCode, Upstream
+from olmo_hybrid.convert.families import keys, olmo_core_modules, rope_keys
 from olmo_hybrid.convert.families.family import Family, Loading
 from olmo_hybrid.convert.families.hf_config import Config, HfConfig, PartKeys
 from olmo_hybrid.convert.families.keys import (
@@ -14,64 +14,23 @@ from olmo_hybrid.convert.families.keys import (
     MLP_KEYS,
 )
 from olmo_hybrid.convert.families.modules import (
-    EXPERT_RULES,
     KDA,
     MLP,
     POST_NORMS,
-    ModuleSpec,
     WeightTable,
-    attention,
 )
 from olmo_hybrid.convert.families.registry import register
 from olmo_hybrid.convert.families.router_losses import (
     OLMO_3_5_RECIPE,
+    read_emo,
     read_router_losses,
+    write_emo,
 )
 from olmo_hybrid.convert.parts import Attention, Experts, FusedExperts, FusedMlp, Kda, Mlp
 from olmo_hybrid.convert.parts.attention import OVER_ALL_HEADS, PER_HEAD
-from olmo_hybrid.convert.parts.fused_experts import Emo
 from olmo_hybrid.convert.parts.part import FULL, LINEAR, SLIDING
 from olmo_hybrid.convert.parts.rope import Rope
 from olmo_hybrid.convert.settings import values
-from olmo_hybrid.convert.weights.rules import WeightRule
-
-_USUAL_ATTENTION = attention(windows=True)
-_ATTENTION = ModuleSpec(
-    "self_attn",
-    "MoeAttention",
-    rules=(
-        *_USUAL_ATTENTION.rules,
-        WeightRule("w_g.*", "g_proj.*"),
-        WeightRule("ssmax_scale", "ssmax_scale"),
-    ),
-    setting_attributes={
-        **_USUAL_ATTENTION.setting_attributes,
-        "attention_gate": ("gate_type",),
-        "scalable_softmax": ("ssmax_scale",),
-    },
-)
-_EXPERTS = ModuleSpec(
-    "mlp",
-    "SparseMLP",
-    rules=(
-        WeightRule("router.weight", "router.gate.weight"),
-        *EXPERT_RULES,
-        WeightRule("latent_down_proj.*", "latent_down_proj.*"),
-        WeightRule("latent_up_proj_input_norm.*", "latent_up_proj_input_norm.*"),
-        WeightRule("latent_up_proj.*", "latent_up_proj.*"),
-        WeightRule("shared.w1.*", "shared_expert.gate_proj.*"),
-        WeightRule("shared.w3.*", "shared_expert.up_proj.*"),
-        WeightRule("shared.w2.*", "shared_expert.down_proj.*"),
-    ),
-    setting_attributes={
-        "gating_function": ("router.gating_function",),
-        "routing_norm": ("router.normalize_expert_weights",),
-        "restore_weight_scale": ("router.restore_weight_scale",),
-        "original_top_k": ("router.original_num_experts_per_tok",),
-    },
-    router="router",
-    experts="experts",
-)
 
 _ATTENTION_KEYS = replace(
     ATTENTION_KEYS, features=("qk_norm_per_head_weights", "scalable_softmax", "gate")
@@ -112,35 +71,23 @@ class Olmo3Moe(Family):
     }
     weights = WeightTable(
         modules={
-            Attention.kind: _ATTENTION,
-            Kda.kind: KDA,
-            Mlp.kind: replace(MLP, class_suffix="DenseMLP"),
-            Experts.kind: _EXPERTS,
+            Attention.kind: olmo_core_modules.ATTENTION,
+            Kda.kind: replace(olmo_core_modules.KDA, path="self_attn"),
+            Mlp.kind: olmo_core_modules.MLP,
+            Experts.kind: olmo_core_modules.EXPERTS,
         },
-        norms={
-            "peri": {
-                "mixer": ("pre_attention_layernorm", "post_attention_layernorm"),
-                "mlp": ("pre_feedforward_layernorm", "post_feedforward_layernorm"),
-            },
-            "post": POST_NORMS,
-        },
+        norms={"peri": olmo_core_modules.PERI_NORMS, "post": POST_NORMS},
         optional_kinds=(Kda.kind, Mlp.kind, Experts.kind),
-        embed_norm="model.embed_norm",
+        embed_norm=olmo_core_modules.EMBED_NORM,
     )
-    loading = Loading(eps_attributes={"output_norm_eps": "eps"})
     loss_recipe = OLMO_3_5_RECIPE
-    bundle = Bundle(
-        "modeling_olmo3moe",
-        "Olmo3Moe",
-        released=("dace330bdf0c9f48a441f019437be438139031bf542eff9b90ff49b291d7c559",),
-        upstream=Upstream(
-            "olmo_core.nn.moe.v2.hf",
-            {
-                "AutoConfig": "configuration_olmo3moe.Olmo3MoeConfig",
-                "AutoModelForCausalLM": "modeling_olmo3moe.Olmo3MoeForCausalLM",
-            },
-        ),
-    )
+    bundle: ClassVar[ModelCode] = Bundle.of(model_type, "Olmo3Moe", "Olmo3MoeBaseModel")
+
+    def variant_for(self, auto_map: object) -> Family:
+        for variant in (_SingleFile(), _InOlmoCore()):
+            if auto_map == variant.bundle.auto_map:
+                return variant
+        return self
 
     def write(self, arch: Architecture) -> Config:
         config = {
@@ -187,6 +134,43 @@ class Olmo3Moe(Family):
             embed_scale=config.get("embed_scale", values.POSITIVE, 1.0),
             embed_norm_eps=arch.final_norm_eps if has_embed_norm else None,
         )
+
+
+class _SingleFile(Olmo3Moe):
+    """The exports of release 0.2.0. Their files are alike, but their code has other modules."""
+
+    weights = replace(
+        Olmo3Moe.weights,
+        modules={
+            Attention.kind: replace(
+                olmo_core_modules.ATTENTION,
+                class_suffix="MoeAttention",
+                setting_attributes=olmo_core_modules.ATTENTION.setting_attributes
+                | {"rope": ("head_dim",)},
+            ),
+            Kda.kind: KDA,
+            Mlp.kind: replace(MLP, class_suffix="DenseMLP"),
+            Experts.kind: replace(
+                olmo_core_modules.EXPERTS,
+                class_suffix="SparseMLP",
+                setting_attributes=olmo_core_modules.ROUTER_ATTRIBUTES,
+            ),
+        },
+    )
+    loading = Loading(eps_attributes={"output_norm_eps": "eps"})
+    bundle: ClassVar[ModelCode] = Bundle.single_file(Olmo3Moe.model_type, "Olmo3Moe")
+
+
+class _InOlmoCore(_SingleFile):
+    """The exports of OLMo-core's own converter, whose code has the same modules as that."""
+
+    bundle = Upstream(
+        {
+            "AutoConfig": "configuration_olmo3moe.Olmo3MoeConfig",
+            "AutoModelForCausalLM": "modeling_olmo3moe.Olmo3MoeForCausalLM",
+        },
+        package="olmo_core.nn.moe.v2.hf",
+    )
 
 
 def _write_attention(arch: Architecture) -> Config:
@@ -253,10 +237,7 @@ def _read_mlp(config: HfConfig) -> Mlp:
 def _write_experts(experts: Experts) -> Config:
     config = _EXPERTS_KEYS.write(experts)
     config["latent_moe_up_proj_input_norm"] = experts.latent_norm_eps is not None
-    emo = experts.emo if isinstance(experts, FusedExperts) else None
-    for name in Emo._fields:
-        config[f"emo_{name}"] = getattr(emo, name) if emo else None
-    return config
+    return config | write_emo(experts)
 
 
 def _read_experts(config: HfConfig) -> FusedExperts:
@@ -266,13 +247,10 @@ def _read_experts(config: HfConfig) -> FusedExperts:
         latent_bias = config.get("latent_moe_bias", values.FLAG, False)
         if config.get("latent_moe_up_proj_input_norm", values.FLAG, False):
             latent_norm_eps = config.get("rms_norm_eps", values.EPSILON)
-    emo = {name: config.get(f"emo_{name}", values.INDEX, None) for name in Emo._fields}
-    # transformers routes over all the experts, whatever the evaluation pool says.
-    emo["eval_document_expert_pool"] = config.get("n_routed_experts", values.EXPERTS)
     return _EXPERTS_KEYS.read(
         config,
         latent_bias=latent_bias,
         latent_norm_eps=latent_norm_eps,
         losses=read_router_losses(config, OLMO_3_5_RECIPE),
-        emo=None if None in emo.values() else Emo(**emo),
+        emo=read_emo(config, config.get("n_routed_experts", values.EXPERTS)),
     )

@@ -1,4 +1,4 @@
-"""OLMo Hybrid with either norm order, windows and any GDN epsilon, through bundled code."""
+"""What `--custom-code` wrote up to release 0.2.0. It is kept only to read those exports."""
 
 from dataclasses import replace
 
@@ -34,11 +34,7 @@ class OlmoHybridCustom(OlmoHybrid):
         },
         norms={"pre": PRE_NORMS, "post": POST_NORMS},
     )
-    bundle = Bundle(
-        "modeling_olmo_hybrid_custom",
-        "OlmoHybridCustom",
-        released=("d7820080f1e598d12b57a53f5dc1fecb5f0e397e62d8eb8436022ad305f4cead",),
-    )
+    bundle = Bundle.single_file(model_type, "OlmoHybridCustom")
 
     def write(self, arch: Architecture) -> Config:
         norm_orders = []

@@ -1,6 +1,6 @@
-"""The weights of the router's auxiliary losses in a Hugging Face config.
+"""How a router is trained, in a Hugging Face config: its auxiliary losses and its expert pools.
 
-Each function takes a family's `recipe`: the weights that OLMo-core trains such a model with.
+A family's `recipe` has the loss weights that OLMo-core trains such a model with.
 The recipe also says whether that family's keys weight the mean over the layers, or each layer.
 """
 
@@ -10,7 +10,8 @@ from typing import Any
 from olmo_hybrid.convert.architecture import Architecture
 from olmo_hybrid.convert.families.hf_config import HfConfig
 from olmo_hybrid.convert.parts.experts import Experts, RouterLosses
-from olmo_hybrid.convert.settings.values import LOSS_WEIGHT
+from olmo_hybrid.convert.parts.fused_experts import Emo, FusedExperts
+from olmo_hybrid.convert.settings.values import INDEX, LOSS_WEIGHT
 
 LOAD_BALANCING_KEY = "router_aux_loss_coef"
 Z_LOSS_KEY = "router_z_loss_coef"
@@ -61,3 +62,17 @@ def notes_on_missing_weights(config: dict[str, Any], recipe: RouterLosses) -> li
                 f"OLMo-core's recipe, {weight:g}."
             )
     return notes
+
+
+def write_emo(experts: Experts) -> dict[str, int | None]:
+    """Return the keys of the expert pools. They are null if training used none."""
+    emo = experts.emo if isinstance(experts, FusedExperts) else None
+    return {f"emo_{name}": getattr(emo, name) if emo else None for name in Emo._fields}
+
+
+def read_emo(config: HfConfig, num_experts: int) -> Emo | None:
+    """Return the expert pools, if the config has them."""
+    emo = {name: config.get(f"emo_{name}", INDEX, None) for name in Emo._fields}
+    # transformers routes over all the experts, whatever the evaluation pool says.
+    emo["eval_document_expert_pool"] = num_experts
+    return None if None in emo.values() else Emo(**emo)

@@ -9,9 +9,10 @@ from olmo_hybrid.convert.architecture.reader import read_native
 from olmo_hybrid.convert.families.family import Family, family_mismatches, missing_parts
 from olmo_hybrid.convert.families.registry import FAMILIES, family_named
 from olmo_hybrid.convert.families.runtime_limits import runtime_limits
-from olmo_hybrid.convert.parts import FusedExperts, FusedMlp, Kda
+from olmo_hybrid.convert.parts import Attention, FusedExperts, FusedMlp, Kda
+from olmo_hybrid.convert.parts.attention import OVER_ALL_HEADS
 
-_CUSTOM_CODE_TYPE = "olmo_hybrid_custom"
+_CUSTOM_CODE_TYPE = "olmo_core"
 """The family that `--custom-code` allows."""
 
 
@@ -53,7 +54,7 @@ class Support:
         heading = f"{name} cannot express this model, so an export would be wrong:"
         cause = "\n  ".join([heading, *self.reasons])
         if self.custom_code_helps:
-            next_step = "Pass --custom-code to bundle a small modeling file that can."
+            next_step = "Pass --custom-code to bundle modeling code that can."
             raise Refusal("needs_custom_code", cause, next_step)
         next_step = f"--custom-code does not cover all of this either. {SEE_SUPPORTED_MODELS}"
         raise Refusal("unsupported_model", cause, next_step)
@@ -92,8 +93,7 @@ def assess_support(model: dict[str, Any]) -> Support:
     custom_code_helps = not unsupported_settings and not family_mismatches(
         family_named(_CUSTOM_CODE_TYPE), arch
     )
-    if custom_code_helps and mismatches[stock]:
-        # The custom code extends this class, so its mismatches are the ones to explain.
+    if mismatches[stock] and _is_olmo_hybrid(arch):
         stock = family_named("olmo_hybrid")
     return Support(
         architecture=arch,
@@ -104,9 +104,15 @@ def assess_support(model: dict[str, Any]) -> Support:
     )
 
 
+def _is_olmo_hybrid(arch: Architecture) -> bool:
+    """Return whether a model is best explained by how it differs from the released hybrid."""
+    has_its_parts = not missing_parts(family_named("olmo_hybrid"), arch)
+    return has_its_parts and all(mixer.qk_norm == OVER_ALL_HEADS for mixer in arch.parts(Attention))
+
+
 def _is_offered(family: Family, arch: Architecture) -> bool:
     """Return whether `convert` may choose this family without an option."""
     if family.model_type == "olmo3moe":
         # It could express some other models, but their users expect a stock class or a refusal.
         return any(isinstance(part, Kda | FusedExperts | FusedMlp) for part in arch.every_part)
-    return family.model_type != _CUSTOM_CODE_TYPE
+    return family.bundle is None

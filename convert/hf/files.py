@@ -10,6 +10,7 @@ from olmo_hybrid.checkpoint.formats.safetensors_files import weight_files, weigh
 from olmo_hybrid.checkpoint.storage.documents import MAX_BYTES, read_object
 from olmo_hybrid.checkpoint.storage.folders import Folder, LocalFolder
 from olmo_hybrid.checkpoint.storage.staging import RECEIPT
+from olmo_hybrid.convert.custom_code import follow_imports
 
 CARD = "README.md"
 GENERATION = "generation_config.json"
@@ -67,9 +68,6 @@ _LICENSE_FILE = re.compile(
     re.IGNORECASE,
 )
 
-_RELATIVE_IMPORT = re.compile(r"^\s*from\s+\.(?:(\w+)|\s+import\s+(\([^)]*|.*))", re.MULTILINE)
-"""Matches `from .module import ...` in its first group, and `from . import a, b` in its second."""
-
 
 def is_license_file(file: str) -> bool:
     """Return true for LICENSE, NOTICE.txt or LICENSE-APACHE-2.0, but not for license_key.txt."""
@@ -100,21 +98,18 @@ def model_files(folder: LocalFolder) -> list[str]:
 def code_files(folder: Folder) -> list[str]:
     """Return the files that the config's `auto_map` names, and those that they import in turn."""
     files: list[str] = []
+
+    def read(file: str) -> bytes | None:
+        if not folder.has(file):
+            return None
+        files.append(file)
+        return folder.read_whole(file, MAX_BYTES)
+
+    # A file that is too large to read is still listed.
     with suppress(Refusal):
         auto_map = read_object(folder, "config.json").get("auto_map")
-        if not isinstance(auto_map, dict):
-            return []
-        pending_modules = [str(target).partition(".")[0] for target in auto_map.values()]
-        while pending_modules:
-            module = pending_modules.pop()
-            file = f"{module}.py"
-            if not module.isidentifier() or file in files or not folder.has(file):
-                continue
-            files.append(file)
-            code = folder.read_whole(file, MAX_BYTES).decode(errors="replace")
-            for imported_module, imported_names in _RELATIVE_IMPORT.findall(code):
-                pending_modules.append(imported_module)
-                pending_modules += re.findall(r"\w+", imported_names)
+        if isinstance(auto_map, dict):
+            follow_imports(auto_map, read)
     return sorted(files)
 
 

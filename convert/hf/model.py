@@ -23,7 +23,7 @@ from olmo_hybrid.checkpoint.storage.documents import MAX_BYTES, read_object
 from olmo_hybrid.checkpoint.storage.downloads import Snapshot, is_hub_id, local_or_hub
 from olmo_hybrid.checkpoint.storage.folders import Folder, LocalFolder
 from olmo_hybrid.checkpoint.storage.locations import Location
-from olmo_hybrid.convert.custom_code import Upstream, digest
+from olmo_hybrid.convert.custom_code import Files, Upstream, digest
 from olmo_hybrid.convert.families import family_named, is_known_type
 from olmo_hybrid.convert.families.family import Family
 from olmo_hybrid.convert.families.hf_config import HfConfig
@@ -86,31 +86,41 @@ class HfModel(HfFolder):
         return (self.family.defaults | self.config)["max_position_embeddings"]
 
     @property
-    def upstream(self) -> Upstream | None:
-        """OLMo-core's modeling code, if the config's `auto_map` names that."""
-        bundle = self.family.bundle
-        if bundle and bundle.upstream and self.config.get("auto_map") == bundle.upstream.auto_map:
-            return bundle.upstream
-        return None
+    def is_upstream(self) -> bool:
+        """Whether the config's `auto_map` names OLMo-core's own modeling code."""
+        return isinstance(self.family.bundle, Upstream)
+
+    def read_code(self) -> tuple[Files, dict[str, bool]]:
+        """Compare the folder's code with the known version that it is closest to.
+
+        Files from two releases do not make a known version together.
+
+        Returns:
+            The folder's copy of each file in that version, and whether each copy is unchanged.
+        """
+        code: Files = {}
+        comparisons = []
+        for version in self.family.bundle.known_versions if self.family.bundle else [{}]:
+            for file in version.keys() - code.keys():
+                code[file] = self._read_file(file)
+            comparisons.append({file: digest(code[file]) == version[file] for file in version})
+
+        def closeness(is_unchanged: dict[str, bool]) -> tuple[bool, int]:
+            return all(is_unchanged.values()), sum(is_unchanged.values())
+
+        closest = max(comparisons, key=closeness)
+        return {file: code[file] for file in closest}, closest
 
     @property
     def known_code(self) -> dict[str, bool]:
-        """For each modeling file that the model should have, whether it is as it was released."""
-        if self.upstream:
-            return {
-                file: digest(self._read_code(file)) == digest(code)
-                for file, code in self.upstream.files.items()
-            }
-        bundle = self.family.bundle
-        if bundle:
-            return {bundle.file: bundle.is_ours(self._read_code(bundle.file))}
-        return {}
+        """For each code file that the model should have, whether it is as it was released."""
+        _, is_unchanged = self.read_code()
+        return is_unchanged
 
     @property
     def known_auto_map(self) -> dict[str, str] | None:
         """The `auto_map` that the config should have."""
-        code = self.upstream or self.family.bundle
-        return code.auto_map if code else None
+        return self.family.bundle.auto_map if self.family.bundle else None
 
     @property
     def has_foreign_code(self) -> bool:
@@ -123,7 +133,7 @@ class HfModel(HfFolder):
         """Return the stored tensors. See `stored_tensors`."""
         return stored_tensors(self.folder, self.family)
 
-    def _read_code(self, file: str) -> bytes:
+    def _read_file(self, file: str) -> bytes:
         return self.folder.read_whole(file, MAX_BYTES) if self.folder.has(file) else b""
 
 
@@ -234,7 +244,7 @@ def read_any_model(folder: LocalFolder) -> HfFolder:
 
 def text_model(config: dict[str, Any]) -> tuple[dict[str, Any], Family, dict[str, Any] | None]:
     """Return the language model's config, its family, and any multimodal config that wraps it."""
-    family = family_named(config.get("model_type"))
+    family = family_named(config.get("model_type")).variant_for(config.get("auto_map"))
     if config["model_type"] != family.loading.wrapper_type:
         return config, family, None
     text_config = HfConfig(config, family.defaults).get("text_config", OBJECT)

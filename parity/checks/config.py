@@ -89,7 +89,7 @@ def _check_missing_keys(config: Config, expected: Config, result: CheckResult) -
 def _check_rope(export: HfModel, expected: Config, result: CheckResult) -> None:
     """Check each spelling of RoPE by itself, since runtimes differ in which one they read."""
     config = export.config
-    theta = (expected | (expected["rope_parameters"] or {}))["rope_theta"]
+    theta = (expected | (expected.get("rope_parameters") or {})).get("rope_theta")
     if config.get("rope_theta", theta) != theta:
         stored = _as_json(config["rope_theta"])
         result.fail(CONFIG, f"rope_theta is {stored}, but should be {_as_json(theta)}")

@@ -43,7 +43,7 @@ def check_files(export: HfFolder, *, trusted: bool = False) -> CheckResult:
     for file in files:
         if matches(file, CODE_PATTERNS) and file not in code_is_correct:
             result.fail(file, f"{file} is code that parity did not run. Remove it, {_OR_TRUST}")
-    is_upstream = isinstance(export, HfModel) and export.upstream
+    is_upstream = isinstance(export, HfModel) and export.is_upstream
     correct = "the installed OLMo-core's" if is_upstream else "what convert writes"
     for file, is_correct in code_is_correct.items():
         if not is_correct:

@@ -1,5 +1,6 @@
 """Wrong settings: which values are worth trying, and how to explain each difference."""
 
+from dataclasses import replace
 from typing import Any
 
 import transformers
@@ -71,6 +72,16 @@ def explain_setting(
         loaded: The value in the export's layer.
         config: The export's config.json, as it is stored.
     """
+    diagnosis = _explain_by_usual_keys(layer, key, expected, loaded, config)
+    if config["model_type"] == "olmo_core":
+        fix = "Correct this layer's entry under blocks in config.json, or convert again."
+        return replace(diagnosis, fix=fix)
+    return diagnosis
+
+
+def _explain_by_usual_keys(
+    layer: int, key: str, expected: Any, loaded: Any, config: dict[str, Any]
+) -> Diagnosis:
     setting = LIVE_SETTINGS[key]
     detail = describe_difference(key, expected, loaded)
     if key != "rope":

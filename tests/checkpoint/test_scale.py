@@ -81,7 +81,7 @@ def test_fast_path_never_misreads_a_damaged_index(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "name", ["olmo3", "olmo_hybrid_custom", "gemma3_text", "qwen3_moe", "olmo3moe/no-kda"]
+    "name", ["olmo3", "olmo_core", "gemma3_text", "qwen3_moe", "olmo3moe/no-kda"]
 )
 def test_no_whole_mask_is_made_for_a_long_input(name, tmp_path, out, monkeypatch):
     convert(
@@ -103,11 +103,10 @@ def test_no_whole_mask_is_made_for_a_long_input(name, tmp_path, out, monkeypatch
         report = parity(step, out, generation=True)
     assert report.passed and max(heights, default=0) <= 16, report.verdict
     with editing(out / "config.json") as config:
-        config |= (
-            {"layer_windows": [-1, 21, -1, 70]}
-            if "layer_windows" in config
-            else {"sliding_window": 25}
-        )
+        if "blocks" in config:
+            config["blocks"]["sliding"][0]["module"]["sliding_window"] = 21
+        else:
+            config["sliding_window"] = 25
     report = parity(step, out)
     assert report.checks["function"] == "failed"
     assert any(found.cause == "window" and found.restores_agreement for found in report.diagnoses)

@@ -1,26 +1,28 @@
-"""Exports that carry their own modeling file."""
-
-import shutil
+"""Exports that carry their own configuration and modeling files."""
 
 import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from olmo_hybrid.convert import convert
-from olmo_hybrid.convert.custom_code import digest
+from olmo_hybrid.checkpoint.storage.folders import LocalFolder
+from olmo_hybrid.convert import convert, import_model
+from olmo_hybrid.convert.custom_code import Bundle, digests
 from olmo_hybrid.convert.families import FAMILIES, family_named
+from olmo_hybrid.convert.hf.model import read_any_model
 from olmo_hybrid.hub import push
 from olmo_hybrid.parity import parity
 from olmo_hybrid_ref import load_model
 from tests import architectures as a
-from tests.support import ROOT, fixture, read_json, token_ids
+from tests.support import RECORDED, editing, fixture, raises_refusal, read_json, token_ids
 
-CUSTOM = family_named("olmo_hybrid_custom")
+BUNDLED_TYPES = ("olmo_core", "olmo3moe")
+BUNDLES = [family.bundle for family in FAMILIES if family.bundle and family.bundle.files]
+FILES = family_named("olmo_core").bundle.files
 
 
 @pytest.mark.parametrize("attention", ["sdpa", "eager"])
 def test_generates_with_a_cache_what_the_original_does(attention, tmp_path, out):
-    step = a.save(a.PLAIN["olmo_hybrid_custom"], tmp_path)
+    step = a.save(a.PLAIN["olmo_core"], tmp_path)
     convert(step, out, dtype="float32", custom_code=True)
     model = AutoModelForCausalLM.from_pretrained(
         out, trust_remote_code=True, attn_implementation=attention
@@ -40,30 +42,80 @@ def test_generates_with_a_cache_what_the_original_does(attention, tmp_path, out)
 
 def test_cannot_be_mistaken_for_the_stock_model(hybrid, out):
     convert(fixture("hybrid-postnorm"), out, custom_code=True)
-    assert read_json(out / "config.json")["model_type"] == "olmo_hybrid_custom"
+    assert read_json(out / "config.json")["model_type"] == "olmo_core"
     with pytest.raises(ValueError, match="trust_remote_code"):
         AutoModelForCausalLM.from_pretrained(out, trust_remote_code=False)
     assert convert(hybrid, out, custom_code=True, overwrite=True).model_type == "olmo_hybrid"
     assert not list(out.glob("*.py"))
 
 
+@pytest.mark.parametrize("name", [name for name in a.PLAIN if name.startswith(BUNDLED_TYPES)])
+def test_passes_every_check_of_parity(name, tmp_path, out):
+    convert(step := a.save(a.PLAIN[name], tmp_path), out, custom_code=True)
+    assert_passes_every_check(step, out)
+
+
+@pytest.mark.parametrize("folder", RECORDED, ids=lambda folder: folder.name)
+def test_trained_models_pass_every_check_of_parity(folder, out):
+    if not family_named(convert(folder / "step300", out, custom_code=True).model_type).bundle:
+        pytest.skip("It has a stock class.")
+    assert_passes_every_check(folder / "step300", out)
+
+
+def assert_passes_every_check(step, export):
+    report = parity(step, export, generation=True, gradients=True, packed=True)
+    not_passed = {check for check, state in report.checks.items() if state != "passed"}
+    assert report.passed and not_passed == {"use"}, report.verdict  # That check is for ports.
+
+
 def test_parity_never_runs_the_folders_code_and_fails_if_it_differs(out, tmp_path):
     convert(step := fixture("hybrid-postnorm"), out, custom_code=True)
-    with open(next(out.glob("*.py")), "a") as code:
-        code.write(f"open({str(tmp_path / 'ran')!r}, 'w')\n")
+    *edited, removed = FILES
+    (out / removed).unlink()
+    for file in edited:
+        with open(out / file, "a") as code:
+            code.write(f"open({str(tmp_path / 'ran')!r}, 'w')\n")
     report = parity(step, out)
     assert not (tmp_path / "ran").exists()
     assert (report.checks["files"], report.checks["function"]) == ("failed", "passed")
+    assert {found.name for found in report.findings} == FILES.keys()
 
 
-def test_the_file_of_an_earlier_release_is_what_runs(out, monkeypatch):
+def test_the_files_of_an_earlier_release_are_what_runs(out, monkeypatch):
     convert(step := fixture("hybrid-postnorm"), out, custom_code=True)
-    shutil.copy(ROOT / "tests/released/0.1.0/custom-code" / CUSTOM.bundle.file, out)
-    monkeypatch.setattr(type(CUSTOM.bundle), "code", b"raise ImportError")
+    later = dict.fromkeys(FILES, b"raise ImportError")
+    monkeypatch.setattr(Bundle, "files", later)
+    monkeypatch.setattr(Bundle, "known_versions", [digests(later), digests(FILES)])
     assert parity(step, out).passed
     assert push(out, "lab/model", dry_run=True).verified
+    assert FILES.keys() <= read_json(out / "parity_receipt.json")["files"].keys()
+
+    (out / "modeling_olmo_core.py").write_bytes(later["modeling_olmo_core.py"])
+    assert read_any_model(LocalFolder(out)).has_foreign_code, "no release wrote this mixture"
 
 
-@pytest.mark.parametrize("bundle", [f.bundle for f in FAMILIES if f.bundle], ids=lambda b: b.module)
-def test_todays_file_is_listed_for_later_releases(bundle):
-    assert digest(bundle.code) in bundle.released
+@pytest.mark.parametrize("bundle", BUNDLES, ids=lambda bundle: bundle.name)
+def test_todays_files_are_listed_for_later_releases(bundle):
+    assert digests(bundle.files) in bundle.known_versions[1:], "Run .ci/record_bundled_code.py."
+
+
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [
+        (lambda mixer: mixer["module"].update(conv_bias=True), "module.conv_bias"),
+        (lambda mixer: mixer["module"].update(kind="mamba"), "module.kind"),
+        (lambda mixer: mixer["module"].pop("key_head_dim"), "module.key_head_dim"),
+        (lambda mixer: mixer["module"].update(allow_neg_eigval=None), "module.allow_neg_eigval"),
+        (lambda mixer: mixer.update(name="mixer"), "blocks.gdn.0.name"),
+        (lambda mixer: mixer.update(post_norm=None), "both null"),
+        (lambda mixer: mixer["post_norm"].update(eps=0.5), "different epsilons"),
+        (lambda mixer: mixer.update(parallel=True), "no supported OLMo-core block"),
+    ],
+)
+def test_import_refuses_a_config_that_it_would_misread(change, named, out, tmp_path):
+    convert(fixture("hybrid-postnorm"), out, custom_code=True)
+    with editing(out / "config.json") as config:
+        change(config["blocks"]["gdn"][0])
+    with raises_refusal("unsupported_model") as raised:
+        import_model(out, tmp_path / "native")
+    assert named in str(raised.value)

@@ -68,7 +68,9 @@ def test_trainer_starts_from_those_weights_on_three_ranks(hybrid, export, out, t
     "name",
     [
         "olmo_hybrid",
-        "olmo_hybrid_custom",
+        "olmo_core",
+        "olmo_core/mixed",
+        "olmo3moe",
         "flex_olmo",
         "qwen3_5_text",
         "olmo3",

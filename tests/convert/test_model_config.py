@@ -102,8 +102,10 @@ def test_post_norm_hybrid_is_refused_with_the_way_out(out):
     ],
 )
 def test_inexpressible_setting_is_named(config, field):
-    with raises_refusal("unsupported_model") as raised:
-        assessed(config).family(custom_code=True)
+    support = assessed(config)
+    has_no_export = field in ("qk_norm.bias is True by default", "gating_function")
+    with raises_refusal("unsupported_model" if has_no_export else "needs_custom_code") as raised:
+        support.family(custom_code=has_no_export)
     assert field in raised.value.cause
 
 

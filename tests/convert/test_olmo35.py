@@ -176,9 +176,10 @@ def test_fine_tuning_reaches_every_weight_and_lowers_the_loss(checkpointing, exa
 
 
 def test_a_wrong_output_gate_in_the_modeling_file_is_diagnosed(out, monkeypatch):
-    bundle = Olmo3Moe.bundle
-    assert bundle.code.count(b'eps, "sigmoid"') == 1
-    monkeypatch.setattr(Bundle, "code", bundle.code.replace(b'eps, "sigmoid"', b'eps, "silu"'))
+    files, name = Olmo3Moe.bundle.files, "modeling_olmo_core_linear_attention.py"
+    assert files[name].count(b'eps, "sigmoid"') == 1
+    files[name] = files[name].replace(b'eps, "sigmoid"', b'eps, "silu"')
+    monkeypatch.setattr(Bundle, "files", files)
     convert(STEP, out)
     report = parity(STEP, out)
     assert report.failing_layers == [0, 1, 2]
@@ -233,7 +234,7 @@ def test_the_recipes_have_the_published_sizes(config, count):
 
 def test_series_converts_checks_and_pushes_it(step, out, hub):
     series(step.parent, out, push="lab/run")
-    assert hub.files("lab/run", "step300")[Olmo3Moe.bundle.file] == Olmo3Moe.bundle.code
+    assert hub.files("lab/run", "step300").items() >= Olmo3Moe.bundle.files.items()
 
 
 def test_demo_runs_the_tiny_recipe():

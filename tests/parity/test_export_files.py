@@ -43,7 +43,9 @@ GENERIC = [
 ]
 
 
-@pytest.fixture(scope="module", params=[family.model_type for family in FAMILIES])
+@pytest.fixture(
+    scope="module", params=[f.model_type for f in FAMILIES if not f.bundle or f.bundle.files]
+)
 def family(request, tmp_path_factory):
     """A step and its float32 export, for each family."""
     run = tmp_path_factory.mktemp("family")

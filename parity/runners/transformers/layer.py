@@ -4,10 +4,12 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from copy import copy
 from functools import cached_property, partial
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from transformers.activations import ACT2FN
 
 from olmo_hybrid.convert.families.modules import ModuleSpec
 from olmo_hybrid.convert.hf.model import HfModel
@@ -119,6 +121,11 @@ class TransformersLayer(LayerRunner):
                     patches.record_function(mixer.module, mixer.spec.convolution, keep)
                 )
             self._forward(hidden)
+        for name in mixer.spec.bare_convolutions:
+            # OLMo-core's convolution includes the activation.
+            path = f"{self.prefix}{mixer.spec.path}.{name}"
+            convolved, _state = outputs[path]
+            outputs[path] = ACT2FN[str(mixer.module.activation)](convolved)
         return {name: output for name, output in outputs.items() if isinstance(output, Tensor)}
 
     def called_as(self, call: patches.LayerCall) -> "TransformersLayer":
@@ -199,6 +206,9 @@ class TransformersLayer(LayerRunner):
         overrides = {"norm_eps": self._make_override("norm_eps", self._layer, self._norm_names)}
         for spec, module in self._sublayers.values():
             for key, paths in spec.setting_attributes.items():
+                # An optional norm that the layer does not have has no epsilon.
+                if key.endswith("_eps") and attrgetter(paths[0])(module) is None:
+                    continue
                 overrides[key] = self._make_override(key, module, paths)
         return overrides
 
@@ -261,7 +271,7 @@ class TransformersLayer(LayerRunner):
                     fused = self._export_weights.fused_experts(path)
                     read = read_expert or self._read_expert
                     stack.enter_context(patches.stream_experts(experts, path, fused, read))
-            if self._export.upstream:
+            if self._export.is_upstream:
                 stack.enter_context(olmo3moe_on_cpu())
             yield recorder
 

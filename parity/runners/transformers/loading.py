@@ -1,25 +1,18 @@
 """Load an export with transformers' own `from_pretrained`, running no code but ours."""
 
 import math
-import sys
-from contextlib import ExitStack, suppress
-from importlib import import_module
-from importlib.util import module_from_spec, spec_from_file_location
-from pathlib import Path
+from contextlib import ExitStack
 from typing import Any
 
 import torch
-import transformers
 
-from olmo_hybrid.checkpoint.errors import Refusal
 from olmo_hybrid.checkpoint.formats.tensors import Shape, StoredTensor, main_dtype
-from olmo_hybrid.checkpoint.storage.documents import MAX_BYTES
-from olmo_hybrid.convert import custom_code
 from olmo_hybrid.convert.hf.fusion import Fusion
 from olmo_hybrid.convert.hf.model import HfModel, layer_of
 from olmo_hybrid.parity.failures import ModelRunError, errors_blame_model, out_of_memory
 from olmo_hybrid.parity.results import CheckResult
 from olmo_hybrid.parity.runners.transformers import patches
+from olmo_hybrid.parity.runners.transformers.model_class import load_model_class
 from olmo_hybrid.parity.runners.transformers.runner import TransformersRunner
 from olmo_hybrid.parity.runners.transformers.weights import ExportWeights
 from olmo_hybrid_ref.patches import olmo3moe_on_cpu
@@ -50,7 +43,7 @@ def load_export(
     result = check_loading_info(
         loading_info, family.loading.unused_tensors if export.wrapper else ()
     )
-    if export.upstream:
+    if export.is_upstream:
         result.notes.append(
             "The export carries OLMo-core's modeling code. It ran here with PyTorch in place "
             "of its GPU kernels, which its users will need."
@@ -63,7 +56,7 @@ def _from_pretrained(
 ) -> tuple[Any, dict[str, Any]]:
     """Return the model and its loading info. `left_out` receives the experts' shapes."""
     family = export.family
-    model_class = _model_class(export)
+    model_class = load_model_class(export)
 
     def require_plausible_size(empty_model: Any) -> None:
         # A wrong size in the config could otherwise fill the memory with random weights.
@@ -75,7 +68,7 @@ def _from_pretrained(
             )
 
     with ExitStack() as stack:
-        if export.upstream:
+        if export.is_upstream:
             stack.enter_context(olmo3moe_on_cpu())
         stack.enter_context(errors_blame_model("transformers cannot load it"))
         if export.wrapper:
@@ -158,34 +151,3 @@ def _with_experts(
         "unexpected_keys": [*unexpected, *(stored - needed.keys())],
         "mismatched_keys": mismatched,
     }
-
-
-def _model_class(export: HfModel) -> Any:
-    """Return the class to load an export with. It is never code that we do not know."""
-    family = export.family
-    if export.upstream:
-        # This is the installed copy. The files check fails unless the folder's is the same.
-        module_name, _, class_name = export.upstream.auto_map["AutoModelForCausalLM"].partition(".")
-        return getattr(import_module(f"{export.upstream.package}.{module_name}"), class_name)
-    bundle = family.bundle
-    if bundle is None:
-        return getattr(transformers, family.class_name)
-
-    # The folder's modeling file is run if one of our releases wrote it. Otherwise this release's
-    # is run, and the files check fails.
-    path = Path(custom_code.__file__).with_name(bundle.file)
-    code = bundle.code
-    with suppress(Refusal):
-        in_folder = export.folder.read_whole(bundle.file, MAX_BYTES)
-        if bundle.is_ours(in_folder) and custom_code.digest(in_folder) != custom_code.digest(code):
-            path = export.folder.path / bundle.file
-            code = in_folder
-
-    module_name = f"{custom_code.__name__}.{bundle.module}"
-    spec = spec_from_file_location(module_name, path)
-    assert spec is not None
-    module = module_from_spec(spec)
-    sys.modules[module_name] = module
-    # Run the bytes that were checked. The file might have changed since.
-    exec(compile(code, path, "exec"), vars(module))
-    return getattr(module, family.class_name)

@@ -7,7 +7,7 @@ from operator import attrgetter
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from transformers.activations import ACT2FN
 
 from olmo_hybrid.convert.settings.values import HF_ACTIVATIONS
@@ -95,28 +95,44 @@ class _Window(SettingOverride):
 
 
 class _Rope(SettingOverride):
-    """RoPE, which reaches a layer as an argument. The attribute is the head size."""
+    """RoPE. The first attribute is the head size.
+
+    A second one is the layer's own rotary embedding. Without it, RoPE comes as an argument.
+    """
 
     def read(self) -> Settings | None:
-        position_embeddings = self.call.kwargs.get("position_embeddings")
-        if position_embeddings is None:
-            return None
+        if len(self.paths) == 1:
+            position_embeddings = self.call.kwargs.get("position_embeddings")
+            if position_embeddings is None:
+                return None
+            parameters = self.config.rope_parameters
+        else:
+            rotary_embedding = getattr(self.module, self.paths[1])
+            if rotary_embedding is None:
+                return None
+            position_ids = torch.arange(2, device=self.call.hidden.device)[None]
+            position_embeddings = rotary_embedding(position_ids)
+            parameters = rotary_embedding.rope_parameters
         # At position 1 the angles are the frequencies. The second half repeats the first.
         cos, sin = position_embeddings
         rope = rotation(cos[0, 1].chunk(2)[0], sin[0, 1].chunk(2)[0])
-        if _changes_with_length(self.config.rope_parameters):
+        if _changes_with_length(parameters):
             rope = rope | {"dynamic": True}
         return rope
 
     def override(self, value: Any) -> Any:
         # Rotating by zero is the same as no RoPE.
         rope = value or {"frequencies": [0.0] * (self.attribute // 2), "gain": 1.0}
-        positions = torch.arange(self.call.hidden.shape[1])
-        angles = torch.outer(positions, torch.tensor(rope["frequencies"] * 2))[None]
-        angles = angles.to(self.call.hidden.device)
-        cos = angles.cos() * rope["gain"]
-        sin = angles.sin() * rope["gain"]
-        return patches.replace_arguments(self.call, position_embeddings=(cos, sin))
+        device = self.call.hidden.device
+
+        def cos_and_sin(position_ids: Tensor) -> tuple[Tensor, Tensor]:
+            angles = position_ids[..., None] * torch.tensor(rope["frequencies"] * 2, device=device)
+            return angles.cos() * rope["gain"], angles.sin() * rope["gain"]
+
+        if len(self.paths) > 1:
+            return patches.replace_submodule(self.module, self.paths[1], cos_and_sin)
+        position_ids = torch.arange(self.call.hidden.shape[1], device=device)[None]
+        return patches.replace_arguments(self.call, position_embeddings=cos_and_sin(position_ids))
 
 
 # Every other setting is a plain `SettingOverride`.

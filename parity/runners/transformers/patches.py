@@ -48,6 +48,11 @@ def replace_forward(module: nn.Module, forward: Callable[..., Any]) -> Patch:
     return patch.object(module, "forward", forward)
 
 
+def replace_submodule(module: nn.Module, name: str, function: Callable[..., Any]) -> Patch:
+    """Make a module call a function in place of a submodule, which may also be None."""
+    return patch.dict(vars(module), {name: function})
+
+
 def replace_arguments(call: LayerCall, **kwargs: Any) -> Patch:
     """Replace keyword arguments that a layer is called with."""
     return patch.dict(call.kwargs, kwargs)
@@ -198,6 +203,7 @@ class _LazyFusedParameter:
 
     names: list[list[str]]
     read: ReadWeights
+    requires_grad: bool = False
 
     def __getitem__(self, expert: Any) -> Tensor:
         return self.read(self.names[int(expert)])
