@@ -210,8 +210,8 @@ def torch_delta_rule(
 def import_fla_kernels() -> tuple[Callable[..., Any], Callable[..., Any]] | None:
     """Return flash-linear-attention's kernels for GatedDeltaNet and KDA, if it is installed."""
     try:
-        from fla.ops.gated_delta_rule import chunk_gated_delta_rule
-        from fla.ops.kda import chunk_kda
+        from fla.ops.gated_delta_rule import chunk_gated_delta_rule  # type: ignore[import-not-found]
+        from fla.ops.kda import chunk_kda  # type: ignore[import-not-found]
     except ImportError:
         return None
     return chunk_gated_delta_rule, chunk_kda
@@ -480,6 +480,8 @@ class OlmoCoreLinearAttention(nn.Module):
         query_state = key_state = value_state = None
         if cache is not None and (cached := cache.get_conv_state(self.layer_idx)) is not None:
             sizes = [query.shape[-1], key.shape[-1], value.shape[-1]]
+            # A cache that records its past also has older windows.
+            cached = cached[..., -self.q_conv1d.kernel_size[0] :]
             query_state, key_state, value_state = cached.mT.split(sizes, dim=-1)
         query, query_state = self.q_conv1d(
             query, query_state, starts, padding_mask, self.activation

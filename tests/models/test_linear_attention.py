@@ -211,6 +211,14 @@ def test_the_state_is_computed_in_float32_in_a_16_bit_model(kind, autocast):
         assert_near(cache.get_recurrent_state(0), exact_cache.get_recurrent_state(0), 1e-6)
 
 
+def test_a_cache_that_records_its_past_gives_the_same_output():
+    mixer, cache = build("gdn"), DynamicCache(config=CONFIG)
+    cache.activate_past_recording()
+    inputs = torch.randn(1, 9, HIDDEN_SIZE)
+    parts = [run(mixer, part, cache=cache) for part in inputs.split([2, 1, 1, 5], dim=1)]
+    assert_near(torch.cat(parts, dim=1), run(mixer, inputs))
+
+
 @each_kind
 def test_every_module_with_weights_is_called(kind):
     mixer, called = build(kind), set()
