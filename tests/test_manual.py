@@ -86,7 +86,7 @@ def test_python_examples(step, hub, tmp_path, monkeypatch):
 
 def strings_in_source():
     strings = set()
-    for package in ("checkpoint", "convert", "parity", "hub", "cli"):
+    for package in ("checkpoint", "convert", "parity", "hub", "cli", "olmo_hybrid_ref"):
         for file in (ROOT / package).rglob("*.py"):
             for node in ast.walk(ast.parse(file.read_text())):
                 if isinstance(node, ast.Constant):
