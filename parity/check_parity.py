@@ -23,9 +23,9 @@ from olmo_hybrid.parity.hashing import BackgroundHasher
 from olmo_hybrid.parity.models import (
     Candidate,
     Export,
+    ModelAndInput,
     Original,
     Port,
-    Source,
     read_checkpoint,
     read_models,
     receipt_source,
@@ -68,7 +68,7 @@ def parity(
 
     # Only a local folder that is checked against a native checkpoint gets a receipt.
     if (
-        isinstance(original, Source)
+        isinstance(original, ModelAndInput)
         and isinstance(original.model, NativeSource)
         and isinstance(candidate, Export | Port)
         and not isinstance(candidate.model.folder, Snapshot)
@@ -102,7 +102,7 @@ def check_converted(checkpoint: Checkpoint, export: Path, progress: Progress | N
 
 
 def _check_and_write_receipt(
-    original: Source, candidate: Export | Port, options: ParityOptions
+    original: ModelAndInput, candidate: Export | Port, options: ParityOptions
 ) -> Report:
     """Check a local folder. Another runtime is tried only after transformers passed these files."""
     assert isinstance(original.model, NativeSource) and original.expected

@@ -5,16 +5,14 @@ input be refused before the slow import of torch.
 """
 
 import os
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, fields
 from functools import cached_property
 from typing import Any
 
-import numpy as np
-
 from olmo_hybrid.checkpoint.errors import Refusal
-from olmo_hybrid.checkpoint.formats.dtypes import DTYPES
-from olmo_hybrid.checkpoint.formats.tensors import StoredTensor, main_dtype
+from olmo_hybrid.checkpoint.formats.tensors import StoredTensor
 from olmo_hybrid.checkpoint.storage.locations import Location, ParsedLocation
 from olmo_hybrid.checkpoint.storage.staging import read_manifest
 from olmo_hybrid.convert.architecture import Architecture, Mismatch
@@ -65,7 +63,7 @@ class ObjectSource:
 
 
 @dataclass(frozen=True)
-class Source:
+class ModelAndInput:
     """A native checkpoint, an export or an OLMo-core model object, with the input to run it on."""
 
     model: NativeSource | HfSource | ObjectSource
@@ -80,6 +78,10 @@ class Source:
     @property
     def name(self) -> str:
         return self.model.name
+
+    @property
+    def notes(self) -> Sequence[str]:
+        return self.model.notes
 
     @cached_property
     def architecture(self) -> Architecture | None:
@@ -110,6 +112,10 @@ class Source:
             return []
         return self.model.mappings(family)
 
+    def check_unchanged(self) -> None:
+        """Refuse if its files have changed since they were read."""
+        self.model.check_unchanged()
+
 
 @dataclass(frozen=True)
 class TraceFile:
@@ -117,6 +123,12 @@ class TraceFile:
 
     name: str
     location: Location
+    notes = ()
+    architecture = None
+    family = None
+
+    def check_unchanged(self) -> None:
+        """Do nothing, because no receipt depends on a trace."""
 
 
 @dataclass(frozen=True)
@@ -128,6 +140,10 @@ class Export:
     runtime: str | None = None
     """The key in `RUNTIMES` of what runs it, if that is not transformers."""
 
+    def check_unchanged(self) -> None:
+        """Refuse if its files have changed since they were read."""
+        self.model.folder.check_unchanged()
+
 
 @dataclass(frozen=True)
 class Port:
@@ -135,6 +151,10 @@ class Port:
 
     name: str
     model: HfFolder
+
+    def check_unchanged(self) -> None:
+        """Refuse if its files have changed since they were read."""
+        self.model.folder.check_unchanged()
 
 
 @dataclass(frozen=True)
@@ -144,10 +164,24 @@ class ModelObject:
     name: str
     module: Any
 
+    def check_unchanged(self) -> None:
+        """Do nothing, because it has no files that could change."""
 
-Original = Source | TraceFile
-Candidate = Export | Port | ModelObject | Source
-"""A `Source` as the candidate is a second native checkpoint."""
+
+@dataclass(frozen=True)
+class SecondCheckpoint:
+    """A native checkpoint that is checked against another."""
+
+    name: str
+    model: ModelAndInput
+
+    def check_unchanged(self) -> None:
+        """Refuse if its files have changed since they were read."""
+        self.model.check_unchanged()
+
+
+Original = ModelAndInput | TraceFile
+Candidate = Export | Port | ModelObject | SecondCheckpoint
 
 
 def read_models(source: Any, export: Any, options: ParityOptions) -> tuple[Original, Candidate]:
@@ -183,7 +217,8 @@ def read_models(source: Any, export: Any, options: ParityOptions) -> tuple[Origi
             ["generation", "packed", "rounding", "runtime", "modules"], "two native checkpoints"
         )
         original = _read_source(source, options, None)
-        candidate = _read_source(export, options, None)
+        other = _read_source(export, options, None)
+        candidate = SecondCheckpoint(other.name, other)
     else:
         candidate = _read_folder(export, options)
         original = _read_source(source, options, candidate.model)
@@ -227,7 +262,7 @@ def _is_olmo_core(source: Any) -> bool:
     return not isinstance(source, str | os.PathLike) or is_native(source, otherwise=True)
 
 
-def _read_object(module: Any, options: ParityOptions) -> Source:
+def _read_object(module: Any, options: ParityOptions) -> ModelAndInput:
     # Whoever has a model object has imported torch already.
     from olmo_hybrid_ref.objects import object_tensors
 
@@ -238,10 +273,10 @@ def _read_object(module: Any, options: ParityOptions) -> Source:
     vocab_size = min(module.vocab_size, tokenizer.size) if tokenizer else module.vocab_size
     input_ids = choose_input(options, vocab_size, tokenizer)
     source = ObjectSource(type(module).__name__, module)
-    return Source(source, tensors, tokenizer, vocab_size, input_ids, None)
+    return ModelAndInput(source, tensors, tokenizer, vocab_size, input_ids, None)
 
 
-def _read_source(location: Any, options: ParityOptions, export: HfFolder | None) -> Source:
+def _read_source(location: Any, options: ParityOptions, export: HfFolder | None) -> ModelAndInput:
     if not isinstance(location, str | os.PathLike):
         return _read_object(location, options)
     source = open_model(location, config=options.config)
@@ -268,10 +303,12 @@ def _read_source(location: Any, options: ParityOptions, export: HfFolder | None)
     if expected.tokenizer:
         vocab_size = min(vocab_size, expected.tokenizer.size)
     input_ids = choose_input(options, vocab_size, expected.tokenizer)
-    return Source(source, tensors, expected.tokenizer, vocab_size, input_ids, expected)
+    return ModelAndInput(source, tensors, expected.tokenizer, vocab_size, input_ids, expected)
 
 
-def read_checkpoint(source: NativeSource, options: RunOptions, export: HfFolder | None) -> Source:
+def read_checkpoint(
+    source: NativeSource, options: RunOptions, export: HfFolder | None
+) -> ModelAndInput:
     """Find a checkpoint's tokenizer and choose its input. `export` is the folder to be checked."""
     source.check_unchanged()
     checkpoint = source.checkpoint
@@ -297,7 +334,7 @@ def read_checkpoint(source: NativeSource, options: RunOptions, export: HfFolder 
                 tokenizer = read_tokenizer(export.folder)
     used_vocab_size = used_vocab(checkpoint, vocab_size, tokenizer) or vocab_size
     input_ids = choose_input(options, used_vocab_size, tokenizer)
-    return Source(source, tensors, tokenizer, used_vocab_size, input_ids, expected)
+    return ModelAndInput(source, tensors, tokenizer, used_vocab_size, input_ids, expected)
 
 
 def receipt_source(source: NativeSource, expected: Expected) -> dict[str, Any]:
@@ -321,32 +358,6 @@ def receipt_source(source: NativeSource, expected: Expected) -> dict[str, Any]:
     return record
 
 
-def family_of(candidate: Candidate, original: Source) -> Family | None:
-    """Return the family whose tensor names the candidate is expected to have."""
-    if isinstance(candidate, Export | Port) and isinstance(candidate.model, HfModel):
-        return candidate.model.family
-    return original.family
-
-
-def shared_mappings(
-    first: Source, second: Source
-) -> tuple[list[WeightMapping], list[WeightMapping]]:
-    """Return the mappings of two checkpoints to one family, through which they can be compared.
-
-    Both are empty unless the converter can describe both models completely.
-    """
-    for source in (first, second):
-        if source.architecture is None or source.unsupported_settings:
-            return [], []
-    return first.mappings(first.family), second.mappings(first.family)
-
-
-def smaller_dtype(first: Source, second: Source) -> np.dtype:
-    """Return the dtype of whichever of two checkpoints has fewer bits."""
-    dtypes = [DTYPES[main_dtype(first.tensors)], DTYPES[main_dtype(second.tensors)]]
-    return min(dtypes, key=lambda dtype: dtype.itemsize)
-
-
 def read_architecture(export: HfModel) -> Architecture | None:
     """Return the architecture that an export's config describes, or None if it is not valid."""
     with suppress(Refusal):
@@ -356,7 +367,7 @@ def read_architecture(export: HfModel) -> Architecture | None:
 
 def export_layout(export: HfModel, original: Original | None) -> tuple[list[WeightMapping], Fusion]:
     """Return the tensors that an export should have: by its source, or else by its own config."""
-    if isinstance(original, Source) and original.architecture:
+    if isinstance(original, ModelAndInput) and original.architecture:
         architecture: Architecture | None = original.architecture
         mappings = original.mappings(export.family)
     else:

@@ -12,7 +12,7 @@ from olmo_hybrid.checkpoint.storage.result_files import check_not_model_file
 from olmo_hybrid.checkpoint.storage.staging import local_output, write_file
 from olmo_hybrid.convert.source import NativeSource, is_native, open_model
 from olmo_hybrid.parity.failures import errors_blame_machine
-from olmo_hybrid.parity.models import Source, read_checkpoint
+from olmo_hybrid.parity.models import ModelAndInput, read_checkpoint
 from olmo_hybrid.parity.options import RecordOptions
 
 
@@ -55,7 +55,10 @@ def record(source: Location, trace: Location, options: RecordOptions) -> Path:
 
 
 def _record_trace(
-    checkpoint: NativeSource, original: Source, dtypes: list[np.dtype], options: RecordOptions
+    checkpoint: NativeSource,
+    original: ModelAndInput,
+    dtypes: list[np.dtype],
+    options: RecordOptions,
 ) -> bytes:
     """Run the checkpoint once for each dtype, with its weights rounded to it."""
     import torch

@@ -14,7 +14,7 @@ from olmo_hybrid.checkpoint.native.saved import CONFIG
 from olmo_hybrid.convert.hf.files import model_files
 from olmo_hybrid.convert.hf.model import HfFolder, HfModel
 from olmo_hybrid.parity.checks.config import check_config
-from olmo_hybrid.parity.models import Candidate, Port, Source
+from olmo_hybrid.parity.models import ModelAndInput
 from olmo_hybrid.parity.results import CheckResult, Diagnosis, RunResults
 from olmo_hybrid.parity.runners.base import ModelRunner
 from olmo_hybrid.parity.runners.port.file_reads import (
@@ -29,7 +29,7 @@ _OWN_TYPE = "Give the port a model_type and a config class of its own."
 
 
 def check_port_config(
-    port: HfFolder, source: Source, original: ModelRunner, runner: PortRunner
+    port: HfFolder, source: ModelAndInput, original: ModelRunner, runner: PortRunner
 ) -> CheckResult:
     """Check a port's config.json. `check_usage` covers its special ids and its context length.
 
@@ -73,18 +73,15 @@ def check_port_config(
 
 
 @contextmanager
-def checking_port_files(candidate: Candidate, run: RunResults) -> Iterator[None]:
-    """If the candidate is a port, check the files that its code uses within this block."""
-    if not isinstance(candidate, Port):
-        yield
-        return
+def checking_port_files(port: HfFolder, run: RunResults) -> Iterator[None]:
+    """Check the files that a port's code uses within this block."""
     with watch_file_reads() as reads:
         try:
             yield
         finally:
             if run.code:
                 run.code["files"] = sorted({copy.name for copy in reads.modules})
-        run.results.append(_check_used_files(candidate.model, reads))
+        run.results.append(_check_used_files(port, reads))
 
 
 def _check_used_files(port: HfFolder, reads: FileReads) -> CheckResult:

@@ -18,7 +18,7 @@ from olmo_hybrid.parity.checks.base import Comparison
 from olmo_hybrid.parity.checks.noise import check_accumulated_error
 from olmo_hybrid.parity.difference import Difference
 from olmo_hybrid.parity.failures import ModelRunError, NotSupportedError
-from olmo_hybrid.parity.models import Source
+from olmo_hybrid.parity.models import ModelAndInput
 from olmo_hybrid.parity.options import DEFAULT_LENGTH
 from olmo_hybrid.parity.results import (
     GENERATE,
@@ -112,7 +112,7 @@ class _Rows:
         return _Row(input_ids, self._original.final_norm(output.hidden)[0], experts, has_tie)
 
 
-def check_port_use(comparison: Comparison, port: PortRunner, source: Source) -> UseResult:
+def check_port_use(comparison: Comparison, port: PortRunner, source: ModelAndInput) -> UseResult:
     """Check a port on batches, with padding, with its cache and at its context length.
 
     Args:
@@ -177,7 +177,7 @@ def _long_scenario(length: int) -> _Scenario:
     )
 
 
-def _context_length(model: nn.Module, source: Source) -> int | None:
+def _context_length(model: nn.Module, source: ModelAndInput) -> int | None:
     """Return the context length that the model declares, or else the source's."""
     length = getattr(getattr(model, "config", None), "max_position_embeddings", None)
     if LENGTH.accepts(length):

@@ -1,7 +1,7 @@
 """Run the stages of a port backwards. Unlike an export's, its frozen parameters stay frozen."""
 
 from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import ExitStack
 from functools import partial
 from typing import Any, Protocol
 
@@ -10,7 +10,9 @@ from torch import Tensor, nn
 
 from olmo_hybrid.parity.runners.backward import BackwardPass, LogitsGradients
 from olmo_hybrid.parity.runners.base import NO_OUTPUT
+from olmo_hybrid.parity.runners.port.layer_call import LayerCall
 from olmo_hybrid.parity.runners.port.modules import Modules
+from olmo_hybrid.parity.runners.port.upcasting import Upcaster
 from olmo_hybrid.parity.runners.transformers import patches
 
 
@@ -20,13 +22,10 @@ class _Port(Protocol):
     model: nn.Module
     modules: Modules
     num_layers: int
-    calls: dict[int, Any]
+    calls: dict[int, LayerCall]
+    upcaster: Upcaster
 
     def run_forward(self) -> Tensor: ...
-
-    def in_float32(self, wrap_layer: Callable[..., Any]) -> AbstractContextManager[None]: ...
-
-    def upcast(self, parameters: Iterable[nn.Parameter]) -> AbstractContextManager[None]: ...
 
 
 class _LastLayerReached(BaseException):
@@ -73,7 +72,7 @@ def embed_backward(port: _Port, output_gradient: Tensor, backward: BackwardPass)
     # The head does not run, and is too large to upcast for nothing.
     head = getattr(port.model, "lm_head", None)
     parameters = _parameters_outside(port, head if isinstance(head, nn.Module) else None)
-    with port.upcast(parameters), ExitStack() as stack:
+    with port.upcaster.upcast(parameters), ExitStack() as stack:
         for index, (_, layer) in enumerate(port.modules.layers):
             stack.enter_context(patches.replace_forward(layer, partial(pass_on, index)))
         _run(port.model, parameters, forward, NO_OUTPUT, output_gradient, backward)
@@ -100,7 +99,7 @@ def head_backward(
         return port.run_forward()[..., : output_gradient.shape[-1]]
 
     parameters = _parameters_outside(port, None)
-    with port.in_float32(skip_layer):
+    with port.upcaster.in_float32(skip_layer):
         return _run(port.model, parameters, forward, hidden, output_gradient, backward)
 
 

@@ -7,6 +7,7 @@ scale. The original cannot be rounded alike, because it does not store them.
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from copy import deepcopy
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -67,7 +68,8 @@ def _recompute_buffers(model: nn.Module) -> dict[str, Tensor]:
     return {}
 
 
-def _on_meta_device(_module: nn.Module, _name: str, parameter: nn.Parameter) -> nn.Parameter:
+def _on_meta_device(_module: nn.Module, _name: str, parameter: nn.Parameter) -> Any:
+    """Return the parameter that torch should register in place of this one."""
     if parameter.is_meta:
         return parameter
     return nn.Parameter(parameter.to("meta"), requires_grad=parameter.requires_grad)

@@ -1,14 +1,12 @@
 """Run a model whose code we do not know: once by its own forward pass, then layer by layer."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
-from copy import copy, deepcopy
-from functools import partial
-from typing import Any, NamedTuple
+from contextlib import contextmanager, nullcontext
+from copy import copy
+from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
 from olmo_hybrid.parity.failures import errors_blame_model
 from olmo_hybrid.parity.runners.backward import BackwardPass, LogitsGradients
@@ -35,63 +33,14 @@ from olmo_hybrid.parity.runners.port.calls import (
     call_with_optional,
     generated_logits,
 )
+from olmo_hybrid.parity.runners.port.layer_call import LayerCall
 from olmo_hybrid.parity.runners.port.modules import Modules
+from olmo_hybrid.parity.runners.port.upcasting import Upcaster
 from olmo_hybrid.parity.runners.recording import Recording
 from olmo_hybrid.parity.runners.routing import Routing
 from olmo_hybrid.parity.runners.transformers import patches
-from olmo_hybrid.parity.runners.transformers.weights import MappedPages
 from olmo_hybrid_ref.hooks import RoutingOverride, recording
 from olmo_hybrid_ref.patches import override_routing
-
-LayerWrapper = Callable[..., Any]
-"""Called in place of each layer, with the layer's index, its `forward`, and its arguments."""
-
-
-class _ShareTensors(TorchFunctionMode):
-    """Makes `deepcopy` copy the objects that hold tensors, but not the tensors."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is Tensor.__deepcopy__:
-            return args[0]
-        return func(*args, **(kwargs or {}))
-
-
-class _LayerCall(NamedTuple):
-    """The arguments that the model gave a layer, and what the layer returned."""
-
-    args: tuple
-    kwargs: dict[str, Any]
-    result: Any = None
-
-    @property
-    def hidden(self) -> Tensor:
-        return self.args[0] if self.args else self.kwargs[self._hidden_keyword]
-
-    @property
-    def _hidden_keyword(self) -> str:
-        if "hidden_states" in self.kwargs:
-            return "hidden_states"
-        return next(key for key, value in self.kwargs.items() if isinstance(value, Tensor))
-
-    def snapshot(self, model: nn.Module) -> "_LayerCall":
-        """Return a copy of the call that stays as it is when the layer adds to its cache."""
-        shared: dict[int, Any] = {
-            id(part): part for part in (*model.modules(), *model.parameters())
-        }
-        # Some objects cannot be copied. A cache can.
-        with suppress(TypeError), _ShareTensors():
-            args, kwargs = deepcopy((self.args, self.kwargs), shared)
-            return _LayerCall(args, kwargs, self.result)
-        return self
-
-    def repeat(self, layer: nn.Module, hidden: Tensor) -> Any:
-        """Call the layer again in the same way, but with other hidden states."""
-        # The layer gets a copy, since it may change its input in place.
-        hidden = hidden.to(self.hidden.device, copy=True).reshape(self.hidden.shape)
-        if self.args:
-            return layer(hidden, *self.args[1:], **self.kwargs)
-        kwargs = self.kwargs | {self._hidden_keyword: hidden}
-        return layer(**kwargs)
 
 
 class _PortLayer(LayerRunner):
@@ -174,9 +123,9 @@ class PortRunner(ModelRunner):
         # These have a row for each token. They are None unless they match the original's.
         self.embedding_matrix: Tensor | None = None
         self.head_matrix: Tensor | None = None
-        self.calls: dict[int, _LayerCall] = {}
+        self.calls: dict[int, LayerCall] = {}
         self.logits = NO_OUTPUT
-        self._pages = MappedPages(model.parameters())
+        self.upcaster = Upcaster(model, modules)
         self._last_head_input: Tensor | None = None
         self._last_logits = NO_OUTPUT
         self._arguments: dict[str, Any] = {}
@@ -211,8 +160,8 @@ class PortRunner(ModelRunner):
 
         def record_layer(index: int, forward: Callable, *args: Any, **kwargs: Any) -> Any:
             if index == 0:
-                outputs[FIRST_INPUT] = self.copy_output(_LayerCall(args, kwargs).hidden)
-            call = _LayerCall(args, kwargs).snapshot(self.model)
+                outputs[FIRST_INPUT] = self.copy_output(LayerCall(args, kwargs).hidden)
+            call = LayerCall(args, kwargs).snapshot(self.model)
             with (
                 self.override_routing(index, replay.override(index)),
                 errors_blame_model(CANNOT_RUN, index),
@@ -223,7 +172,7 @@ class PortRunner(ModelRunner):
 
         layers = [layer for _, layer in self.modules.layers]
         with (
-            self.in_float32(record_layer),
+            self.upcaster.in_float32(record_layer),
             recording(recorded_modules, self.copy_output) as outputs,
             watch_between_layers(layers, self.modules.norm) as self.changed_inputs,
         ):
@@ -268,7 +217,7 @@ class PortRunner(ModelRunner):
             batch.attention_mask.to(self.input_device),
             batch.position_ids.to(self.input_device),
         )
-        with self.in_float32(follow_routing):
+        with self.upcaster.in_float32(follow_routing):
             return call(self.model, moved, replay).to(self.device)
 
     def copy_output(self, output: Any) -> Tensor:
@@ -289,14 +238,14 @@ class PortRunner(ModelRunner):
         if self.calls:
             _, layer = self.modules.layers[index]
             parameters = layer.parameters()
-        with self.upcast(parameters):
+        with self.upcaster.upcast(parameters):
             yield _PortLayer(self, index)
 
     def final_norm(self, hidden: Tensor) -> Tensor:
         norm = self.modules.norm
         if norm is None:
             return NO_OUTPUT
-        with self.upcast(norm.parameters()), errors_blame_model(CANNOT_RUN):
+        with self.upcaster.upcast(norm.parameters()), errors_blame_model(CANNOT_RUN):
             return self.copy_output(norm(self._copy_for(norm, hidden)))
 
     def head(self, tokens: range) -> Head:
@@ -359,7 +308,7 @@ class PortRunner(ModelRunner):
         if self._last_head_input is not normed:
             norm = self.modules.norm
             assert norm is not None
-            with self.in_float32(skip_layer), patches.replace_forward(norm, give_normed):
+            with self.upcaster.in_float32(skip_layer), patches.replace_forward(norm, give_normed):
                 self._last_logits = self.copy_output(self.run_forward())
             self._last_head_input = normed
         return self._last_logits
@@ -369,54 +318,3 @@ class PortRunner(ModelRunner):
         arguments = on_device(self._arguments, self.input_device)
         logits, _ = call_with_optional(self.model, self._input_ids, arguments, {"use_cache": False})
         return logits
-
-    @contextmanager
-    def in_float32(self, wrap_layer: LayerWrapper) -> Iterator[None]:
-        """Make the model compute in float32, with `wrap_layer` called in place of each layer.
-
-        To save memory, a layer or an untied embedding matrix is upcast only while it runs.
-        """
-
-        def run_upcast(module: nn.Module, forward: Callable, *args: Any, **kwargs: Any) -> Any:
-            with self.upcast(module.parameters()):
-                return forward(*args, **kwargs)
-
-        forwards: dict[nn.Module, Callable] = {}
-        for index, (_, layer) in enumerate(self.modules.layers):
-            forwards[layer] = partial(wrap_layer, index, layer.forward)
-        embeddings = self.modules.embeddings
-        if embeddings and self._is_untied(embeddings):
-            forwards[embeddings] = embeddings.forward
-
-        other_parameters = set(self.model.parameters())
-        for module in forwards:
-            other_parameters -= set(module.parameters())
-        with self.upcast(other_parameters), ExitStack() as stack:
-            for module, forward in forwards.items():
-                wrapped = partial(run_upcast, module, forward)
-                stack.enter_context(patches.replace_forward(module, wrapped))
-            yield
-
-    def _is_untied(self, embeddings: nn.Module) -> bool:
-        """Return whether the model has a head of its own, and nothing shares these weights."""
-        if not isinstance(getattr(self.model, "lm_head", None), nn.Module):
-            return False
-        uses = [id(weight) for _, weight in self.model.named_parameters(remove_duplicate=False)]
-        return all(uses.count(id(weight)) == 1 for weight in embeddings.parameters())
-
-    @contextmanager
-    def upcast(self, parameters: Iterable[nn.Parameter]) -> Iterator[None]:
-        """Hold 16-bit parameters in float32 for the length of a `with` block."""
-        stored_data = {
-            parameter: parameter.data
-            for parameter in parameters
-            if parameter.dtype in (torch.bfloat16, torch.float16)
-        }
-        try:
-            for parameter, data in stored_data.items():
-                parameter.data = data.float()
-            yield
-        finally:
-            for parameter, data in stored_data.items():
-                parameter.data = data
-            self._pages.release()
