@@ -1,7 +1,8 @@
 """Which tokens of a batch belong together. Written by olmo-hybrid (Apache-2.0).
 
 Callers mark padding and packed documents in several ways. `find_documents` turns all of them into
-one `Documents`, which every mixer receives.
+one `Documents`, which every mixer receives. This work is kept out of `torch.compile`, since it
+branches on values and its shapes grow with each generated token.
 """
 
 from typing import NamedTuple
@@ -44,6 +45,7 @@ class Documents(NamedTuple):
             mask[:, self.past_length :] = self.padding_mask
         return mask
 
+    @torch.compiler.disable
     def count_earlier_tokens(self) -> Tensor:
         """Return, for each token, the number of real tokens before it in its document."""
         counts = self.key_mask().cumsum(-1)[:, self.past_length :] - 1
@@ -52,6 +54,7 @@ class Documents(NamedTuple):
         return counts.clamp(min=0)
 
 
+@torch.compiler.disable
 def find_documents(
     inputs_embeds: Tensor,
     attention_mask: Tensor | None,
@@ -87,7 +90,9 @@ def find_documents(
         position_ids = _per_token(position_ids, is_real, "position_ids")
         previous, has_previous = _previous_real_values(position_ids, is_real)
         starts |= has_previous & (position_ids <= previous)
-        if past_length != 0:
+        if past_mask is not None:
+            starts |= (position_ids == 0) & past_mask.any(-1, keepdim=True)
+        elif past_length != 0:
             starts |= position_ids == 0
     starts &= is_real
 

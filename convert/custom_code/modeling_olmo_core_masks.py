@@ -22,6 +22,7 @@ from transformers.utils.generic import is_flash_attention_requested
 from .modeling_olmo_core_documents import Documents
 
 
+@torch.compiler.disable
 def create_attention_arguments(
     config: PreTrainedConfig,
     hidden_states: Tensor,
@@ -54,6 +55,7 @@ def create_attention_arguments(
         return _flash_attention_offsets(documents)
 
     needs_first_keys = is_packed or (has_hidden_keys and sliding_window is not None)
+    mask_function: Callable[..., Any]
     if needs_first_keys:
         first_keys = _first_visible_keys(documents, sliding_window)
         if (first_keys < kv_offset).any():
