@@ -144,8 +144,15 @@ class ExpertsFunction(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, apply_gate: Callable[[Tensor], Tensor], batches: list[ExpertBatch], *inputs: Any
+        ctx: Any,
+        apply_gate: Callable[[Tensor], Tensor],
+        batches: list[ExpertBatch],
+        hidden_states: Tensor,
+        weights: Tensor,
+        gate_up_proj: Tensor,
+        down_proj: Tensor,
     ) -> Tensor:
+        inputs = (hidden_states, weights, gate_up_proj, down_proj)
         gate_ups: list[Tensor] = []
         output = run_experts(apply_gate, batches, *inputs, gate_ups=gate_ups)
         ctx.apply_gate = apply_gate
@@ -295,7 +302,7 @@ def router_losses(
 
 
 def default_experts_implementation(config: PreTrainedConfig) -> str:
-    """Return "grouped_mm" on a machine with a GPU, and otherwise "eager", which is faster there."""
+    """Return "grouped_mm" on a machine with a GPU, and otherwise "eager", which saves memory."""
     for settings in moe_settings(config):
         # grouped_mm needs rows whose size is a multiple of 16 bytes.
         if settings.intermediate_size % 8 or (settings.latent_dim or config.hidden_size) % 8:
@@ -310,7 +317,7 @@ def register_expert_conversions(class_name: str) -> None:
         class_name: The name of the base model's class. Models with a head follow their base model.
             The registry is global, so OLMo-core's own code must have no class of this name.
     """
-    conversions = [
+    conversions: list[Any] = [
         WeightConverter(
             source_patterns=[".experts.*.gate_proj.weight", ".experts.*.up_proj.weight"],
             target_patterns=".experts.gate_up_proj",
