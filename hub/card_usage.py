@@ -101,7 +101,7 @@ def instructions(usage: ModelUsage, repo_id: str, branch: str) -> str:
         parts.append(_KERNELS_NOTE)
     parts.append(_first_example(usage, repo_id, branch))
     if usage.has_tokenizer and usage.has_chat_template and usage.generates:
-        parts.append("The tokenizer has a chat template. If the model was trained to chat, use it:")
+        parts.append("If the model was trained to chat, use the tokenizer's template:")
         parts.append(python_block(_CHAT_EXAMPLE))
     if config:
         rows = [status.cells for status in runtime_statuses(config)]

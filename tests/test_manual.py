@@ -11,8 +11,9 @@ import subprocess
 
 import pytest
 
+from olmo_hybrid.convert import convert
 from olmo_hybrid.hub import push
-from tests.support import ROOT, cli, editing_weights
+from tests.support import ROOT, cli, editing_weights, fixture
 
 ALL_PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 PAGES = [page for page in ALL_PAGES if "```sh" in page.read_text()]
@@ -82,6 +83,25 @@ def test_python_examples(step, hub, tmp_path, monkeypatch):
     assert results.attempted > 0
     assert results.failed == 0
     assert "model.safetensors" in hub.files("my-org/my-model", "main")
+
+
+@pytest.mark.parametrize("name", ["hybrid-fla", "kda-moe"])
+def test_examples_of_using_an_export(name, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    convert(fixture(name), "export")
+    page = (ROOT / "docs" / "using.md").read_text()
+    if name == "hybrid-fla":
+        # A stock hybrid has no experts, and must not be given packed documents.
+        page = page[: page.index("### Packing")]
+    names = {}
+    exec("".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), names)
+    assert capsys.readouterr().out.startswith("Language models are")
+    assert len(names["answer"]) > 0
+    assert 0 < names["trainer"].state.log_history[-1]["train_loss"] < 20
+    assert (tmp_path / "tuned" / "model.safetensors").is_file()
+    assert names["lora_model"].get_nb_trainable_parameters()[0] > 0
+    if name == "kda-moe":
+        assert names["output"].aux_loss > 0
 
 
 def strings_in_source():

@@ -459,10 +459,3 @@ LIMITS = (
         applies=lambda config: config.get("sliding_window_pattern") != 6,
     ),
 )
-
-
-def runtime_limits(config: Config) -> dict[str, list[str]]:
-    """Return the warnings that `convert` gives for this config."""
-    from olmo_hybrid.convert.families.runtime_status import runtime_warnings
-
-    return {warning: [warning] for warning in runtime_warnings(config)}

@@ -8,7 +8,7 @@ from olmo_hybrid.convert.architecture import Architecture, Mismatch, summarize_m
 from olmo_hybrid.convert.architecture.reader import read_native
 from olmo_hybrid.convert.families.family import Family, family_mismatches, missing_parts
 from olmo_hybrid.convert.families.registry import FAMILIES, family_named
-from olmo_hybrid.convert.families.runtime_limits import runtime_limits
+from olmo_hybrid.convert.families.runtime_status import runtime_warnings
 from olmo_hybrid.convert.parts import Attention, FusedExperts, FusedMlp, Kda
 from olmo_hybrid.convert.parts.attention import OVER_ALL_HEADS
 
@@ -66,9 +66,7 @@ class Support:
             notes += [note for note in part.notes() if note not in notes]
         if family.bundle:
             notes.append("This export loads in transformers with trust_remote_code=True.")
-        for sentences in runtime_limits(family.write(self.architecture)).values():
-            notes.append(" ".join(sentences))
-        return notes
+        return notes + runtime_warnings(family.write(self.architecture))
 
 
 def assess_support(model: dict[str, Any]) -> Support:

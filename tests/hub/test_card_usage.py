@@ -49,7 +49,7 @@ def test_card_leaves_out_what_the_model_lacks(export, hub):
         config["auto_map"] = {"AutoModel": "mine.Model"}
     push(export, REPO, verify=False)
     assert "| Context length | not recorded |" in card(hub)
-    for absent in ("chat template", "Other branches", "Where it runs", "needs transformers"):
+    for absent in ("apply_chat_template", "Other branches", "Where it runs", "needs transformers"):
         assert absent not in card(hub)
 
 
