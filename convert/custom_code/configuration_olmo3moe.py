@@ -5,6 +5,8 @@ Written by olmo-hybrid (Apache-2.0). It needs transformers 5.12 or later, and no
 
 from typing import Any
 
+from huggingface_hub.dataclasses import strict
+
 from .configuration_olmo_core import (
     FULL_ATTENTION,
     LINEAR_ATTENTION,
@@ -22,6 +24,7 @@ from .configuration_olmo_core import (
 )
 
 
+@strict
 class Olmo3MoeConfig(OlmoCoreBaseConfig):
     """Kimi Delta Attention and softmax attention, each followed by a mixture of experts or an MLP.
 

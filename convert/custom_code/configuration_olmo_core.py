@@ -6,6 +6,7 @@ Written by olmo-hybrid (Apache-2.0). It needs transformers 5.12 or later, and no
 from dataclasses import MISSING, dataclass, fields
 from typing import Any, ClassVar, Literal, TypeVar, get_args, get_origin
 
+from huggingface_hub.dataclasses import strict
 from transformers import PreTrainedConfig
 
 FULL_ATTENTION = "full_attention"
@@ -267,6 +268,7 @@ def _summarize(layers: list[LayerSettings]) -> dict[str, Any]:
     }
 
 
+@strict
 class OlmoCoreBaseConfig(PreTrainedConfig):
     """The keys that every model built from these layers has. A subclass describes the layers."""
 
@@ -334,6 +336,7 @@ class OlmoCoreBaseConfig(PreTrainedConfig):
         raise NotImplementedError
 
 
+@strict
 class OlmoCoreConfig(OlmoCoreBaseConfig):
     """The configuration of any language model from OLMo-core.
 

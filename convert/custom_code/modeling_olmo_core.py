@@ -5,7 +5,7 @@ To add a mixer, write its settings and its module, and enter them in `MODULE_SET
 `MODULE_CLASSES`.
 """
 
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -119,12 +119,12 @@ class OlmoCorePreTrainedModel(PreTrainedModel):
         "router_logits": OutputRecorder(OlmoCoreRouter, index=0),
     }
 
-    def __init__(self, config: OlmoCoreBaseConfig) -> None:
-        super().__init__(config)
+    @cached_property
+    def _is_stateful(self) -> bool:  # type: ignore[override]
         # A recurrent state cannot be rolled back, as assisted generation would need.
-        self._is_stateful = any(
+        return any(
             sublayer.module.layer_type == LINEAR_ATTENTION
-            for layer in config.layer_settings
+            for layer in self.config.layer_settings
             for sublayer in layer
         )
 
@@ -158,7 +158,7 @@ class OlmoCorePreTrainedModel(PreTrainedModel):
 class OlmoCoreModel(OlmoCorePreTrainedModel):
     """The embeddings and the layers, without a head."""
 
-    def __init__(self, config: OlmoCoreBaseConfig) -> None:
+    def __init__(self, config: OlmoCoreConfig) -> None:
         super().__init__(config)
         # There is no padding_idx: OLMo-core trains every row, and the padding token is often EOS.
         self.embed_tokens = nn.Embedding(config.vocab_size, config.hidden_size)
@@ -199,9 +199,12 @@ class OlmoCoreModel(OlmoCorePreTrainedModel):
             raise ValueError("This model is always causal. Leave is_causal unset.")
         if inputs_embeds is None:
             inputs_embeds = self.embed_tokens(input_ids)
-        hidden_states = inputs_embeds * self.config.embed_scale
-        if self.embed_norm is not None:
-            hidden_states = self.embed_norm(hidden_states)
+        hidden_states = inputs_embeds
+        # A later stage of a pipeline lacks the first layer. Its `inputs_embeds` are hidden states.
+        if not isinstance(self.layers[0], nn.Identity):
+            hidden_states = hidden_states * self.config.embed_scale
+            if self.embed_norm is not None:
+                hidden_states = self.embed_norm(hidden_states)
 
         cache = self._prepare_cache(cache, use_cache)
         seq_idx = kwargs.pop("seq_idx", None)
@@ -263,7 +266,7 @@ class OlmoCoreForCausalLM(OlmoCorePreTrainedModel, GenerationMixin):
     _tp_plan = {"lm_head": "colwise_gather_output"}
     _pp_plan = {"lm_head": (["hidden_states"], ["logits"])}
 
-    def __init__(self, config: OlmoCoreBaseConfig) -> None:
+    def __init__(self, config: OlmoCoreConfig) -> None:
         super().__init__(config)
         self.model = self.base_model_class(config)
         self.lm_head = nn.Linear(config.hidden_size, config.vocab_size, bias=False)
@@ -355,7 +358,7 @@ class OlmoCoreForSequenceClassification(GenericForSequenceClassification, OlmoCo
 
     base_model_class = OlmoCoreModel
 
-    def __init__(self, config: OlmoCoreBaseConfig) -> None:
+    def __init__(self, config: OlmoCoreConfig) -> None:
         OlmoCorePreTrainedModel.__init__(self, config)
         self.num_labels = config.num_labels
         self.model = self.base_model_class(config)
@@ -368,7 +371,7 @@ class OlmoCoreForTokenClassification(GenericForTokenClassification, OlmoCorePreT
 
     base_model_class = OlmoCoreModel
 
-    def __init__(self, config: OlmoCoreBaseConfig) -> None:
+    def __init__(self, config: OlmoCoreConfig) -> None:
         OlmoCorePreTrainedModel.__init__(self, config)
         self.num_labels = config.num_labels
         self.model = self.base_model_class(config)

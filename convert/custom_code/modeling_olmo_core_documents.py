@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 from torch.nn import functional as F
-from transformers.cache_utils import Cache, CacheLayerMixin
+from transformers.cache_utils import Cache, CacheLayerMixin, LinearAttentionCacheLayerMixin
 
 # A cache has no place for document boundaries, so they are kept in this attribute of it.
 _LAST_START = "last_document_start"
@@ -115,9 +115,14 @@ def _count_cached_tokens(cache: Cache | None) -> int | None:
     """Return the number of cached tokens, or `None` if the cache has some but cannot count them."""
     if cache is None:
         return 0
-    if any(isinstance(layer, CacheLayerMixin) for layer in cache.layers):
-        return int(cache.get_seq_length())
-    return None if any(cache.has_previous_state(index) for index in range(len(cache))) else 0
+    has_state = False
+    # A stage of a pipeline fills only its own layers of the cache, so any layer may be empty.
+    for layer_idx, layer in enumerate(cache.layers):
+        if isinstance(layer, CacheLayerMixin) and (length := int(layer.get_seq_length())):
+            return length
+        if isinstance(layer, LinearAttentionCacheLayerMixin):
+            has_state = has_state or cache.has_previous_state(layer_idx)
+    return None if has_state else 0
 
 
 def _check_attention_mask(
