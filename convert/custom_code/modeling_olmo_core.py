@@ -6,7 +6,7 @@ To add a mixer, write its settings and its module, and enter them in `MODULE_SET
 """
 
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 import transformers
@@ -264,7 +264,7 @@ class OlmoCoreForCausalLM(OlmoCorePreTrainedModel, GenerationMixin):
     base_model_class = OlmoCoreModel
     _tied_weights_keys = {"lm_head.weight": "model.embed_tokens.weight"}
     _tp_plan = {"lm_head": "colwise_gather_output"}
-    _pp_plan = {"lm_head": (["hidden_states"], ["logits"])}
+    _pp_plan = {"lm_head": (["hidden_states"], ["logits"])}  # type: ignore[dict-item]
 
     def __init__(self, config: OlmoCoreConfig) -> None:
         super().__init__(config)
@@ -316,7 +316,7 @@ class OlmoCoreForCausalLM(OlmoCorePreTrainedModel, GenerationMixin):
             if attention_mask is not None:
                 padding_mask = attention_mask[:, -hidden_states.shape[1] :] != 0
             aux_loss, z_loss = router_losses(self.config, outputs.router_logits, padding_mask)
-            if labels is not None:
+            if loss is not None and labels is not None:
                 router_loss = self.config.router_aux_loss_coef * aux_loss
                 router_loss = router_loss + self.config.router_z_loss_coef * z_loss
                 loss = loss + router_loss.to(logits.device) * _share_of_batch(labels, **kwargs)
@@ -360,9 +360,9 @@ class OlmoCoreForSequenceClassification(GenericForSequenceClassification, OlmoCo
 
     def __init__(self, config: OlmoCoreConfig) -> None:
         OlmoCorePreTrainedModel.__init__(self, config)
-        self.num_labels = config.num_labels
+        self.num_labels = cast(int, config.num_labels)
         self.model = self.base_model_class(config)
-        self.score = nn.Linear(config.hidden_size, config.num_labels, bias=False)
+        self.score = nn.Linear(config.hidden_size, self.num_labels, bias=False)
         self.post_init()
 
 
@@ -373,10 +373,10 @@ class OlmoCoreForTokenClassification(GenericForTokenClassification, OlmoCorePreT
 
     def __init__(self, config: OlmoCoreConfig) -> None:
         OlmoCorePreTrainedModel.__init__(self, config)
-        self.num_labels = config.num_labels
+        self.num_labels = cast(int, config.num_labels)
         self.model = self.base_model_class(config)
         self.dropout = nn.Dropout(config.classifier_dropout)
-        self.score = nn.Linear(config.hidden_size, config.num_labels)
+        self.score = nn.Linear(config.hidden_size, self.num_labels)
         self.post_init()
 
 
