@@ -33,6 +33,12 @@ class Olmo3MoeConfig(OlmoCoreBaseConfig):
     """
 
     model_type = "olmo3moe"
+    # Here both kinds of mixer are called `self_attn`.
+    base_model_tp_plan = {
+        pattern: style
+        for pattern, style in OlmoCoreBaseConfig.base_model_tp_plan.items()
+        if ".linear_attn." not in pattern
+    }
 
     rms_norm_eps: float = 1e-5
     use_peri_ln: bool = False
