@@ -138,7 +138,7 @@ def test_port_against_an_export_and_in_its_stored_dtype(made, port, monkeypatch)
 
 def test_edited_bundled_code_is_a_port(out):
     convert(step := fixture("hybrid-postnorm"), out, custom_code=True)
-    with open(out / "modeling_olmo_hybrid_custom.py", "a") as code:
+    with open(out / "modeling_olmo_core.py", "a") as code:
         code.write("# Mine now.\n")
     assert parity(step, out).checks["files"] == "failed"
     report = parity(step, out, trust_remote_code=True, generation=True)

@@ -150,9 +150,10 @@ def test_16_bit_kernels_are_judged_by_the_originals_own_error(scale, hybrid, exp
 
 
 def test_runtime_that_cannot_load_fails_in_its_own_words(hybrid, export, fake_vllm):
-    fake_vllm("def LLM(**_):\n    raise KeyError('no shard id')")
+    fake_vllm("__version__ = '0.32.0'\ndef LLM(**_):\n    raise KeyError('no shard id')")
     said = " ".join(cli("parity", hybrid, export, "--runtime", "vllm", status=1).split())
-    assert "vLLM 9.9 cannot load it: KeyError: 'no shard id'" in said and "55858" in said
+    assert "vLLM 0.32.0 cannot load it: KeyError: 'no shard id'" in said
+    assert "a bug in its weight loader" in said and "vLLM 0.35 or later" in said
     assert read_json(export / RECEIPT)["passed"]
     cli("push", export, "lab/model", "--dry-run")
 
