@@ -62,7 +62,7 @@ def draw(rng):
         ),
         qk_norm=rarely(norm, None, NORM.replace(eps=1e-3)),
         use_head_qk_norm=rarely(None, True),
-        clip_qkv=rarely(None, 0.5),
+        clip_qkv=0.5 if rng.random() < 0.12 else None,
         gate=rarely(None, GateConfig(), GateConfig("elementwise")),
         sliding_window=rng.choice(
             [None] * 4 + [window(16, -1, 40, first=rng.random() < 0.5, last=True)]

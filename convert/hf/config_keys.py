@@ -44,6 +44,7 @@ INERT_KEYS = {
     # Used only in OLMo-core's training.
     "attention_gate_full_precision",
     "dense_layers_use_shared_expert",
+    "fused_blocks",
     "global_load_balancing",
     "emo_eos_token_id",
     "emo_min_document_expert_pool",

@@ -242,7 +242,7 @@ def test_a_tie_in_only_one_model_is_no_tie(name, tmp_path, out):
         for key in state:
             if key.startswith("blocks.1.") and key.endswith("router.weight"):
                 state[key] *= 1e-3
-    convert(step, out)
+    convert(step, out, custom_code=True)
     trace = record(step, tmp_path / "trace")
     assert parity(None, out, trace=trace).passed
     with editing(out / "model.safetensors") as tensors:
