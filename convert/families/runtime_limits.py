@@ -151,7 +151,7 @@ LIMITS = (
         model_types=_BUNDLED,
         effect="cannot load",
         reason="is older than the export's own code needs",
-        evidence="read in source",
+        evidence="measured",
     ),
     Limit(
         runtime=TRANSFORMERS,
