@@ -3,6 +3,7 @@
 python -m tests.ranks save STEP OUT    save STEP's model sharded in several ways
 python -m tests.ranks train STEP OUT   start the Trainer from STEP, and save its first weights
 python -m tests.ranks ddp STEP OUT     load STEP in OLMoDDPTrainModule and save it, in several ways
+python -m tests.ranks plans FOLDER OUT run FOLDER's exports with tensor and pipeline parallelism
 """
 
 import shutil
@@ -14,6 +15,7 @@ import torch.distributed as dist
 from olmo_core.distributed.checkpoint import save_model_and_optim_state
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 from olmo_hybrid_ref import load_model
@@ -54,8 +56,38 @@ def ddp(step, out):
         load_and_save_with_ddp(step, out / f"experts-on-{degree}", degree)
 
 
+def plans(folder, out):
+    from transformers import AutoModelForCausalLM
+    from transformers.distributed import DistributedConfig
+
+    ids = torch.load(folder / "input_ids.pt")
+    results = {}
+    for export in sorted(path.parent for path in folder.glob("*/config.json")):
+        result = results[export.name] = {}
+        for plan in ("pp_size", "tp_size"):
+            model = AutoModelForCausalLM.from_pretrained(
+                export, trust_remote_code=True, distributed_config=DistributedConfig(**{plan: 2})
+            )
+            with torch.no_grad():
+                prompt = model(ids[:, :-1], use_cache=True)
+                last = model(ids[:, -1:], torch.ones_like(ids), cache=prompt.cache, use_cache=True)
+            shards = [p.to_local() if isinstance(p, DTensor) else p for p in model.parameters()]
+            result[plan] = {
+                "logits": torch.cat([prompt.logits, last.logits], dim=1),
+                "local_parameters": sum(shard.numel() for shard in shards),
+            }
+        # This is the tensor-parallel model. transformers' pipeline has no backward pass.
+        model(ids, labels=ids).loss.backward()
+        result["gradients"] = {
+            name: p.grad.full_tensor() if isinstance(p.grad, DTensor) else p.grad
+            for name, p in model.named_parameters()
+        }
+    if dist.get_rank() == 0:
+        torch.save(results, out)
+
+
 if __name__ == "__main__":
     dist.init_process_group("gloo")
-    jobs = {"save": save, "train": train, "ddp": ddp}
+    jobs = {"save": save, "train": train, "ddp": ddp, "plans": plans}
     jobs[sys.argv[1]](Path(sys.argv[2]), Path(sys.argv[3]))
     dist.destroy_process_group()
