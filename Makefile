@@ -27,6 +27,7 @@ lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/lint-imports --no-cache
+	$(BIN)/python .ci/lint_models.py
 	MYPYPATH=$$(echo build/__editable__.*) $(BIN)/mypy
 
 bench: $(READY)

@@ -15,7 +15,7 @@ from .modeling_olmo_core_mlp import register_expert_conversions
 
 
 class Olmo3MoePreTrainedModel(OlmoCorePreTrainedModel):
-    config_class = Olmo3MoeConfig
+    config: Olmo3MoeConfig  # type: ignore[assignment]
 
 
 class Olmo3MoeBaseModel(Olmo3MoePreTrainedModel, OlmoCoreModel):
