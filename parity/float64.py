@@ -37,6 +37,7 @@ NARROW_MULTIPLE = 100
 # If one of these checks fails in a layer, arithmetic is not what is wrong there.
 _EXPLAINING_CHECKS = ("load", "weights", "settings")
 _CHECKS_WITHOUT_OUTPUTS = (*_EXPLAINING_CHECKS, "tokenizer", "files", "precision", "config")
+_IN_PLACE_PRODUCTS = ("addmm_", "baddbmm_")
 
 
 class Float64Recurrences(TorchFunctionMode):
@@ -57,6 +58,9 @@ class Float64Recurrences(TorchFunctionMode):
             args = _upcast(args)
         elif name == "linear" and len(args) > 1 and _has_float64(args[0]):
             args = (args[0].to(args[1].dtype), *args[1:])
+        elif name in _IN_PLACE_PRODUCTS:
+            # The result's dtype is fixed, so the factors take that one.
+            args = tuple(tensor.to(args[0].dtype) for tensor in args)
         elif _needs_one_dtype(name) and _has_float64(args):
             args = _upcast(args)
         return func(*args, **kwargs)

@@ -25,7 +25,6 @@ class ModuleSpec:
         router: The submodule that chooses the experts.
         experts: The submodule whose weights are too large to hold in memory at once.
         convolution: The function that applies `conv1d` in place of that module's `forward`.
-        bare_convolutions: The convolutions whose output the module's `activation` then acts on.
         window_method: The method that limits the attention mask to a window, if there is one.
         kernels: Functions that transformers replaces with GPU-only kernels if they are installed.
     """
@@ -39,7 +38,6 @@ class ModuleSpec:
     router: str | None = None
     experts: str | None = None
     convolution: str | None = None
-    bare_convolutions: tuple[str, ...] = ()
     window_method: str | None = None
     kernels: tuple[str, ...] = ()
 

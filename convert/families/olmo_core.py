@@ -69,7 +69,7 @@ class OlmoCore(Family):
     def write(self, arch: Architecture) -> Config:
         named_blocks = []
         for layer in arch.layers:
-            is_fused = any(isinstance(part, FusedMlp | FusedExperts) for part in layer.parts(Part))
+            is_fused = bool(layer.parts(FusedMlp) or layer.parts(FusedExperts))
             sublayers = [self._write_sublayer(one, layer.norm_eps) for one in layer.sublayers]
             named_blocks.append((layer.block_name, (sublayers, is_fused)))
         blocks, pattern = name_blocks(named_blocks)

@@ -37,7 +37,6 @@ DELTA_NET = ModuleSpec(
         "output_norm_eps": ("o_norm",),
         "negative_eigenvalues": ("allow_neg_eigval",),
     },
-    bare_convolutions=("q_conv1d", "k_conv1d", "v_conv1d"),
 )
 KDA = replace(
     DELTA_NET,

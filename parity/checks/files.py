@@ -47,7 +47,8 @@ def check_files(export: HfFolder, *, trusted: bool = False) -> CheckResult:
     correct = "the installed OLMo-core's" if is_upstream else "what convert writes"
     for file, is_correct in code_is_correct.items():
         if not is_correct:
-            result.fail(file, f"{file} is not {correct}, which parity ran. Restore it, {_OR_TRUST}")
+            problem = f"{file} is not {correct}, so parity did not run it"
+            result.fail(file, f"{problem}. Restore it, {_OR_TRUST}")
 
     _check_redirecting_keys(export, auto_map, result)
     # The load check reports weights that cannot be read.

@@ -11,6 +11,7 @@ from olmo_hybrid.convert.families import FAMILIES, family_named
 from olmo_hybrid.convert.hf.model import read_any_model
 from olmo_hybrid.hub import push
 from olmo_hybrid.parity import parity
+from olmo_hybrid.parity.float64 import Float64Recurrences
 from olmo_hybrid_ref import load_model
 from tests import architectures as a
 from tests.support import RECORDED, editing, fixture, raises_refusal, read_json, token_ids
@@ -66,6 +67,22 @@ def assert_passes_every_check(step, export):
     report = parity(step, export, generation=True, gradients=True, packed=True)
     not_passed = {check for check, state in report.checks.items() if state != "passed"}
     assert report.passed and not_passed == {"use"}, report.verdict  # That check is for ports.
+
+
+def test_runs_in_float16_and_with_float64_recurrences(tmp_path, out):
+    step = a.save(a.PLAIN["olmo_core/mixed"], tmp_path)
+    convert(step, out, dtype="float16", custom_code=True)
+    with Float64Recurrences() as mode:
+        report = parity(step, out, length=40, generation=True)
+    assert mode.was_used and report.passed, report.verdict
+
+
+def test_the_wrong_convolution_is_named(out):
+    convert(step := fixture("hybrid-postnorm"), out, custom_code=True)
+    with editing(out / "model.safetensors") as tensors:
+        tensors["model.layers.0.linear_attn.k_conv1d.weight"] *= 2
+    passed = {output.name: output.passed for output in parity(step, out, length=16).inside}
+    assert passed["blocks.0.attention.q_conv1d"] and not passed["blocks.0.attention.k_conv1d"]
 
 
 def test_parity_never_runs_the_folders_code_and_fails_if_it_differs(out, tmp_path):

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from transformers.activations import ACT2FN
 
 from olmo_hybrid.convert.families.modules import ModuleSpec
 from olmo_hybrid.convert.hf.model import HfModel
@@ -121,11 +120,10 @@ class TransformersLayer(LayerRunner):
                     patches.record_function(mixer.module, mixer.spec.convolution, keep)
                 )
             self._forward(hidden)
-        for name in mixer.spec.bare_convolutions:
-            # OLMo-core's convolution includes the activation.
-            path = f"{self.prefix}{mixer.spec.path}.{name}"
-            convolved, _state = outputs[path]
-            outputs[path] = ACT2FN[str(mixer.module.activation)](convolved)
+        for name, module in modules.items():
+            if isinstance(module, nn.Conv1d) and isinstance(outputs.get(name), tuple):
+                # Our convolutions also return their next state.
+                outputs[name] = outputs[name][0]
         return {name: output for name, output in outputs.items() if isinstance(output, Tensor)}
 
     def called_as(self, call: patches.LayerCall) -> "TransformersLayer":

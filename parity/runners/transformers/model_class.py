@@ -46,7 +46,7 @@ def load_model_class(export: HfModel) -> Any:
     return getattr(_import_from_bytes(module_name, code, folder), family.class_name)
 
 
-class _BytesImporter(MetaPathFinder, SourceLoader):
+class _BytesImporter(MetaPathFinder, SourceLoader):  # type: ignore[misc]
     """Imports a package from the bytes that were checked. The files might have changed since."""
 
     def __init__(self, package: str, code: Files, folder: Path) -> None:
