@@ -12,7 +12,7 @@ from tokenizers import Tokenizer
 TOLERANCE = 2e-4
 TEXT = "It's 1234567 (so).\n\n  done<|im_end|>"
 # What the docs say that each kind of export needs.
-OLDEST_RELEASE = {"olmo_hybrid_custom": "5.24", "olmo3moe": "5.24", "olmo3": "5.13"}
+OLDEST_RELEASE = {"olmo_core": "5.24", "olmo3moe": "5.24", "olmo3": "5.13"}
 
 transformers.logging.set_verbosity_error()
 transformers.logging.disable_progress_bar()
