@@ -11,16 +11,14 @@ from tokenizers import Tokenizer
 
 TOLERANCE = 2e-4
 TEXT = "It's 1234567 (so).\n\n  done<|im_end|>"
-# What the docs say that each kind of export needs.
-OLDEST_RELEASE = {"olmo_core": "5.24", "olmo3moe": "5.24", "olmo3": "5.13"}
 
 transformers.logging.set_verbosity_error()
 transformers.logging.disable_progress_bar()
 release = transformers.__version__
 failures = 0
 for export in sorted(Path(sys.argv[1]).iterdir()):
-    model_type = transformers.PreTrainedConfig.get_config_dict(export)[0]["model_type"]
-    if Version(release) < Version(OLDEST_RELEASE.get(model_type, "0")):
+    # This is the release that the export's model card asks for.
+    if Version(release) < Version((export / "needed_transformers.txt").read_text()):
         continue
     recorded = load_file(export / "activations.safetensors")
     model, info = transformers.AutoModelForCausalLM.from_pretrained(
