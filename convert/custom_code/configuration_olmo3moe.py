@@ -100,6 +100,21 @@ class Olmo3MoeConfig(OlmoCoreBaseConfig):
             self.linear_num_value_heads = self.linear_num_key_heads
         super().__post_init__(**kwargs)
 
+    def convert_rope_params_to_dict(self, **kwargs: Any) -> dict[str, Any]:
+        """Fill in the RoPE settings, and keep those of each layer type apart in every release."""
+        is_by_layer_type = any(
+            key in (self.layer_types or []) for key in self.rope_parameters or {}
+        )
+        remaining = super().convert_rope_params_to_dict(**kwargs)
+        if is_by_layer_type and self.rope_parameters:
+            # transformers 5.12 adds `rope_theta` beside the layer types, and then sees one RoPE.
+            self.rope_parameters.pop("rope_theta", None)
+            self.rope_parameters.pop("rope_type", None)
+        if "rope_theta" in kwargs:
+            # transformers drops this key, but OLMo-core's config has it.
+            remaining["rope_theta"] = kwargs["rope_theta"]
+        return remaining
+
     @property
     def layer_settings(self) -> list[LayerSettings]:
         layer_types = self.layer_types or []
