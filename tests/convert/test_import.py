@@ -196,7 +196,7 @@ YARN = {
         ({"hidden_act": "relu"}, "hidden_act"),
         ({"hidden_act": "gelu_pytorch_tanh"}, "convolution activation"),
         ({"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "rope_type is dynamic"),
-        ({"rope_parameters": YARN | {"attention_factor": 2.0}}, "gain 2"),
+        ({"rope_parameters": YARN | {"attention_factor": 2.0}}, "attention factor 2"),
         ({"rope_parameters": YARN | {"original_max_position_embeddings": 65_536}}, "yarn"),
         ({"quantization_config": {"bits": 4}}, "quantization_config"),
         ({"model_type": "gpt2"}, "gpt2"),
